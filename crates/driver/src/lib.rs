@@ -1,0 +1,1 @@
+//! The graphics driver, loaded at run time.

@@ -1,0 +1,1 @@
+//! Loading, scheduling, sampling and scoring.

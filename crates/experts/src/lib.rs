@@ -1,0 +1,1 @@
+//! Which experts the card holds, and who computes a miss.

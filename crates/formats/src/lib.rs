@@ -1,0 +1,5 @@
+//! GGUF files and their block formats.
+
+mod format;
+
+pub use format::Format;

@@ -1,0 +1,20 @@
+// Everything that differs between NVIDIA and AMD. Kernels use these names and no vendor header.
+// Waves are 32 lanes wide, blocks are one-dimensional, and every lane of a wave must reach a shuffle or a ballot.
+#pragma once
+
+typedef unsigned char u8;
+typedef signed char i8;
+typedef unsigned short u16;
+typedef short i16;
+typedef unsigned int u32;
+typedef int i32;
+typedef unsigned long long u64;
+typedef float f32;
+
+#if defined(CUESTA_EMULATOR)
+#include "emulated_prelude.h"
+#elif defined(__HIP__)
+#include "prelude_amd.cuh"
+#else
+#include "prelude_nvidia.cuh"
+#endif

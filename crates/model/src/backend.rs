@@ -1,0 +1,84 @@
+//! What the engine asks of a device that runs a [`Program`](crate::Program).
+
+/// The longest span of which any prefix can be kept by [`Backend::truncate`].
+pub const MAX_WINDOW: usize = 8;
+
+/// The next tokens of one sequence.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    pub sequence: usize,
+    pub tokens: &'a [u32],
+    /// How many of the last tokens need logits.
+    pub outputs: usize,
+}
+
+/// What a backend was sized for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub sequences: usize,
+    /// Tokens in one sequence.
+    pub context: usize,
+    /// Tokens in one step, over all spans.
+    pub rows: usize,
+    /// Rows of logits from one step; at least [`MAX_WINDOW`].
+    pub outputs: usize,
+    pub vocabulary: usize,
+}
+
+/// Running totals of where routed experts were found while decoding, and what the card holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    pub experts_cached: u64,
+    pub experts_fetched: u64,
+    pub experts_on_cpu: u64,
+    /// Experts copied into the cache.
+    pub uploads: u64,
+    /// The highest reading of the whole card's used memory.
+    pub peak_vram_bytes: u64,
+}
+
+/// The part of a sequence's state that cannot be cut to a shorter length. Only its own backend can read it.
+#[derive(Clone, Debug)]
+pub struct Checkpoint {
+    /// Tokens that the sequence held.
+    pub length: usize,
+    pub bytes: Vec<u8>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum StepError {
+    /// The call broke a limit. Nothing changed.
+    #[error("{0}")]
+    Refused(String),
+    /// The device or a file failed. No sequence's state can be trusted.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// A loaded model, with the state of its sequences.
+pub trait Backend: Send {
+    /// The device, for logs and reports.
+    fn device_name(&self) -> String;
+
+    fn limits(&self) -> Limits;
+
+    /// The tokens that a sequence has read.
+    fn tokens(&self, sequence: usize) -> &[u32];
+
+    /// Appends each span to its sequence, no sequence twice, and returns the rows of logits in span order.
+    fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError>;
+
+    /// Cuts a sequence to `length` tokens if that is possible, and says whether it was.
+    ///
+    /// Zero and the present length always are. So is any length for a model with no recurrent state, and any length
+    /// that keeps a prefix of the sequence's last span, if that whole step had at most [`MAX_WINDOW`] rows.
+    fn truncate(&mut self, sequence: usize, length: usize) -> bool;
+
+    /// Copies what [`Backend::restore`] needs to bring the sequence back to its present length.
+    fn checkpoint(&mut self, sequence: usize) -> Result<Checkpoint, StepError>;
+
+    /// Goes back to a checkpoint. The sequence must not have been cut below the checkpoint's length since.
+    fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError>;
+
+    fn counters(&self) -> Counters;
+}

@@ -1,0 +1,1 @@
+//! Where every byte of a model goes, decided before anything is allocated.

@@ -1,0 +1,1 @@
+//! Threaded matrix products on quantised weights, for every instruction set.

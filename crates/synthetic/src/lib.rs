@@ -1,0 +1,1 @@
+//! Full-size models with random weights, for benchmarks.

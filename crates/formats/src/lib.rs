@@ -1,5 +1,31 @@
 //! GGUF files and their block formats.
+//!
+//! [`Gguf`] opens a model's shards in place and checks them. Its [`Header`] holds the [`Metadata`] and a
+//! [`TensorInfo`] for each tensor. A tensor's bytes are blocks of a [`Format`], which [`dequantize`] turns into
+//! values. [`Writer`] makes new files.
 
+pub mod codebooks;
+mod dequantize;
+pub mod disk;
+mod error;
+mod foreign;
 mod format;
+mod header;
+mod metadata;
+mod parse;
+mod quantize;
+mod reader;
+mod shard_name;
+mod value;
+mod writer;
 
+pub use dequantize::dequantize;
+pub use error::{Error, Problem, quoted};
 pub use format::Format;
+pub use header::{Header, TensorInfo};
+pub use metadata::{FromValue, Metadata, MetadataError};
+pub use quantize::quantize;
+pub use reader::Gguf;
+pub use shard_name::ShardName;
+pub use value::{Array, Value};
+pub use writer::Writer;

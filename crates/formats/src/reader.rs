@@ -1,0 +1,199 @@
+//! Opens a GGUF model in place, with all its shards.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+
+use memmap2::Mmap;
+
+use crate::parse::{Parsed, parse};
+use crate::{Error, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, disk, quoted};
+
+/// A model's files, mapped read-only. Every tensor of the header lies inside its file.
+#[derive(Debug)]
+pub struct Gguf {
+    header: Header,
+    paths: Vec<PathBuf>,
+    shards: Vec<Shard>,
+}
+
+#[derive(Debug)]
+struct Shard {
+    file: File,
+    map: Mmap,
+}
+
+/// A shard's account of the set that it belongs to.
+#[derive(Clone, Copy, PartialEq)]
+struct Split {
+    index: usize,
+    count: usize,
+    tensors: Option<usize>,
+}
+
+impl Gguf {
+    /// Opens a single file, or the whole set that `any_shard` belongs to.
+    pub fn open(any_shard: &Path) -> Result<Gguf, Error> {
+        let (shard, parsed, split) = open_shard(any_shard)?;
+        let paths = shard_paths(any_shard, split).map_err(|problem| problem.at(any_shard))?;
+        let mut given = Some((shard, parsed, split));
+        let (mut metadata, mut tensors, mut shards) = (Metadata::new(), Vec::new(), Vec::new());
+        for (index, path) in paths.iter().enumerate() {
+            let (shard, parsed, found) = match given.take_if(|_| index == split.index) {
+                Some(given) => given,
+                None => open_shard(path).map_err(|error| explain_absence(error, index, split.count))?,
+            };
+            check_membership(found, Split { index, ..split }).map_err(|problem| problem.at(path))?;
+            if index == 0 {
+                metadata = parsed.metadata;
+            }
+            tensors.extend(parsed.tensors.into_iter().map(|tensor| TensorInfo { shard: index, ..tensor }));
+            shards.push(shard);
+        }
+        check_tensor_set(&tensors, split, &paths)?;
+        Ok(Gguf { header: Header::new(metadata, tensors), paths, shards })
+    }
+
+    /// The metadata and tensors.
+    pub fn header(&self) -> &Header {
+        &self.header
+    }
+
+    /// The shards' paths, in order.
+    pub fn paths(&self) -> &[PathBuf] {
+        &self.paths
+    }
+
+    /// The length of a shard's file.
+    pub fn shard_bytes(&self, shard: usize) -> u64 {
+        self.shards[shard].map.len() as u64
+    }
+
+    /// Mapped bytes of a shard.
+    ///
+    /// # Panics
+    /// If the range passes the end of the file.
+    pub fn bytes(&self, shard: usize, offset: u64, len: usize) -> &[u8] {
+        &self.shards[shard].map[offset as usize..][..len]
+    }
+
+    /// The mapped data of one of this header's tensors.
+    pub fn tensor_bytes(&self, tensor: &TensorInfo) -> &[u8] {
+        self.bytes(tensor.shard, tensor.offset, tensor.bytes as usize)
+    }
+
+    /// Reads without touching the mapping. Any thread may call it.
+    pub fn read_at(&self, shard: usize, offset: u64, out: &mut [u8]) -> Result<(), Error> {
+        disk::read_at(&self.shards[shard].file, offset, out).map_err(|error| {
+            let problem = match error.kind() {
+                io::ErrorKind::UnexpectedEof => {
+                    Problem::Cut(format!("it ends before byte {}", offset + out.len() as u64))
+                }
+                _ => Problem::Io(error),
+            };
+            problem.at(&self.paths[shard])
+        })
+    }
+}
+
+fn open_shard(path: &Path) -> Result<(Shard, Parsed, Split), Error> {
+    let open = || {
+        // Checked first, as opening a pipe would wait for a writer.
+        if !path.metadata()?.is_file() {
+            return Err(Problem::Foreign("it is a folder, a pipe or a device".into()));
+        }
+        let file = File::open(path)?;
+        // SAFETY: the mapping is read-only, and cuesta replaces model files by renaming, never in place.
+        let map = unsafe { Mmap::map(&file) }?;
+        let parsed = parse(&map)?;
+        let split = read_split(&parsed.metadata).map_err(|error| Problem::Damaged(error.to_string()))?;
+        if split.index >= split.count {
+            return Err(Problem::Damaged(format!("split.no is {}, but split.count is {}", split.index, split.count)));
+        }
+        Ok((Shard { file, map }, parsed, split))
+    };
+    open().map_err(|problem| problem.at(path))
+}
+
+fn read_split(metadata: &Metadata) -> Result<Split, MetadataError> {
+    // A merged file keeps these keys, with a count of 0.
+    match metadata.optional::<u16>("split.count")? {
+        None | Some(0) => Ok(Split { index: 0, count: 1, tensors: None }),
+        Some(count) => Ok(Split {
+            index: metadata.optional("split.no")?.unwrap_or(0),
+            count: count.into(),
+            tensors: metadata.optional("split.tensors.count")?,
+        }),
+    }
+}
+
+fn shard_paths(given: &Path, split: Split) -> Result<Vec<PathBuf>, Problem> {
+    if split.count == 1 {
+        return Ok(vec![given.to_owned()]);
+    }
+    let siblings = |path: &Path| -> Option<Vec<PathBuf>> {
+        let name = ShardName::parse(path.file_name()?.to_str()?)?;
+        ((name.index, name.count) == (split.index, split.count))
+            .then(|| (0..name.count).map(|index| path.with_file_name(name.sibling(index))).collect())
+    };
+    // A link with a name of its own may point into a set.
+    siblings(given).or_else(|| siblings(&given.canonicalize().ok()?)).ok_or_else(|| {
+        let (number, count) = (split.index + 1, split.count);
+        Problem::Shards(format!(
+            "this is shard {number} of {count}, but its name does not end in -{number:05}-of-{count:05}.gguf; \
+             give the shards their published names"
+        ))
+    })
+}
+
+fn explain_absence(error: Error, index: usize, count: usize) -> Error {
+    match &error.problem {
+        Problem::Io(cause) if cause.kind() == io::ErrorKind::NotFound => {
+            let number = index + 1;
+            Problem::Shards(format!("shard {number} of {count} is missing; put all shards in one folder"))
+                .at(&error.path)
+        }
+        _ => error,
+    }
+}
+
+const SAME_RELEASE: &str = "download all shards from the same release";
+
+fn check_membership(found: Split, expected: Split) -> Result<(), Problem> {
+    let cause = match (found.tensors, expected.tensors) {
+        _ if (found.index, found.count) != (expected.index, expected.count) => format!(
+            "it is shard {} of {}, not {} of {}",
+            found.index + 1,
+            found.count,
+            expected.index + 1,
+            expected.count
+        ),
+        (Some(found), Some(expected)) if found != expected => format!("its set has {found} tensors, not {expected}"),
+        _ => return Ok(()),
+    };
+    Err(Problem::Shards(format!("mismatched shard: {cause}; {SAME_RELEASE}")))
+}
+
+/// Two cuts of one model can share file names and totals, and show only by what is doubled or absent.
+fn check_tensor_set(tensors: &[TensorInfo], split: Split, paths: &[PathBuf]) -> Result<(), Error> {
+    let mut holders = HashMap::new();
+    for tensor in tensors {
+        let Some(holder) = holders.insert(tensor.name.as_str(), tensor.shard) else { continue };
+        let name = quoted(&tensor.name);
+        let problem = if holder == tensor.shard {
+            Problem::Damaged(format!("tensor {name} appears twice"))
+        } else {
+            Problem::Shards(format!("mismatched shard: tensor {name} is also in shard {}; {SAME_RELEASE}", holder + 1))
+        };
+        return Err(problem.at(&paths[tensor.shard]));
+    }
+    match split.tensors {
+        Some(expected) if expected != tensors.len() => {
+            let cause =
+                format!("mismatched shards: they hold {} tensors, not {expected}; {SAME_RELEASE}", tensors.len());
+            Err(Problem::Shards(cause).at(&paths[0]))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,1 +1,28 @@
 //! Threaded matrix products on quantised weights, for every instruction set.
+//!
+//! A [`Multiplier`] multiplies rows of activations by [`Matrix`] weights where they lie, on the threads of a
+//! [`Pool`]: plain products with [`Multiplier::project`], and whole experts with [`Multiplier::experts`]. It takes
+//! its kernels from the best [`InstructionSet`] that the CPU runs.
+
+#![deny(missing_docs)]
+
+mod activations;
+mod backoff;
+mod experts;
+mod instructions;
+mod kernel;
+mod matrix;
+mod multiplier;
+mod plain;
+mod pool;
+mod prefetch;
+mod schedule;
+mod shared;
+mod tiles;
+mod topology;
+
+pub use experts::{ExpertJob, Use};
+pub use instructions::InstructionSet;
+pub use matrix::Matrix;
+pub use multiplier::{Multiplier, Precision};
+pub use pool::Pool;

@@ -1,0 +1,162 @@
+//! Matrix products on a pool.
+
+use cuesta_formats::Format;
+
+use crate::activations::{Inputs, Packed};
+use crate::experts::ExpertPlan;
+use crate::kernel::{Kernel, Staging, Token};
+use crate::shared::SharedSlice;
+use crate::tiles::Tiles;
+use crate::{InstructionSet, Matrix, Pool};
+
+/// Below this many bytes of weights times tokens, one thread is done before the others could help.
+const PARALLEL_BYTES: usize = 32 * 1024;
+
+/// The arithmetic of products with quantised weights. Float weights always meet f32 activations.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// Activations are rounded to 8 bits, with a scale for every 32, and multiplied as integers.
+    #[default]
+    Tuned,
+    /// Weights are dequantised and activations stay in f32: the reference.
+    F32,
+}
+
+/// What one thread keeps between tasks.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct ThreadScratch {
+    pub staging: Staging,
+    /// An expert's gate and up results.
+    pub gate_and_up: Vec<f32>,
+    /// An expert's hidden rows.
+    pub hidden: Packed,
+}
+
+/// A kernel, and the index of its packing among the call's [`Inputs`].
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    pub kernel: Kernel,
+    pub input: usize,
+}
+
+/// An output of the call under way.
+struct Output(*mut f32);
+
+// SAFETY: the address is used only during the call that borrows the output, by tasks that write different elements.
+unsafe impl Send for Output {}
+// SAFETY: as above.
+unsafe impl Sync for Output {}
+
+/// The kernels for this CPU, and their scratch memory, which grows to the largest call and is then reused.
+///
+/// A token's result is the same, bit for bit, whatever else is in the batch and however many threads there are.
+pub struct Multiplier {
+    instructions: InstructionSet,
+    precision: Precision,
+    pub(crate) inputs: Inputs,
+    pub(crate) scratch: Vec<ThreadScratch>,
+    pub(crate) expert_plan: ExpertPlan,
+    products: Vec<(Step, Output)>,
+    tiles: Tiles,
+}
+
+impl Multiplier {
+    /// Uses the best kernels for this CPU, or those that `CUESTA_CPU` names.
+    pub fn new(precision: Precision) -> Multiplier {
+        Self::build(precision, InstructionSet::chosen())
+    }
+
+    /// Uses the given kernels, if this CPU runs them.
+    pub fn with_instructions(precision: Precision, instructions: InstructionSet) -> Option<Multiplier> {
+        instructions.is_supported().then(|| Self::build(precision, instructions))
+    }
+
+    fn build(precision: Precision, instructions: InstructionSet) -> Multiplier {
+        Multiplier {
+            instructions,
+            precision,
+            inputs: Inputs::default(),
+            scratch: Vec::new(),
+            expert_plan: ExpertPlan::default(),
+            products: Vec::new(),
+            tiles: Tiles::default(),
+        }
+    }
+
+    /// The name of the instruction set in use.
+    pub fn name(&self) -> &'static str {
+        self.instructions.name()
+    }
+
+    /// Multiplies `input`, tokens x columns, by each matrix, into that matrix's output, tokens x rows.
+    ///
+    /// # Panics
+    /// If the shapes disagree, or a matrix or an output is too short.
+    pub fn project(&mut self, pool: &mut Pool, input: &[f32], products: &mut [(Matrix<'_>, &mut [f32])]) {
+        let Some(columns) = products.first().map(|(matrix, _)| matrix.columns) else { return };
+        let tokens = whole_rows(input, columns);
+        self.begin(pool);
+        self.products.clear();
+        self.tiles.clear();
+        let mut work = 0;
+        for (matrix, out) in products.iter_mut() {
+            matrix.check();
+            assert_eq!(matrix.columns, columns, "matrices of different widths cannot share an input");
+            let needed = tokens.saturating_mul(matrix.rows);
+            assert!(out.len() >= needed, "the output holds {} values, not {tokens} x {}", out.len(), matrix.rows);
+            let step = self.step(matrix.format);
+            self.products.push((step, Output(out.as_mut_ptr())));
+            self.tiles.push(matrix.rows, matrix.row_bytes(), tokens);
+            work += needed * matrix.row_bytes();
+        }
+        self.inputs.fill(pool, input, columns, |_| true);
+
+        let products = &*products;
+        let run = |task: usize, share_end: usize, staging: &mut Staging| {
+            let tile = self.tiles.get(task, share_end);
+            let matrix = &products[tile.matrix].0;
+            let (step, out) = &self.products[tile.matrix];
+            let (packed, first_row) = (self.inputs.get(step.input), tile.rows.start);
+            let token = |token: usize| Token {
+                input: packed.row(token).as_ptr(),
+                out: out.0.wrapping_add(token * matrix.rows + first_row),
+            };
+            // SAFETY: the shapes were checked above, and no other task has these rows.
+            unsafe { step.kernel.multiply(matrix, tile.rows, tile.stream_end, tokens, token, staging) };
+        };
+        let tasks = self.tiles.tasks();
+        if work < PARALLEL_BYTES {
+            return (0..tasks).for_each(|task| run(task, tasks, &mut self.scratch[0].staging));
+        }
+        let scratch = SharedSlice::new(&mut self.scratch);
+        pool.share([tasks, 0], &|schedule, thread| {
+            // SAFETY: each thread has its own element.
+            let staging = unsafe { &mut scratch.part(thread, 1)[0].staging };
+            schedule.work(0, thread, |task, share_end| run(task, share_end, staging), || ());
+        });
+    }
+
+    /// Forgets the last call's input, and gives each thread of `pool` its scratch.
+    pub(crate) fn begin(&mut self, pool: &Pool) {
+        self.inputs.clear();
+        if self.scratch.len() < pool.threads() {
+            self.scratch.resize_with(pool.threads(), ThreadScratch::default);
+        }
+    }
+
+    pub(crate) fn kernel(&self, format: Format) -> Kernel {
+        Kernel::choose(self.instructions, self.precision, format)
+    }
+
+    /// Plans a product of the call's input with weights in `format`.
+    pub(crate) fn step(&mut self, format: Format) -> Step {
+        let kernel = self.kernel(format);
+        Step { kernel, input: self.inputs.request(kernel.packing) }
+    }
+}
+
+pub(crate) fn whole_rows(input: &[f32], columns: usize) -> usize {
+    assert!(columns > 0 && input.len().is_multiple_of(columns), "{} values are not rows of {columns}", input.len());
+    input.len() / columns
+}

@@ -1,0 +1,216 @@
+//! Worker threads that start a job within about a microsecond.
+//!
+//! Each worker spins on a mailbox of its own, so starting and finishing a job contend for no cache line.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, fence};
+use std::thread::{self, JoinHandle};
+use std::time::Duration;
+
+use crate::backoff::Backoff;
+use crate::schedule::Schedule;
+
+/// How long a thread spins before it starts to yield: longer than the gaps within a decode step.
+const SPIN: Duration = Duration::from_micros(200);
+/// How long a worker stays awake with nothing to do: longer than the gap between two steps.
+const STAY_AWAKE: Duration = Duration::from_millis(4);
+
+const IDLE: u8 = 0;
+const POSTED: u8 = 1;
+const RUNNING: u8 = 2;
+const CLOSED: u8 = 3;
+
+type Job<'a> = &'a (dyn Fn(usize) + Sync);
+
+#[repr(align(128))]
+struct Mailbox {
+    state: AtomicU8,
+    asleep: AtomicBool,
+    job: UnsafeCell<Option<Job<'static>>>,
+    panic: UnsafeCell<Option<Box<dyn Any + Send>>>,
+}
+
+// SAFETY: the cells belong to the worker while `state` is RUNNING, and to the pool's owner while it is IDLE.
+unsafe impl Sync for Mailbox {}
+
+impl Mailbox {
+    fn serve(&self, thread: usize, patience: Duration) {
+        while self.await_job(patience) {
+            // SAFETY: the state is RUNNING.
+            let (job, panic) = unsafe { (*self.job.get(), &mut *self.panic.get()) };
+            *panic = job.and_then(|job| catch_unwind(AssertUnwindSafe(|| job(thread))).err());
+            self.state.store(IDLE, Ordering::Release);
+        }
+    }
+
+    /// Waits for a job and claims it. False when the pool closes.
+    fn await_job(&self, patience: Duration) -> bool {
+        let mut backoff = Backoff::new(patience);
+        loop {
+            match self.state.load(Ordering::Relaxed) {
+                CLOSED => return false,
+                POSTED if self.leave_posted(RUNNING) => return true,
+                _ => {}
+            }
+            if backoff.pause() > STAY_AWAKE {
+                self.asleep.store(true, Ordering::Relaxed);
+                // Pairs with the fence in `Pool::wake`: either it sees `asleep`, or this sees the job.
+                fence(Ordering::SeqCst);
+                if self.state.load(Ordering::Relaxed) == IDLE {
+                    thread::park();
+                }
+                self.asleep.store(false, Ordering::Relaxed);
+                backoff = Backoff::new(patience);
+            }
+        }
+    }
+
+    fn leave_posted(&self, state: u8) -> bool {
+        self.state.compare_exchange(POSTED, state, Ordering::Acquire, Ordering::Relaxed).is_ok()
+    }
+}
+
+struct Worker {
+    mailbox: Arc<Mailbox>,
+    handle: JoinHandle<()>,
+}
+
+/// Whether a job waits for workers that have not begun it when the caller's part is done.
+#[derive(Clone, Copy, PartialEq)]
+enum Latecomers {
+    Await,
+    Excuse,
+}
+
+/// A fixed set of threads, of which the caller is number 0.
+///
+/// Workers spin between jobs and sleep after a few idle milliseconds. A panic in a job is raised again in the caller
+/// once every thread has left the job, and the pool stays usable.
+pub struct Pool {
+    workers: Vec<Worker>,
+    schedule: Schedule,
+    patience: Duration,
+}
+
+impl Pool {
+    /// The most threads in a pool.
+    pub const MAX_THREADS: usize = 1024;
+
+    /// A pool of `threads` threads, the caller included: at least one, and no more than the system will start.
+    pub fn new(threads: usize) -> Pool {
+        if threads > Self::MAX_THREADS {
+            tracing::warn!("using {} threads, the most a pool can have, instead of {threads}", Self::MAX_THREADS);
+        }
+        let crowded = thread::available_parallelism().is_ok_and(|cpus| threads > cpus.get());
+        let patience = if crowded { Duration::ZERO } else { SPIN };
+        let mut workers = Vec::new();
+        for number in 1..threads.min(Self::MAX_THREADS) {
+            let mailbox =
+                Arc::new(Mailbox { state: IDLE.into(), asleep: false.into(), job: None.into(), panic: None.into() });
+            let theirs = Arc::clone(&mailbox);
+            match thread::Builder::new().name(format!("pool-{number}")).spawn(move || theirs.serve(number, patience)) {
+                Ok(handle) => workers.push(Worker { mailbox, handle }),
+                Err(error) => {
+                    tracing::warn!("using {number} threads instead of {threads}: cannot start another: {error}");
+                    break;
+                }
+            }
+        }
+        Pool { schedule: Schedule::new(workers.len() + 1, patience), workers, patience }
+    }
+
+    /// One thread for each fast physical core that this process may use, within its CPU quota.
+    pub fn default_threads() -> usize {
+        crate::topology::useful_threads()
+    }
+
+    /// Threads in the pool, the caller included.
+    pub fn threads(&self) -> usize {
+        self.workers.len() + 1
+    }
+
+    /// Calls `job(thread)` once on every thread, and returns when all are done.
+    pub fn run(&mut self, job: &(dyn Fn(usize) + Sync)) {
+        // SAFETY: `self` is borrowed exclusively.
+        unsafe { self.dispatch(job, Latecomers::Await) }
+    }
+
+    /// Calls `job(task)` once for each task in `0..tasks`, on whichever threads are free.
+    pub fn for_each(&mut self, tasks: usize, job: &(dyn Fn(usize) + Sync)) {
+        if tasks <= 1 {
+            return (0..tasks).for_each(job);
+        }
+        self.share([tasks, 0], &|schedule, thread| schedule.work(0, thread, |task, _| job(task), || ()));
+    }
+
+    /// Makes sleeping workers spin again, because work is near.
+    pub fn wake(&self) {
+        fence(Ordering::SeqCst);
+        for worker in &self.workers {
+            if worker.mailbox.asleep.load(Ordering::Relaxed) {
+                worker.handle.thread().unpark();
+            }
+        }
+    }
+
+    /// Calls `job` on the caller, and at most once on each worker that turns up before the caller is done.
+    pub(crate) fn share(&mut self, tasks: [usize; 2], job: &(dyn Fn(&Schedule, usize) + Sync)) {
+        self.schedule.reset(tasks);
+        let schedule = &self.schedule;
+        // SAFETY: `self` is borrowed exclusively.
+        unsafe { self.dispatch(&|thread| job(schedule, thread), Latecomers::Excuse) }
+    }
+
+    /// # Safety
+    /// No other dispatch may be under way on this pool.
+    unsafe fn dispatch(&self, job: Job<'_>, latecomers: Latecomers) {
+        // SAFETY: only the lifetime changes, and every worker has left the job before this function returns or unwinds.
+        let posted = unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(job) };
+        for Worker { mailbox, .. } in &self.workers {
+            // SAFETY: the state is IDLE between dispatches.
+            unsafe { *mailbox.job.get() = Some(posted) };
+            mailbox.state.store(POSTED, Ordering::Release);
+        }
+        self.wake();
+        let mut panic = catch_unwind(AssertUnwindSafe(|| job(0))).err();
+
+        // This wait can have no deadline: the workers hold references into the caller's stack.
+        let mut backoff = Backoff::new(self.patience);
+        let busy = |Worker { mailbox, .. }: &&Worker| match mailbox.state.load(Ordering::Acquire) {
+            IDLE => false,
+            POSTED if latecomers == Latecomers::Excuse => !mailbox.leave_posted(IDLE),
+            _ => true,
+        };
+        // Looking at every mailbox in each round lets their cache misses overlap.
+        while self.workers.iter().filter(busy).count() > 0 {
+            backoff.pause();
+        }
+        for Worker { mailbox, .. } in &self.workers {
+            // SAFETY: the state is IDLE again.
+            let (job, theirs) = unsafe { (&mut *mailbox.job.get(), &mut *mailbox.panic.get()) };
+            *job = None;
+            if theirs.is_some() {
+                panic = panic.or(theirs.take());
+            }
+        }
+        if let Some(panic) = panic {
+            resume_unwind(panic);
+        }
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        for worker in &self.workers {
+            worker.mailbox.state.store(CLOSED, Ordering::Release);
+            worker.handle.thread().unpark();
+        }
+        for worker in self.workers.drain(..) {
+            // Workers catch their jobs' panics, so there is no error to report.
+            let _ = worker.handle.join();
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! How many threads are worth starting.
+//!
+//! The kernels are bound by memory and by the vector units. A core's second hardware thread adds neither, and an
+//! efficiency core makes the others wait for its last task.
+
+pub(crate) fn useful_threads() -> usize {
+    // The standard library accounts for the affinity mask and for cgroup quotas.
+    let allowed = std::thread::available_parallelism().map_or(1, usize::from);
+    fast_cores().unwrap_or(allowed).clamp(1, allowed)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn fast_cores() -> Option<usize> {
+    Some(num_cpus::get_physical())
+}
+
+#[cfg(target_os = "linux")]
+fn fast_cores() -> Option<usize> {
+    linux::fast_cores(|path| std::fs::read_to_string(path).ok())
+}
+
+#[cfg(target_os = "linux")]
+mod linux {
+    use std::collections::BTreeSet;
+
+    /// With fewer performance cores than this, as in thin laptops, the efficiency cores are needed too.
+    const ENOUGH_FAST_CORES: usize = 4;
+
+    /// Counts the physical cores in the affinity mask; `read` gives a file's text.
+    pub fn fast_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
+        let status = read("/proc/self/status")?;
+        let allowed = cpu_list(status.lines().find_map(|line| line.strip_prefix("Cpus_allowed_list:"))?)?;
+        let cores = |cpus: &BTreeSet<usize>| {
+            let siblings = |cpu| read(&format!("/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list"));
+            cpus.iter().filter_map(siblings).collect::<BTreeSet<_>>().len()
+        };
+        let performance = read("/sys/devices/cpu_core/cpus").and_then(|list| cpu_list(&list));
+        let fast = performance.map(|cpus| cores(&(&cpus & &allowed))).filter(|&count| count >= ENOUGH_FAST_CORES);
+        fast.or_else(|| Some(cores(&allowed))).filter(|&count| count > 0)
+    }
+
+    /// Parses a list such as `0-3,8`.
+    fn cpu_list(text: &str) -> Option<BTreeSet<usize>> {
+        let mut cpus = BTreeSet::new();
+        for part in text.trim().split(',') {
+            let (first, last) = part.split_once('-').unwrap_or((part, part));
+            cpus.extend((first.parse::<u16>().ok()?..=last.parse().ok()?).map(usize::from));
+        }
+        Some(cpus)
+    }
+
+    #[cfg(test)]
+    mod tests {
+        use super::*;
+
+        /// Six two-thread performance cores, then eight efficiency cores.
+        fn hybrid(allowed: &str) -> Option<usize> {
+            fast_cores(|path| match path {
+                "/proc/self/status" => Some(format!("Name:\tcuesta\nCpus_allowed_list:\t{allowed}\n")),
+                "/sys/devices/cpu_core/cpus" => Some("0-11\n".into()),
+                _ => {
+                    let cpu: usize = path.replace(|c: char| !c.is_ascii_digit(), "").parse().ok()?;
+                    Some(if cpu < 12 { format!("{}-{}\n", cpu & !1, cpu | 1) } else { format!("{cpu}\n") })
+                }
+            })
+        }
+
+        #[test]
+        fn counts_allowed_performance_cores_once() {
+            assert_eq!(hybrid("0-19"), Some(6));
+            assert_eq!(hybrid("0-6,8,15"), Some(5));
+        }
+
+        #[test]
+        fn adds_efficiency_cores_when_fast_ones_are_few() {
+            assert_eq!(hybrid("0-3,12-19"), Some(10));
+            assert_eq!(hybrid("12-14"), Some(3));
+        }
+
+        #[test]
+        fn gives_up_on_missing_or_odd_files() {
+            assert_eq!(fast_cores(|_| None), None);
+            assert_eq!(hybrid("0-x"), None);
+            assert_eq!(hybrid(""), None);
+        }
+    }
+}

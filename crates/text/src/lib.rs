@@ -1,1 +1,23 @@
-//! Tokenizer, chat template and streamed text.
+//! Text to tokens and back, as a model file prescribes.
+//!
+//! [`Tokenizer`] is the file's byte-level BPE. [`ChatTemplate`] turns a [`Chat`] into a prompt, and [`TextStream`]
+//! turns generated tokens into text without splitting a character.
+
+#![warn(missing_docs)]
+
+mod alphabet;
+mod error;
+mod mask;
+mod merges;
+mod split;
+mod stream;
+mod template;
+mod tojson;
+mod tokenizer;
+mod vocabulary;
+
+pub use alphabet::byte_spelling;
+pub use error::Error;
+pub use stream::TextStream;
+pub use template::{Chat, ChatTemplate};
+pub use tokenizer::Tokenizer;

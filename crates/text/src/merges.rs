@@ -1,0 +1,100 @@
+//! Byte-pair merging within one word, in `n log n` time.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use rustc_hash::FxHashMap;
+
+use crate::Error;
+use crate::alphabet::byte_spelling;
+
+#[derive(Clone, Copy)]
+struct Merge {
+    rank: u32,
+    token: u32,
+}
+
+pub(crate) struct Merges {
+    byte_tokens: [Option<u32>; 256],
+    pairs: FxHashMap<(u32, u32), Merge>,
+}
+
+/// Marks a missing neighbour; no word is this long.
+const NONE: usize = usize::MAX;
+
+/// A link in the list of a word's tokens. One that was merged away has no `next`.
+#[derive(Clone, Copy)]
+struct Piece {
+    token: u32,
+    previous: usize,
+    next: usize,
+}
+
+/// Buffers that the words of one text share.
+#[derive(Default)]
+pub(crate) struct Scratch {
+    pieces: Vec<Piece>,
+    /// Rank and place of each pair that could merge when it was last looked at.
+    candidates: BinaryHeap<Reverse<(u32, usize)>>,
+}
+
+impl Merges {
+    /// `rules` are `LEFT RIGHT`, best first; `ids` finds a token by its spelling.
+    pub fn new(rules: &[String], ids: &FxHashMap<&str, u32>) -> Result<Self, Error> {
+        let id = |token: &str| ids.get(token).copied();
+        let mut pairs = FxHashMap::with_capacity_and_hasher(rules.len(), Default::default());
+        let mut joined = String::new();
+        for (rank, rule) in (0..).zip(rules) {
+            let tokens = rule.split_once(' ').and_then(|(left, right)| {
+                joined.clear();
+                joined.extend([left, right]);
+                Some(((id(left)?, id(right)?), id(&joined)?))
+            });
+            let (pair, token) = tokens.ok_or_else(|| {
+                Error::Vocabulary(format!("merge {rank}, {rule:?}, does not join two tokens into a third"))
+            })?;
+            pairs.entry(pair).or_insert(Merge { rank, token });
+        }
+        let byte_tokens = std::array::from_fn(|byte| id(byte_spelling(byte as u8).encode_utf8(&mut [0; 4])));
+        Ok(Self { byte_tokens, pairs })
+    }
+
+    /// Appends the tokens of `word`: the best-ranked pair merges first, the leftmost among equals.
+    pub fn encode(&self, word: &[u8], scratch: &mut Scratch, out: &mut Vec<u32>) -> Result<(), Error> {
+        let Scratch { pieces, candidates } = scratch;
+        pieces.clear();
+        for (at, &byte) in word.iter().enumerate() {
+            pieces.push(Piece {
+                token: self.byte_tokens[usize::from(byte)].ok_or(Error::UnknownByte(byte))?,
+                previous: at.checked_sub(1).unwrap_or(NONE),
+                next: if at + 1 < word.len() { at + 1 } else { NONE },
+            });
+        }
+        let candidate = |pieces: &[Piece], at| Some(Reverse((self.merge_at(pieces, at)?.rank, at)));
+        candidates.extend((0..pieces.len()).filter_map(|at| candidate(pieces, at)));
+
+        while let Some(Reverse((rank, at))) = candidates.pop() {
+            let Some(merge) = self.merge_at(pieces, at).filter(|merge| merge.rank == rank) else {
+                continue;
+            };
+            let absorbed = pieces[at].next;
+            let next = std::mem::replace(&mut pieces[absorbed].next, NONE);
+            pieces[at].token = merge.token;
+            pieces[at].next = next;
+            if let Some(piece) = pieces.get_mut(next) {
+                piece.previous = at;
+            }
+            candidates.extend(candidate(pieces, pieces[at].previous));
+            candidates.extend(candidate(pieces, at));
+        }
+        let list = std::iter::successors(pieces.first(), |piece| pieces.get(piece.next));
+        out.extend(list.map(|piece| piece.token));
+        Ok(())
+    }
+
+    fn merge_at(&self, pieces: &[Piece], at: usize) -> Option<Merge> {
+        let left = pieces.get(at)?;
+        let right = pieces.get(left.next)?;
+        self.pairs.get(&(left.token, right.token)).copied()
+    }
+}

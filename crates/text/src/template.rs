@@ -1,0 +1,146 @@
+//! The model's own chat template, run as transformers runs it.
+
+use std::error::Error as _;
+use std::fmt::Write;
+
+use cuesta_formats::Metadata;
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{Environment, ErrorKind};
+use regex::Regex;
+use serde_json::{Map, Value};
+
+use crate::mask::Mask;
+use crate::tojson::tojson;
+use crate::tokenizer::Part;
+use crate::{Error, Tokenizer, vocabulary};
+
+const NAME: &str = "chat_template";
+
+/// Template instructions for one conversation. A message takes a few hundred.
+const FUEL: u64 = 50_000_000;
+
+/// A conversation, in the form that templates expect.
+#[derive(Clone, Debug, Default)]
+pub struct Chat {
+    /// Objects with `role` and `content`. The `arguments` of a tool call are an object.
+    pub messages: Vec<Value>,
+    /// Descriptions of the tools that the model may call.
+    pub tools: Vec<Value>,
+    /// Whether to open the assistant's next turn.
+    pub add_generation_prompt: bool,
+    /// Further variables, such as `enable_thinking`. They cannot replace the fields above.
+    pub variables: Map<String, Value>,
+}
+
+impl Chat {
+    fn to_variables(&self) -> Value {
+        let mut variables = self.variables.clone();
+        let tools = (!self.tools.is_empty()).then(|| self.tools.clone());
+        variables.insert("messages".into(), self.messages.clone().into());
+        variables.insert("tools".into(), tools.into());
+        variables.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
+        variables.entry("documents").or_insert(Value::Null);
+        variables.into()
+    }
+}
+
+/// Turns a conversation into the prompt that the model was trained on.
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+    source: String,
+}
+
+impl ChatTemplate {
+    /// Compiles a file's `tokenizer.chat_template`.
+    pub fn from_metadata(metadata: &Metadata) -> Result<Self, Error> {
+        let source = metadata.optional("tokenizer.chat_template")?.ok_or(Error::NoTemplate)?;
+        Self::with_source(metadata, source)
+    }
+
+    /// Compiles another template for the file's vocabulary.
+    pub fn with_source(metadata: &Metadata, source: &str) -> Result<Self, Error> {
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
+        environment.set_syntax(syntax.map_err(explain)?);
+        environment.set_fuel(Some(FUEL));
+        environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+        environment.add_filter("tojson", tojson);
+        environment.add_function("raise_exception", raise_exception);
+        environment.add_function("strftime_now", strftime_now);
+        for (variable, spelling) in vocabulary::named_tokens(metadata)? {
+            environment.add_global(variable, spelling);
+        }
+        environment.add_template_owned(NAME, plain_jinja(source)).map_err(explain)?;
+        Ok(Self { environment, source: source.to_owned() })
+    }
+
+    /// The template's text.
+    pub fn source(&self) -> &str {
+        &self.source
+    }
+
+    /// The prompt as text, for display. Use [`Self::encode`] for what the model reads.
+    pub fn render(&self, chat: &Chat) -> Result<String, Error> {
+        self.run(&chat.to_variables())
+    }
+
+    /// The prompt's tokens. Only the template can write control tokens: their spellings in
+    /// messages, tools and variables stay text.
+    pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, Error> {
+        let variables = chat.to_variables();
+        let control = tokenizer.control_tokens();
+        let mask = Mask::new(control, &self.source, &variables)?;
+        let prompt = self.run(&mask.hide(&variables)).map_err(|error| match error {
+            Error::Refused(why) => Error::Refused(mask.restore(&why)),
+            other => other,
+        })?;
+        let mut tokens = Vec::new();
+        for part in control.parts(&prompt) {
+            match part {
+                Part::Token(id) => tokens.push(id),
+                Part::Text(text) => tokenizer.append_text(&mask.restore(text), &mut tokens)?,
+            }
+        }
+        Ok(tokens)
+    }
+
+    fn run(&self, variables: &Value) -> Result<String, Error> {
+        let template = self.environment.get_template(NAME).map_err(explain)?;
+        template.render(Serde(variables)).map_err(explain)
+    }
+}
+
+/// Does what Python's Jinja does to line ends, and disarms transformers' `generation` blocks,
+/// which only mark text for training.
+fn plain_jinja(source: &str) -> String {
+    let tag = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a valid pattern");
+    let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
+    tag.replace_all(&source, "${1}with${2}").into_owned()
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+struct Raised(String);
+
+fn raise_exception(message: String) -> Result<String, minijinja::Error> {
+    Err(minijinja::Error::from(ErrorKind::InvalidOperation).with_source(Raised(message)))
+}
+
+fn strftime_now(format: &str) -> Result<String, minijinja::Error> {
+    let mut text = String::new();
+    write!(text, "{}", chrono::Local::now().format(format))
+        .map_err(|_| minijinja::Error::new(ErrorKind::InvalidOperation, format!("{format:?} is no date format")))?;
+    Ok(text)
+}
+
+fn explain(error: minijinja::Error) -> Error {
+    let mut causes = std::iter::successors(error.source(), |&cause| cause.source());
+    match causes.find_map(|cause| cause.downcast_ref::<Raised>()) {
+        Some(Raised(message)) => Error::Refused(message.clone()),
+        None if error.kind() == ErrorKind::OutOfFuel => {
+            Error::Template(format!("it ran for more than {FUEL} steps; send fewer messages"))
+        }
+        None => Error::Template(error.to_string()),
+    }
+}

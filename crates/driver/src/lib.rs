@@ -1,1 +1,22 @@
 //! The graphics driver, loaded at run time.
+//!
+//! A [`Driver`] lists cards and opens one as a [`Device`]. A device makes memory, [`Module`]s of kernels, [`Stream`]s
+//! that queue work, and [`Event`]s that order it. Each of these frees itself, keeps its device open, and may be used
+//! from any thread. Device addresses are `u64`, never pointers.
+
+mod device;
+mod driver;
+mod error;
+mod event;
+mod memory;
+mod module;
+mod stream;
+mod table;
+
+pub use device::Device;
+pub use driver::{DeviceInfo, Driver, EMULATED, LIBRARY_VARIABLE, Vendor};
+pub use error::{Error, Result};
+pub use event::Event;
+pub use memory::{DeviceMemory, MappedMemory, Registration};
+pub use module::{Function, Module};
+pub use stream::{Graph, Stream};

@@ -1,0 +1,81 @@
+//! An open card: a context, and the way to everything that lives in it.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use crate::table::{Handle, Table, call};
+use crate::{DeviceInfo, Result};
+
+/// Lets kernels address pinned host memory.
+const CONTEXT_MAP_HOST: u32 = 0x08;
+
+thread_local! {
+    /// The `id` of this thread's current context. Not its handle, which the driver may reuse.
+    static CURRENT: Cell<u64> = const { Cell::new(0) };
+}
+
+/// A handle to an open card. Clones share one context.
+#[derive(Clone)]
+pub struct Device(Arc<Context>);
+
+struct Context {
+    table: Arc<Table>,
+    handle: Handle,
+    id: u64,
+    info: DeviceInfo,
+}
+
+impl Device {
+    pub(crate) fn create(table: Arc<Table>, card: c_int, info: DeviceInfo) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
+        let mut handle = Handle::NULL;
+        // Creating a context changes which one is current.
+        CURRENT.set(0);
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(&table, context_create(&mut handle, CONTEXT_MAP_HOST, card)) }?;
+        Ok(Self(Arc::new(Context { table, handle, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info })))
+    }
+
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// The free and the total bytes of the card's memory.
+    pub fn memory(&self) -> Result<(u64, u64)> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(self.enter()?, memory_info(&mut free, &mut total)) }?;
+        Ok((free as u64, total as u64))
+    }
+
+    /// Makes the context current on this thread, and gives the functions to call in it.
+    #[inline]
+    pub(crate) fn enter(&self) -> Result<&Table> {
+        let context = &*self.0;
+        if CURRENT.get() != context.id {
+            // SAFETY: the context lives as long as `self`.
+            unsafe { call!(&context.table, context_set(context.handle)) }?;
+            CURRENT.set(context.id);
+        }
+        Ok(&context.table)
+    }
+
+    /// Runs the call that frees an object. It fails only after a fault that has already been reported.
+    pub(crate) fn release(&self, free: impl FnOnce(&Table) -> Result<()>) {
+        if let Err(error) = self.enter().and_then(free) {
+            tracing::debug!("leaving an object to be freed with its context: {error}");
+        }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        CURRENT.set(0);
+        // SAFETY: every object of the context holds a `Device`, so none is left.
+        if let Err(error) = unsafe { call!(&self.table, context_destroy(self.handle)) } {
+            tracing::debug!("leaving a context to be freed with the process: {error}");
+        }
+    }
+}

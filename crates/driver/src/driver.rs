@@ -1,0 +1,133 @@
+//! Loading a driver and listing its cards.
+
+use std::ffi::{CStr, c_int};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::table::{Table, call};
+use crate::{Device, Error, Result};
+
+/// The environment variable that names a library to load in place of the system's driver.
+pub const LIBRARY_VARIABLE: &str = "CUESTA_DRIVER_LIBRARY";
+/// The architecture of the emulator, which reports compute capability 0.0.
+pub const EMULATED: &str = "emulated";
+
+const CUDA_MULTIPROCESSORS: c_int = 16;
+const CUDA_INTEGRATED: c_int = 18;
+const CUDA_CAPABILITY_MAJOR: c_int = 75;
+const CUDA_CAPABILITY_MINOR: c_int = 76;
+
+/// Whose driver to load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    /// CUDA's driver API. The emulator has it too.
+    Nvidia,
+    /// The HIP runtime.
+    Amd,
+}
+
+impl Vendor {
+    fn system_library(self) -> &'static str {
+        match (self, cfg!(windows)) {
+            (Self::Nvidia, false) => "libcuda.so.1",
+            (Self::Nvidia, true) => "nvcuda.dll",
+            (Self::Amd, false) => "libamdhip64.so",
+            (Self::Amd, true) => "amdhip64_6.dll",
+        }
+    }
+}
+
+/// What can be learnt of a card without opening it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeviceInfo {
+    pub ordinal: usize,
+    pub name: String,
+    /// Such as `sm_90`, or [`EMULATED`].
+    pub architecture: String,
+    pub total_bytes: u64,
+    pub multiprocessors: u32,
+    /// Whether the card's memory is the host's.
+    pub integrated: bool,
+}
+
+/// A loaded and initialised driver.
+#[derive(Clone)]
+pub struct Driver {
+    table: Arc<Table>,
+}
+
+impl Driver {
+    /// Loads `library`, or else the one that [`LIBRARY_VARIABLE`] names, or else the system's.
+    pub fn load(vendor: Vendor, library: Option<&Path>) -> Result<Self> {
+        let path = library
+            .map(Path::to_path_buf)
+            .or_else(|| std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from))
+            .unwrap_or_else(|| vendor.system_library().into());
+        let table = Table::load(vendor, &path)?;
+        // SAFETY: takes no pointer.
+        unsafe { call!(&table, init(0)) }?;
+        Ok(Self { table: Arc::new(table) })
+    }
+
+    pub fn vendor(&self) -> Vendor {
+        self.table.vendor
+    }
+
+    /// The newest API version that the driver has: 12090 is CUDA 12.9.
+    pub fn version(&self) -> Result<u32> {
+        let mut version = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(&self.table, version(&mut version)) }?;
+        Ok(version as u32)
+    }
+
+    pub fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let mut count = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(&self.table, device_count(&mut count)) }?;
+        (0..count as usize).map(|ordinal| self.describe(ordinal, self.card(ordinal)?)).collect()
+    }
+
+    /// Creates a context of its own on a card. It lasts until everything made from it is dropped.
+    pub fn open(&self, ordinal: usize) -> Result<Device> {
+        let card = self.card(ordinal)?;
+        Device::create(self.table.clone(), card, self.describe(ordinal, card)?)
+    }
+
+    fn card(&self, ordinal: usize) -> Result<c_int> {
+        let mut card = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(&self.table, device_get(&mut card, c_int::try_from(ordinal).unwrap_or(c_int::MAX))) }?;
+        Ok(card)
+    }
+
+    fn describe(&self, ordinal: usize, card: c_int) -> Result<DeviceInfo> {
+        if self.vendor() == Vendor::Amd {
+            let library = Vendor::Amd.system_library().into();
+            return Err(Error::Load { library, reason: "this build cannot identify AMD cards".into() });
+        }
+        let mut name = [0u8; 256];
+        let mut total_bytes = 0;
+        // SAFETY: the pointers are to locals, and the name's last byte stays zero.
+        unsafe {
+            call!(&self.table, device_name(name.as_mut_ptr().cast(), name.len() as c_int - 1, card))?;
+            call!(&self.table, device_bytes(&mut total_bytes, card))?;
+        }
+        let attribute = |which| {
+            let mut value = 0;
+            // SAFETY: the pointer is to a local.
+            unsafe { call!(&self.table, device_attribute(&mut value, which, card)) }.map(|()| value as u32)
+        };
+        Ok(DeviceInfo {
+            ordinal,
+            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
+            architecture: match (attribute(CUDA_CAPABILITY_MAJOR)?, attribute(CUDA_CAPABILITY_MINOR)?) {
+                (0, _) => EMULATED.into(),
+                (major, minor) => format!("sm_{major}{minor}"),
+            },
+            total_bytes: total_bytes as u64,
+            multiprocessors: attribute(CUDA_MULTIPROCESSORS)?,
+            integrated: attribute(CUDA_INTEGRATED)? != 0,
+        })
+    }
+}

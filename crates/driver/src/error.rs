@@ -1,0 +1,36 @@
+//! What can go wrong in talking to a driver.
+
+use std::time::Duration;
+
+/// The code that both vendors give when memory runs out.
+const OUT_OF_MEMORY: i32 = 2;
+
+/// The result of a driver call.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// A failure to load the driver, or of a call to it.
+#[derive(Debug, Clone, thiserror::Error)]
+pub enum Error {
+    /// The library is absent or could not be opened.
+    #[error("cannot load the graphics driver {library}: {reason}. Install the driver, or use --device cpu")]
+    Load { library: String, reason: String },
+    /// The library lacks a function.
+    #[error("the graphics driver {library} has no function {symbol}. Update the driver")]
+    MissingFunction { library: String, symbol: &'static str },
+    /// The driver refused a call, or reported an earlier fault on the card.
+    #[error("{call} failed with {name} ({code})")]
+    Call { call: &'static str, code: i32, name: String },
+    /// A module has no kernel of this name.
+    #[error("the code object has no kernel named {0:?}")]
+    NoSuchKernel(String),
+    /// The card was still busy at a deadline.
+    #[error("the graphics card did not finish its work within {0:?}")]
+    Deadline(Duration),
+}
+
+impl Error {
+    /// Whether a smaller request might succeed.
+    pub fn is_out_of_memory(&self) -> bool {
+        matches!(self, Self::Call { code: OUT_OF_MEMORY, .. })
+    }
+}

@@ -1,0 +1,148 @@
+//! Memory on the card, and host memory that the card can reach.
+
+use crate::table::{Handle, call};
+use crate::{Device, Result};
+
+/// Pinned for every context, and given a device address.
+const PORTABLE_AND_MAPPED: u32 = 0x01 | 0x02;
+const REGISTER_READ_ONLY: u32 = 0x08;
+
+/// Memory on the card. Dropping it waits for the card's work.
+pub struct DeviceMemory {
+    device: Device,
+    address: u64,
+    len: usize,
+}
+
+/// Pinned host memory that kernels can read and write. Dropping it waits for the card's work.
+pub struct MappedMemory {
+    device: Device,
+    host: Handle,
+    address: u64,
+    len: usize,
+}
+
+/// The caller's own memory, pinned and mapped until this is dropped.
+pub struct Registration {
+    device: Device,
+    host: Handle,
+    address: u64,
+}
+
+impl Device {
+    /// Allocates memory of undefined contents, aligned to 256 bytes. `bytes` may be zero.
+    pub fn allocate(&self, bytes: usize) -> Result<DeviceMemory> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(self.enter()?, allocate(&mut address, bytes.max(1))) }?;
+        Ok(DeviceMemory { device: self.clone(), address, len: bytes })
+    }
+
+    /// Allocates zeroed, pinned host memory, aligned to 256 bytes. `bytes` may be zero.
+    pub fn allocate_mapped(&self, bytes: usize) -> Result<MappedMemory> {
+        let mut host = std::ptr::null_mut();
+        // SAFETY: the pointer is to a local, and on success `host` has `bytes` bytes.
+        unsafe {
+            call!(self.enter()?, host_allocate(&mut host, bytes.max(1), PORTABLE_AND_MAPPED))?;
+            host.write_bytes(0, bytes);
+        }
+        let mut memory = MappedMemory { device: self.clone(), host: Handle(host.cast()), address: 0, len: bytes };
+        memory.address = self.address_of(host)?;
+        Ok(memory)
+    }
+
+    /// Pins and maps writable memory.
+    ///
+    /// # Safety
+    /// The range must stay allocated until the [`Registration`] is dropped.
+    pub unsafe fn register(&self, host: *const u8, bytes: usize) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_with(host, bytes, PORTABLE_AND_MAPPED) }
+    }
+
+    /// Pins and maps memory that the card will only read, such as a mapped file. Not every system can.
+    ///
+    /// # Safety
+    /// As for [`Device::register`].
+    pub unsafe fn register_read_only(&self, host: *const u8, bytes: usize) -> Result<Registration> {
+        // SAFETY: the caller's promise.
+        unsafe { self.register_with(host, bytes, PORTABLE_AND_MAPPED | REGISTER_READ_ONLY) }
+    }
+
+    unsafe fn register_with(&self, host: *const u8, bytes: usize, flags: u32) -> Result<Registration> {
+        let host = host.cast_mut();
+        // SAFETY: the caller keeps the range allocated.
+        unsafe { call!(self.enter()?, host_register(host, bytes, flags)) }?;
+        let mut registration = Registration { device: self.clone(), host: Handle(host.cast()), address: 0 };
+        registration.address = self.address_of(host)?;
+        Ok(registration)
+    }
+
+    fn address_of(&self, pinned: *mut u8) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the driver only looks `pinned` up.
+        unsafe { call!(self.enter()?, host_address(&mut address, pinned, 0)) }?;
+        Ok(address)
+    }
+}
+
+impl DeviceMemory {
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+impl MappedMemory {
+    pub fn host(&self) -> *mut u8 {
+        self.host.0.cast()
+    }
+
+    /// Where kernels see the memory. It need not equal [`MappedMemory::host`].
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+}
+
+impl Registration {
+    /// Where kernels see the range's first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours and is freed once.
+        self.device.release(|table| unsafe { call!(table, free(self.address)) });
+    }
+}
+
+impl Drop for MappedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the allocation is ours and is freed once.
+        self.device.release(|table| unsafe { call!(table, host_free(self.host())) });
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: the range was registered once and is still allocated.
+        self.device.release(|table| unsafe { call!(table, host_unregister(self.host.0.cast())) });
+    }
+}

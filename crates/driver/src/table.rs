@@ -1,0 +1,170 @@
+//! The table of driver functions. Each has the same signature in CUDA and in HIP.
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::path::Path;
+
+use libloading::Library;
+
+use crate::{Error, Result, Vendor};
+
+/// The code that both vendors give for work still in flight.
+const NOT_READY: c_int = 600;
+
+/// A context, module, function, stream, event or graph, as the driver names it.
+#[derive(Clone, Copy, Debug)]
+#[repr(transparent)]
+pub struct Handle(pub *mut c_void);
+
+// SAFETY: handles are never dereferenced here, and both drivers accept them from any thread.
+unsafe impl Send for Handle {}
+// SAFETY: as above; the drivers lock for themselves.
+unsafe impl Sync for Handle {}
+
+impl Handle {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+}
+
+/// A driver function and its name, for errors.
+pub struct Entry<F> {
+    pub function: F,
+    pub name: &'static str,
+}
+
+macro_rules! table {
+    ($($field:ident = $cuda:literal | $hip:literal ($($argument:ty),*);)*) => {
+        pub struct Table {
+            pub vendor: Vendor,
+            error_name: Entry<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
+            $(pub $field: Entry<unsafe extern "C" fn($($argument),*) -> c_int>,)*
+        }
+
+        impl Table {
+            fn fill(symbols: &Symbols) -> Result<Self> {
+                Ok(Self {
+                    vendor: symbols.vendor,
+                    error_name: symbols.entry("cuGetErrorName", "hipDrvGetErrorName")?,
+                    $($field: symbols.entry($cuda, $hip)?,)*
+                })
+            }
+        }
+    };
+}
+
+table! {
+    init = "cuInit" | "hipInit" (c_uint);
+    version = "cuDriverGetVersion" | "hipDriverGetVersion" (*mut c_int);
+    device_count = "cuDeviceGetCount" | "hipGetDeviceCount" (*mut c_int);
+    device_get = "cuDeviceGet" | "hipDeviceGet" (*mut c_int, c_int);
+    device_name = "cuDeviceGetName" | "hipDeviceGetName" (*mut c_char, c_int, c_int);
+    device_attribute = "cuDeviceGetAttribute" | "hipDeviceGetAttribute" (*mut c_int, c_int, c_int);
+    device_bytes = "cuDeviceTotalMem_v2" | "hipDeviceTotalMem" (*mut usize, c_int);
+    context_create = "cuCtxCreate_v2" | "hipCtxCreate" (*mut Handle, c_uint, c_int);
+    context_destroy = "cuCtxDestroy_v2" | "hipCtxDestroy" (Handle);
+    context_set = "cuCtxSetCurrent" | "hipCtxSetCurrent" (Handle);
+    memory_info = "cuMemGetInfo_v2" | "hipMemGetInfo" (*mut usize, *mut usize);
+    allocate = "cuMemAlloc_v2" | "hipMalloc" (*mut u64, usize);
+    free = "cuMemFree_v2" | "hipFree" (u64);
+    host_allocate = "cuMemHostAlloc" | "hipHostMalloc" (*mut *mut u8, usize, c_uint);
+    host_free = "cuMemFreeHost" | "hipHostFree" (*mut u8);
+    host_address = "cuMemHostGetDevicePointer_v2" | "hipHostGetDevicePointer" (*mut u64, *mut u8, c_uint);
+    host_register = "cuMemHostRegister_v2" | "hipHostRegister" (*mut u8, usize, c_uint);
+    host_unregister = "cuMemHostUnregister" | "hipHostUnregister" (*mut u8);
+    module_load = "cuModuleLoadData" | "hipModuleLoadData" (*mut Handle, *const c_void);
+    module_unload = "cuModuleUnload" | "hipModuleUnload" (Handle);
+    module_function = "cuModuleGetFunction" | "hipModuleGetFunction" (*mut Handle, Handle, *const c_char);
+    stream_create = "cuStreamCreate" | "hipStreamCreateWithFlags" (*mut Handle, c_uint);
+    stream_destroy = "cuStreamDestroy_v2" | "hipStreamDestroy" (Handle);
+    stream_query = "cuStreamQuery" | "hipStreamQuery" (Handle);
+    stream_wait = "cuStreamWaitEvent" | "hipStreamWaitEvent" (Handle, Handle, c_uint);
+    event_create = "cuEventCreate" | "hipEventCreateWithFlags" (*mut Handle, c_uint);
+    event_destroy = "cuEventDestroy_v2" | "hipEventDestroy" (Handle);
+    event_record = "cuEventRecord" | "hipEventRecord" (Handle, Handle);
+    event_query = "cuEventQuery" | "hipEventQuery" (Handle);
+    event_elapsed = "cuEventElapsedTime" | "hipEventElapsedTime" (*mut f32, Handle, Handle);
+    launch = "cuLaunchKernel" | "hipModuleLaunchKernel"
+        (Handle, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, Handle, *mut *mut c_void, *mut *mut c_void);
+    upload = "cuMemcpyHtoDAsync_v2" | "hipMemcpyHtoDAsync" (u64, *const u8, usize, Handle);
+    download = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync" (*mut u8, u64, usize, Handle);
+    copy = "cuMemcpyDtoDAsync_v2" | "hipMemcpyDtoDAsync" (u64, u64, usize, Handle);
+    fill_bytes = "cuMemsetD8Async" | "hipMemsetD8Async" (u64, u8, usize, Handle);
+    capture_begin = "cuStreamBeginCapture_v2" | "hipStreamBeginCapture" (Handle, c_int);
+    capture_end = "cuStreamEndCapture" | "hipStreamEndCapture" (Handle, *mut Handle);
+    graph_destroy = "cuGraphDestroy" | "hipGraphDestroy" (Handle);
+    graph_instantiate = "cuGraphInstantiateWithFlags" | "hipGraphInstantiateWithFlags" (*mut Handle, Handle, u64);
+    graph_upload = "cuGraphUpload" | "hipGraphUpload" (Handle, Handle);
+    graph_launch = "cuGraphLaunch" | "hipGraphLaunch" (Handle, Handle);
+    graph_instance_destroy = "cuGraphExecDestroy" | "hipGraphExecDestroy" (Handle);
+}
+
+/// Calls a function of a [`Table`] and turns its code into a [`Result`]. Must stand in an `unsafe` block.
+macro_rules! call {
+    ($table:expr, $field:ident($($argument:expr),*)) => {{
+        let table: &$crate::table::Table = $table;
+        table.check(table.$field.name, (table.$field.function)($($argument),*))
+    }};
+}
+pub(crate) use call;
+
+impl Table {
+    /// Opens a driver's library, which then stays loaded: its threads outlive every handle.
+    pub fn load(vendor: Vendor, path: &Path) -> Result<Self> {
+        let name = path.display().to_string();
+        // SAFETY: the library is the system's driver or one that the user named; its initialisers are trusted.
+        let library = unsafe { Library::new(path) }.map_err(|error| Error::Load {
+            library: name.clone(),
+            reason: std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string),
+        })?;
+        let symbols = Symbols { vendor, name, library };
+        let table = Self::fill(&symbols)?;
+        std::mem::forget(symbols.library);
+        Ok(table)
+    }
+
+    #[inline]
+    pub fn check(&self, call: &'static str, code: c_int) -> Result<()> {
+        if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
+    }
+
+    /// Asks a stream or an event whether its work is done. Polled in loops, so "not yet" builds no error.
+    ///
+    /// # Safety
+    /// `handle` must be live and of the kind that `query` takes.
+    pub unsafe fn is_done(&self, query: &Entry<unsafe extern "C" fn(Handle) -> c_int>, handle: Handle) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        match unsafe { (query.function)(handle) } {
+            NOT_READY => Ok(false),
+            code => self.check(query.name, code).map(|()| true),
+        }
+    }
+
+    #[cold]
+    fn error(&self, call: &'static str, code: c_int) -> Error {
+        let mut text = std::ptr::null();
+        // SAFETY: the driver leaves `text` null or points it at a static C string.
+        let name = unsafe {
+            (self.error_name.function)(code, &mut text);
+            if text.is_null() { "an unknown error".into() } else { CStr::from_ptr(text).to_string_lossy().into_owned() }
+        };
+        Error::Call { call, code, name }
+    }
+}
+
+struct Symbols {
+    vendor: Vendor,
+    name: String,
+    library: Library,
+}
+
+impl Symbols {
+    fn entry<F: Copy>(&self, cuda: &'static str, hip: &'static str) -> Result<Entry<F>> {
+        let name = match self.vendor {
+            Vendor::Nvidia => cuda,
+            Vendor::Amd => hip,
+        };
+        // SAFETY: `F` is the signature that the table gives for this name.
+        match unsafe { self.library.get::<F>(name) } {
+            Ok(function) => Ok(Entry { function: *function, name }),
+            Err(_) => Err(Error::MissingFunction { library: self.name.clone(), symbol: name }),
+        }
+    }
+}

@@ -1,7 +1,53 @@
 //! Each architecture as a list of operations, and the interface that runs one.
+//!
+//! [`build`] checks a file's header and describes its model as a [`Program`]. A [`Backend`] runs the program: the host
+//! fills each [`Input`], and each [`Op`] reads its [`Weights`] where they lie in the file.
 
 mod backend;
+mod builder;
+mod error;
+mod granitemoe;
+mod input;
+mod keys;
+mod limits;
+mod ngrams;
 mod program;
+mod qwen4exp;
+mod rope;
+mod tensors;
+mod weights;
+
+use cuesta_formats::{Header, quoted};
 
 pub use backend::*;
+pub use error::ModelError;
 pub use program::*;
+pub use rope::{ModelOptions, RopeScaling};
+
+/// The program for a file, after checking every key and tensor that it relies on. No tensor data is read.
+pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelError> {
+    if let Some(kind) = companion_kind(header) {
+        return Err(ModelError::Companion(kind));
+    }
+    let architecture: &str = header.metadata().require("general.architecture")?;
+    let describe = match architecture {
+        "qwen4exp" => qwen4exp::build,
+        "granitemoe" => granitemoe::build,
+        other => return Err(ModelError::Architecture(quoted(other))),
+    };
+    describe(builder::Builder::new(header, keys::Keys::new(header.metadata(), architecture), options)?)
+}
+
+/// What a file is, if it is one of those published beside a model.
+fn companion_kind(header: &Header) -> Option<&'static str> {
+    let text = |key| header.metadata().optional::<&str>(key).ok().flatten();
+    let names = || header.tensors().iter().map(|tensor| tensor.name.as_str());
+    let has_draft = names().any(|name| name.contains(".nextn.") || name.starts_with("mtp."));
+    match (text("general.architecture"), text("general.type")) {
+        (Some("clip"), _) | (_, Some("mmproj")) => Some("a vision projector (mmproj)"),
+        (_, Some("adapter")) => Some("a LoRA adapter"),
+        (_, Some("imatrix")) => Some("an importance matrix"),
+        _ if has_draft && !names().any(|name| tensors::layer_of(name) == Some(0)) => Some("a draft (MTP) sidecar"),
+        _ => None,
+    }
+}

@@ -1,0 +1,26 @@
+//! Why a file cannot be run.
+
+use cuesta_formats::{MetadataError, quoted};
+
+/// A header that describes no model that can be run, or options that make no sense for it.
+#[derive(Debug, thiserror::Error)]
+pub enum ModelError {
+    #[error("the architecture {0} is not supported; the supported ones are qwen4exp and granitemoe")]
+    Architecture(String),
+    #[error("this file is {0}, not a language model; give the main model's file instead")]
+    Companion(&'static str),
+    #[error("the metadata key {key} {problem}; the file is damaged or was converted wrongly")]
+    Key { key: String, problem: String },
+    #[error("tensor {} {problem}; the file is damaged, or is a variant that is not supported", quoted(name))]
+    Tensor { name: String, problem: String },
+    #[error("{0}; the file is damaged or was converted wrongly")]
+    Metadata(MetadataError),
+    #[error("{flag} {problem}")]
+    Flag { flag: &'static str, problem: String },
+}
+
+impl From<MetadataError> for ModelError {
+    fn from(error: MetadataError) -> Self {
+        ModelError::Metadata(error)
+    }
+}

@@ -1,0 +1,82 @@
+//! Checks a step against a backend's limits before anything changes.
+
+use crate::{Limits, Span, StepError};
+
+impl StepError {
+    pub(crate) fn unknown_token(token: u32, vocabulary: usize) -> StepError {
+        StepError::Refused(format!("token id {token} is outside the vocabulary of {vocabulary} tokens"))
+    }
+}
+
+impl Limits {
+    /// Refuses a step that breaks any limit. `length_of` gives the tokens that a sequence holds.
+    pub fn check(&self, spans: &[Span<'_>], length_of: impl Fn(usize) -> usize) -> Result<(), StepError> {
+        let refuse = |why: String| Err(StepError::Refused(why));
+        if spans.is_empty() {
+            return refuse("a step needs at least one span".into());
+        }
+        for (index, &Span { sequence, tokens, outputs }) in spans.iter().enumerate() {
+            self.check_sequence(sequence)?;
+            if spans[..index].iter().any(|earlier| earlier.sequence == sequence) {
+                return refuse(format!("sequence {sequence} appears twice in one step"));
+            }
+            if tokens.is_empty() {
+                return refuse(format!("the span of sequence {sequence} has no tokens"));
+            }
+            if outputs > tokens.len() {
+                return refuse(format!("a span of {} tokens cannot give {outputs} rows of logits", tokens.len()));
+            }
+            let length = length_of(sequence) + tokens.len();
+            if length > self.context {
+                return refuse(format!("{length} tokens do not fit the context of {}", self.context));
+            }
+            if let Some(&token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+                return Err(StepError::unknown_token(token, self.vocabulary));
+            }
+        }
+        let rows: usize = spans.iter().map(|span| span.tokens.len()).sum();
+        if rows > self.rows {
+            return refuse(format!("a step holds at most {} tokens, not {rows}", self.rows));
+        }
+        let outputs: usize = spans.iter().map(|span| span.outputs).sum();
+        if outputs > self.outputs {
+            return refuse(format!("a step gives at most {} rows of logits, not {outputs}", self.outputs));
+        }
+        Ok(())
+    }
+
+    pub fn check_sequence(&self, sequence: usize) -> Result<(), StepError> {
+        if sequence >= self.sequences {
+            return Err(StepError::Refused(format!("there is no sequence {sequence}: there are {}", self.sequences)));
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_limit_is_named() {
+        let limits = Limits { sequences: 2, context: 10, rows: 4, outputs: 2, vocabulary: 7 };
+        let span = |sequence, tokens, outputs| Span { sequence, tokens, outputs };
+        let check = |spans: &[Span<'_>]| limits.check(spans, |sequence| [0, 8][sequence]).map_err(|e| e.to_string());
+        assert_eq!(check(&[span(0, &[6, 0], 1), span(1, &[1, 2], 1)]), Ok(()));
+        let cases: [(&[Span<'_>], &str); 9] = [
+            (&[], "at least one span"),
+            (&[span(2, &[1], 1)], "no sequence 2"),
+            (&[span(0, &[1], 1), span(0, &[1], 1)], "twice"),
+            (&[span(0, &[], 0)], "no tokens"),
+            (&[span(0, &[1], 2)], "cannot give 2"),
+            (&[span(1, &[1, 1, 1], 1)], "11 tokens do not fit"),
+            (&[span(0, &[7], 1)], "token id 7"),
+            (&[span(0, &[1, 1, 1], 0), span(1, &[1, 1], 0)], "at most 4 tokens"),
+            (&[span(0, &[1, 1, 1], 3)], "at most 2 rows"),
+        ];
+        for (spans, reason) in cases {
+            let message = check(spans).unwrap_err();
+            assert!(message.contains(reason), "{message}");
+        }
+    }
+}

@@ -24,12 +24,17 @@ pub(crate) enum Packing {
     Floats,
     /// Floats that have been through 8 bits and back.
     Rounded,
+    /// Bytes and their scales.
+    #[cfg(target_arch = "x86_64")]
+    Bytes(crate::x86::Layout),
 }
 
 impl Packing {
     fn lines(self, columns: usize) -> usize {
         match self {
             Self::Floats | Self::Rounded => columns.next_multiple_of(GROUP) / 16,
+            #[cfg(target_arch = "x86_64")]
+            Self::Bytes(layout) => layout.lines(columns),
         }
     }
 
@@ -43,6 +48,8 @@ impl Packing {
                     copy.chunks_mut(GROUP).for_each(round_to_8_bits);
                 }
             }
+            #[cfg(target_arch = "x86_64")]
+            Self::Bytes(layout) => layout.pack(values, out),
         }
     }
 }

@@ -156,10 +156,7 @@ impl Call<'_> {
     fn prefetch(&self, phase: usize, tile: &Tile) {
         let job = &self.jobs[tile.matrix];
         let matrices: &[&Matrix<'_>] = if phase == DOWN { &[&job.down] } else { &[&job.gate, &job.up] };
-        for matrix in matrices {
-            let stride = matrix.row_bytes();
-            prefetch::start(&matrix.bytes[tile.rows.start * stride..tile.stream_end * stride]);
-        }
+        matrices.iter().for_each(|matrix| prefetch::first_rows(matrix, tile));
     }
 
     fn gate_and_up(&self, tile: Tile, scratch: &mut ThreadScratch) {

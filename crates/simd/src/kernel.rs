@@ -5,6 +5,8 @@ use std::ops::Range;
 use cuesta_formats::{Format, dequantize};
 
 use crate::activations::{Line, Packing};
+#[cfg(target_arch = "x86_64")]
+use crate::x86::kernel as in_place;
 use crate::{InstructionSet, Matrix, Precision, plain};
 
 /// The most tokens for which a kernel decodes the weights once.
@@ -20,7 +22,17 @@ pub(crate) struct Rows {
     pub stride: usize,
     pub columns: usize,
     /// Where the bytes that this thread is likely to read next end. Never dereferenced.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
     pub prefetch_end: *const u8,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Rows {
+    /// How far ahead to prefetch while reading up to `end`: `wanted`, or less so as not to fetch another's rows.
+    #[inline(always)]
+    pub fn prefetch_distance(&self, end: *const u8, wanted: usize) -> usize {
+        self.prefetch_end.addr().saturating_sub(end.addr()).min(wanted)
+    }
 }
 
 /// One token's packed activations, and where the result of the first row goes.
@@ -28,6 +40,15 @@ pub(crate) struct Rows {
 pub(crate) struct Token {
     pub input: *const Line,
     pub out: *mut f32,
+}
+
+#[cfg(target_arch = "x86_64")]
+impl Token {
+    /// The first `N` of at least one token, the last repeated if there are fewer; and the rest.
+    #[inline(always)]
+    pub fn split<const N: usize>(tokens: &[Token]) -> ([Token; N], &[Token]) {
+        (std::array::from_fn(|index| tokens[index.min(tokens.len() - 1)]), &tokens[N.min(tokens.len())..])
+    }
 }
 
 /// Multiplies the rows by 1 to [`MAX_TOKENS`] tokens.
@@ -53,13 +74,23 @@ pub(crate) struct Staging {
     bytes: Vec<u8>,
 }
 
+#[cfg(not(target_arch = "x86_64"))]
+fn in_place(_: InstructionSet, _: Format) -> Option<Kernel> {
+    None
+}
+
 impl Kernel {
     /// `instructions` must be a set that this CPU runs.
     pub fn choose(instructions: InstructionSet, precision: Precision, format: Format) -> Kernel {
         let rounds = precision == Precision::Tuned && !format.is_float();
-        let _ = instructions;
+        if (rounds || format.is_float())
+            && let Some(kernel) = in_place(instructions, format)
+        {
+            return kernel;
+        }
         let packing = if rounds { Packing::Rounded } else { Packing::Floats };
-        Kernel { packing, dot: plain::dot_f32, dequantizes: true, step_bytes: 4 }
+        let plain = Kernel { packing, dot: plain::dot_f32, dequantizes: true, step_bytes: 4 };
+        in_place(instructions, Format::F32).map_or(plain, |floats| Kernel { packing, dequantizes: true, ..floats })
     }
 
     /// Bytes that `dot` reads past the end of a row. They meet zero activations.

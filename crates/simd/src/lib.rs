@@ -20,6 +20,8 @@ mod schedule;
 mod shared;
 mod tiles;
 mod topology;
+#[cfg(target_arch = "x86_64")]
+mod x86;
 
 pub use experts::{ExpertJob, Use};
 pub use instructions::InstructionSet;

@@ -7,7 +7,7 @@ use crate::experts::ExpertPlan;
 use crate::kernel::{Kernel, Staging, Token};
 use crate::shared::SharedSlice;
 use crate::tiles::Tiles;
-use crate::{InstructionSet, Matrix, Pool};
+use crate::{InstructionSet, Matrix, Pool, prefetch};
 
 /// Below this many bytes of weights times tokens, one thread is done before the others could help.
 const PARALLEL_BYTES: usize = 32 * 1024;
@@ -133,6 +133,11 @@ impl Multiplier {
         pool.share([tasks, 0], &|schedule, thread| {
             // SAFETY: each thread has its own element.
             let staging = unsafe { &mut scratch.part(thread, 1)[0].staging };
+            let share = schedule.share(0, thread);
+            if !share.is_empty() {
+                let tile = self.tiles.get(share.start, share.end);
+                prefetch::first_rows(&products[tile.matrix].0, &tile);
+            }
             schedule.work(0, thread, |task, share_end| run(task, share_end, staging), || ());
         });
     }

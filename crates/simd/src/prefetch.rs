@@ -1,13 +1,16 @@
 //! Asks for memory before it is needed. The hardware's own prefetcher stops at every page.
 
+use crate::Matrix;
+use crate::tiles::Tile;
+
 /// Bytes by which prefetches run ahead of a kernel.
 pub(crate) const DISTANCE: usize = 4096;
-pub(crate) const LINE_BYTES: usize = 64;
+const LINE_BYTES: usize = 64;
 
 /// Starts to bring the line at `address`, which need not be valid, into the L2 cache: that has room for more
 /// outstanding misses than L1.
 #[inline(always)]
-pub(crate) fn line(address: *const u8) {
+fn line(address: *const u8) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: a prefetch never faults, and every x86-64 CPU has it.
     unsafe {
@@ -17,7 +20,16 @@ pub(crate) fn line(address: *const u8) {
     let _ = address;
 }
 
-/// Prefetches the start of `bytes`, as far as a kernel's own prefetches begin.
-pub(crate) fn start(bytes: &[u8]) {
-    bytes[..bytes.len().min(DISTANCE)].chunks(LINE_BYTES).for_each(|chunk| line(chunk.as_ptr()));
+#[inline(always)]
+pub(crate) fn span(start: *const u8, bytes: usize) {
+    for index in 0..bytes.div_ceil(LINE_BYTES) {
+        line(start.wrapping_add(index * LINE_BYTES));
+    }
+}
+
+/// Prefetches the first rows of a thread's share, as far as a kernel's own prefetches begin.
+pub(crate) fn first_rows(matrix: &Matrix<'_>, tile: &Tile) {
+    let stride = matrix.row_bytes();
+    let bytes = &matrix.bytes[tile.rows.start * stride..tile.stream_end * stride];
+    span(bytes.as_ptr(), bytes.len().min(DISTANCE));
 }

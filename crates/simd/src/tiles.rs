@@ -39,7 +39,7 @@ impl Tiles {
     /// Adds a matrix that `tokens` tokens are to be multiplied by.
     pub fn push(&mut self, rows: usize, row_bytes: usize, tokens: usize) {
         let bytes = if tokens <= MAX_TOKENS { STREAMED_BYTES } else { REUSED_BYTES };
-        let task_rows = 1 << (bytes / row_bytes).clamp(2, 128).ilog2();
+        let task_rows = 1 << (bytes / row_bytes).clamp(4, 128).ilog2();
         self.cuts.push(Cut { first_task: self.tasks, rows, task_rows });
         if tokens > 0 {
             self.tasks += rows.div_ceil(task_rows);

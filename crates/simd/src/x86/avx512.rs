@@ -1,0 +1,242 @@
+//! Vectors of 16 lanes.
+
+use std::arch::x86_64::*;
+
+use super::avx2::{double_shorts, word_at};
+use super::chunk::{Codes, Order};
+use super::codebook_tables::{Eights, Fours};
+use super::vector::{LaneTable, Vector, binary_operations};
+
+#[derive(Clone, Copy)]
+pub(super) struct Avx512(__m512i);
+
+/// Lane `j` is the 32 bits at `at + j * stride`.
+#[inline(always)]
+unsafe fn eight_words(at: *const u8, stride: usize) -> __m256i {
+    let [a, b, c, d] = four!(|pair| {
+        _mm256_blend_epi32::<0xaa>(word_at(at.add(2 * pair * stride)), word_at(at.add((2 * pair + 1) * stride)))
+    });
+    _mm256_blend_epi32::<0xf0>(_mm256_blend_epi32::<0x0c>(a, b), _mm256_blend_epi32::<0xc0>(c, d))
+}
+
+/// Looks up 32 indices in the 256 shorts at `table`, by their low eight bits.
+#[inline(always)]
+unsafe fn look_up_shorts(table: *const u16, indices: __m512i) -> __m512i {
+    let [a, b, c, d] = four!(|page| {
+        let page = table.add(64 * page);
+        _mm512_permutex2var_epi16(_mm512_loadu_si512(page.cast()), indices, _mm512_loadu_si512(page.add(32).cast()))
+    });
+    choose_shorts(indices, 7, choose_shorts(indices, 6, a, b), choose_shorts(indices, 6, c, d))
+}
+
+#[inline(always)]
+unsafe fn choose_shorts(indices: __m512i, bit: u32, clear: __m512i, set: __m512i) -> __m512i {
+    _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit)), clear, set)
+}
+
+/// Looks up 64 indices in the 256 bytes at `table`.
+#[inline(always)]
+unsafe fn look_up_bytes(table: *const u8, indices: __m512i) -> __m512i {
+    let [a, b, c, d] = four!(|line| _mm512_loadu_si512(table.add(64 * line).cast()));
+    let (first, second) = (_mm512_permutex2var_epi8(a, indices, b), _mm512_permutex2var_epi8(c, indices, d));
+    _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), first, second)
+}
+
+impl Avx512 {
+    #[inline(always)]
+    unsafe fn floats(self) -> __m512 {
+        _mm512_castsi512_ps(self.0)
+    }
+
+    #[inline(always)]
+    unsafe fn from_floats(floats: __m512) -> Self {
+        Self(_mm512_castps_si512(floats))
+    }
+
+    /// The entries of `levels` that the low six bits of each byte select.
+    #[inline(always)]
+    unsafe fn to_levels(self, levels: &[u8; 64]) -> Self {
+        Self(_mm512_permutexvar_epi8(self.0, Self::load(levels.as_ptr()).0))
+    }
+}
+
+impl Vector for Avx512 {
+    const LANES: usize = 16;
+    const VNNI: bool = true;
+    const CODEBOOK_ORDER: Order = Order::Ones;
+
+    binary_operations! {
+        and = _mm512_and_si512;
+        or = _mm512_or_si512;
+        xor = _mm512_xor_si512;
+        add = _mm512_add_epi32;
+        add_bytes = _mm512_add_epi8;
+        min_bytes = _mm512_min_epu8;
+        shift_left_each = _mm512_sllv_epi32;
+        shift_right_each = _mm512_srlv_epi32;
+        shuffle = _mm512_shuffle_epi8;
+    }
+
+    #[inline(always)]
+    unsafe fn load(at: *const u8) -> Self {
+        Self(_mm512_loadu_si512(at.cast()))
+    }
+
+    #[inline(always)]
+    unsafe fn splat(value: i32) -> Self {
+        Self(_mm512_set1_epi32(value))
+    }
+
+    #[inline(always)]
+    unsafe fn repeat(at: *const u8) -> Self {
+        Self(_mm512_broadcast_i32x4(_mm_loadu_si128(at.cast())))
+    }
+
+    #[inline(always)]
+    unsafe fn quarters(at: *const u8, stride: usize) -> Self {
+        let low = _mm256_loadu2_m128i(at.add(stride).cast(), at.cast());
+        let high = _mm256_loadu2_m128i(at.add(3 * stride).cast(), at.add(2 * stride).cast());
+        Self(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
+    }
+
+    #[inline(always)]
+    unsafe fn runs(at: *const u8, bytes: usize, runs: &LaneTable, part: usize) -> [Self; 4] {
+        let first = Self::table(runs, part).shift_left(2);
+        four!(|v| {
+            let words = first.add(Self::splat(v as i32)).0;
+            Self(match bytes {
+                32 => _mm512_permutexvar_epi32(words, _mm512_zextsi256_si512(_mm256_loadu_si256(at.cast()))),
+                64 => _mm512_permutexvar_epi32(words, Self::load(at).0),
+                _ => _mm512_permutex2var_epi32(Self::load(at).0, words, Self::load(at.add(64)).0),
+            })
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn word_per_group(at: *const u8, stride: usize) -> Self {
+        let words = if stride == 4 { _mm256_loadu_si256(at.cast()) } else { eight_words(at, stride) };
+        Self(_mm512_permutexvar_epi32(Self::table(lanes!(|k| k / 2), 0).0, _mm512_zextsi256_si512(words)))
+    }
+
+    #[inline(always)]
+    unsafe fn half_per_block(at: *const u8, stride: usize, lanes_per_block: usize) -> Self {
+        let halves = if stride == 18 {
+            // All the scales lie within one or two vectors.
+            let pairs = if lanes_per_block == 4 { lanes!(|k| k / 2 * 0x9_0009) } else { lanes!(|k| k * 0x9_0009) };
+            let (shorts, first) = (Self::table(pairs, 0).0, Self::load(at).0);
+            _mm512_castsi512_si256(match lanes_per_block {
+                4 => _mm512_permutexvar_epi16(shorts, first),
+                _ => _mm512_permutex2var_epi16(first, shorts, Self::load(at.add(64)).0),
+            })
+        } else {
+            assert_eq!(lanes_per_block, 2);
+            double_shorts(eight_words(at, stride))
+        };
+        Self::from_floats(_mm512_cvtph_ps(halves))
+    }
+
+    #[inline(always)]
+    unsafe fn splat_half(bits: u16) -> Self {
+        Self::from_floats(_mm512_cvtph_ps(_mm256_set1_epi16(bits.cast_signed())))
+    }
+
+    #[inline(always)]
+    unsafe fn load_halves(at: *const u8) -> Self {
+        Self::from_floats(_mm512_cvtph_ps(_mm256_loadu_si256(at.cast())))
+    }
+
+    #[inline(always)]
+    unsafe fn load_shorts(at: *const u8) -> Self {
+        Self(_mm512_cvtepu16_epi32(_mm256_loadu_si256(at.cast())))
+    }
+
+    #[inline(always)]
+    unsafe fn load_byte_pairs(at: *const u8) -> Self {
+        Self(_mm512_cvtepu8_epi16(_mm256_loadu_si256(at.cast())))
+    }
+
+    #[inline(always)]
+    unsafe fn interleave(self, other: Self) -> [Self; 2] {
+        [Self(_mm512_unpacklo_epi64(self.0, other.0)), Self(_mm512_unpackhi_epi64(self.0, other.0))]
+    }
+
+    #[inline(always)]
+    unsafe fn crumbs(self) -> [Self; 4] {
+        // A bit matrix that shifts and masks in one step: its last byte selects the source of the lowest bit.
+        four!(|v| Self(_mm512_gf2p8affine_epi64_epi8::<0>(self.0, _mm512_set1_epi64(0x0102 << (48 + 2 * v)))))
+    }
+
+    #[inline(always)]
+    unsafe fn to_float(self) -> Self {
+        Self::from_floats(_mm512_cvtepi32_ps(self.0))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_floats(self, other: Self) -> Self {
+        Self::from_floats(_mm512_mul_ps(self.floats(), other.floats()))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(self, factor: Self, sum: Self) -> Self {
+        Self::from_floats(_mm512_fmadd_ps(self.floats(), factor.floats(), sum.floats()))
+    }
+
+    #[inline(always)]
+    unsafe fn sum_floats(self) -> f32 {
+        _mm512_reduce_add_ps(self.floats())
+    }
+
+    #[inline(always)]
+    unsafe fn dot(start: Self, codes: [Self; 4], _largest: i32, bytes: [Self; 4]) -> Self {
+        let mut sum = start.0;
+        for v in 0..4 {
+            sum = _mm512_dpbusd_epi32(sum, codes[v].0, bytes[v].0);
+        }
+        Self(sum)
+    }
+
+    #[inline(always)]
+    unsafe fn signed(bytes: [Self; 4]) -> Codes<Self> {
+        Codes::unsigned(four!(|v| bytes[v].xor(Self::splat_byte(128))))
+    }
+
+    #[inline(always)]
+    unsafe fn apply_signs(self, signs: Self) -> Self {
+        Self(_mm512_mask_sub_epi8(self.0, _mm512_movepi8_mask(signs.0), _mm512_setzero_si512(), self.0))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_eights<const N: usize>(book: &Eights<N>, Self(indices): Self) -> [Self; 4] {
+        let table = book.compact.as_ptr();
+        // Pages beyond a small book repeat its first ones, and the compiler drops the choices between equals.
+        let [a, b, c, d] = four!(|pair| {
+            let even = look_up_shorts(table.add(512 * pair % N), indices);
+            choose_shorts(indices, 8, even, look_up_shorts(table.add((512 * pair + 256) % N), indices))
+        });
+        let entries = choose_shorts(indices, 10, choose_shorts(indices, 9, a, b), choose_shorts(indices, 9, c, d));
+        four!(|v| Self(entries).shift_right(2 * v as i32).to_levels(&book.levels))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, _: usize) -> [Self; 4] {
+        let indices = Self::load(low).0;
+        let mut pairs = [indices; 2];
+        for (pair, table) in pairs.iter_mut().zip(&book.compact) {
+            *pair = look_up_bytes(table.as_ptr(), indices);
+            if N > 256 {
+                let upper = look_up_bytes(table.as_ptr().add(256), indices);
+                *pair = _mm512_mask_blend_epi8(high.cast::<u64>().read_unaligned(), *pair, upper);
+            }
+        }
+        four!(|v| Self(pairs[v / 2]).shift_right(4 * (v % 2) as i32).to_levels(&book.levels))
+    }
+
+    #[inline(always)]
+    unsafe fn negate(values: [Self; 4], bits: Self) -> [Self; 4] {
+        let doubled = bits.shuffle(Self::table(lanes!(|k| 0x0101_0000 + k % 4 * 0x0404_0404), 0));
+        four!(|v| {
+            let negative = _mm512_test_epi8_mask(doubled.0, _mm512_set1_epi32(0x1001_1001 << v));
+            Self(_mm512_mask_sub_epi8(values[v].0, negative, _mm512_setzero_si512(), values[v].0))
+        })
+    }
+}

@@ -1,0 +1,106 @@
+//! The formats with blocks of 256 scalar codes and small integer scales. Lane `k` holds values `16k` to `16k + 15`.
+
+use super::chunk::{Chunk, Codes, Meaning, Order, Unpack, format_kernel};
+use super::small_formats::non_linear;
+use super::vector::{LaneTable, Vector};
+
+/// From each byte of each lane's run, the bits of `mask` after shifting right by the lane's entry of `shifts`.
+#[inline(always)]
+unsafe fn extract<V: Vector>(runs: [V; 4], shifts: &LaneTable, part: usize, mask: u8) -> [V; 4] {
+    four!(|v| runs[v].shift_right_each(V::table(shifts, part)).and(V::splat_byte(mask)))
+}
+
+/// One bit a value, from 32 bytes that each serve all eight groups.
+#[inline(always)]
+unsafe fn single_bits<V: Vector>(at: *const u8, part: usize) -> [V; 4] {
+    extract(V::runs(at, 32, lanes!(|k| k % 2), part), lanes!(|k| k / 2), part, 1)
+}
+
+/// Two bits a value, from 64 bytes that each serve four groups.
+#[inline(always)]
+unsafe fn crumbs<V: Vector>(at: *const u8, part: usize) -> [V; 4] {
+    extract(V::runs(at, 64, lanes!(|k| k / 8 * 2 + k % 2), part), lanes!(|k| k / 2 % 4 * 2), part, 3)
+}
+
+/// Four bits a value, from 128 bytes that each serve two neighbouring groups.
+#[inline(always)]
+unsafe fn nibbles<V: Vector>(at: *const u8, part: usize) -> [V; 4] {
+    extract(V::runs(at, 128, lanes!(|k| k / 4 * 2 + k % 2), part), lanes!(|k| k / 2 % 2 * 4), part, 15)
+}
+
+#[inline(always)]
+unsafe fn join<V: Vector>(low: [V; 4], high: [V; 4], low_bits: i32) -> Codes<V> {
+    Codes::unsigned(four!(|v| low[v].or(high[v].shift_left(low_bits))))
+}
+
+/// Six-bit integers whose low four and high two bits lie apart in the 16 bytes of `header`.
+#[inline(always)]
+unsafe fn six_bits<V: Vector>(header: V, low: &LaneTable, high: &LaneTable, part: usize) -> V {
+    header.field(low, part, 4).or(header.field(high, part, 2).shift_left(4))
+}
+
+/// The f16 at `at`, negated.
+#[inline(always)]
+unsafe fn minus_half_at<V: Vector>(at: *const u8) -> V {
+    V::half_at(at).xor(V::splat_float(-0.0))
+}
+
+/// Adds the scales and minimums from the header of a Q4_K or Q5_K block.
+#[inline(always)]
+unsafe fn with_header<V: Vector>(codes: Codes<V>, at: *const u8, part: usize) -> Chunk<V> {
+    let header = V::repeat(at);
+    let scales = six_bits(
+        header,
+        lanes!(|k| k / 2 * 8 + if k < 8 { 32 } else { 64 }),
+        lanes!(|k| k / 2 * 8 + if k < 8 { 36 } else { 6 }),
+        part,
+    );
+    let minimums = six_bits(
+        header,
+        lanes!(|k| k / 2 * 8 + if k < 8 { 64 } else { 68 }),
+        lanes!(|k| k / 2 * 8 + if k < 8 { 68 } else { 38 }),
+        part,
+    );
+    Chunk {
+        codes,
+        scales: scales.to_float().mul_floats(V::half_at(at)),
+        minimums: minimums.to_float().mul_floats(minus_half_at(at.add(2))),
+    }
+}
+
+format_kernel!(Q2K, Meaning::AboveMinimum { largest: 3 }, Order::Fours, |at| {
+    let header = V::repeat(at);
+    Chunk {
+        codes: Codes::unsigned(crumbs(at.add(16), PART)),
+        scales: header.field(lanes!(|k| 8 * k), PART, 4).to_float().mul_floats(V::half_at(at.add(80))),
+        minimums: header.field(lanes!(|k| 8 * k + 4), PART, 4).to_float().mul_floats(minus_half_at(at.add(82))),
+    }
+});
+
+format_kernel!(Q3K, Meaning::Offset { offset: 4, largest: 7 }, Order::Fours, |at| {
+    // The last 16 bytes of the block; the scales start at the third.
+    let header = V::repeat(at.add(94));
+    let scales = six_bits(header, lanes!(|k| 16 + k % 8 * 8 + k / 8 * 4), lanes!(|k| 80 + k % 4 * 8 + k / 4 * 2), PART);
+    let scales = scales.add(V::splat(-32)).to_float().mul_floats(V::half_at(at.add(108)));
+    Chunk::new(join(crumbs(at.add(32), PART), single_bits(at, PART), 2), scales)
+});
+
+format_kernel!(Q4K, Meaning::AboveMinimum { largest: 15 }, Order::Fours, |at| {
+    with_header(Codes::unsigned(nibbles(at.add(16), PART)), at, PART)
+});
+
+format_kernel!(Q5K, Meaning::AboveMinimum { largest: 31 }, Order::Fours, |at| {
+    with_header(join(nibbles(at.add(48), PART), single_bits(at.add(16), PART), 4), at, PART)
+});
+
+format_kernel!(Q6K, Meaning::Offset { offset: 32, largest: 63 }, Order::Fours, |at| {
+    let low = extract(V::runs(at, 128, lanes!(|k| k / 8 * 4 + k % 4), PART), lanes!(|k| k / 4 % 2 * 4), PART, 15);
+    let biased = V::repeat(at.add(192)).xor(V::splat_byte(128)).field(lanes!(|k| 8 * k), PART, 8);
+    let scales = biased.add(V::splat(-128)).to_float().mul_floats(V::half_at(at.add(208)));
+    Chunk::new(join(low, crumbs(at.add(128), PART), 4), scales)
+});
+
+format_kernel!(Iq4Xs, Meaning::Signed { largest: 127 }, Order::Eights, |at| {
+    let scales = six_bits(V::repeat(at), lanes!(|k| 32 + k / 2 * 4), lanes!(|k| 16 + k / 2 * 2), PART);
+    Chunk::new(non_linear(at.add(8 + 64 * PART), 16), scales.add(V::splat(-32)).to_float().mul_floats(V::half_at(at)))
+});

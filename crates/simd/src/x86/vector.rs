@@ -1,0 +1,137 @@
+//! The operations that the kernels need from a vector of 32-bit lanes.
+
+use super::chunk::{Codes, Order};
+use super::codebook_tables::{Eights, Fours};
+
+/// A value for each of the 16 lanes that hold 256 values.
+pub(super) type LaneTable = [i32; 16];
+
+/// A register of integers or floats. A *quarter* is 128 bits of it.
+///
+/// Vectors of 8 lanes take 256 values in two parts, and `part` says which; with 16 lanes it is 0.
+pub(super) trait Vector: Copy {
+    const LANES: usize;
+    const BYTES: usize = 4 * Self::LANES;
+    /// Whether byte dot products are summed in 32 bits, so that any unsigned code is safe.
+    const VNNI: bool;
+    /// The order in which codebook entries are unpacked.
+    const CODEBOOK_ORDER: Order;
+
+    unsafe fn load(at: *const u8) -> Self;
+    unsafe fn splat(value: i32) -> Self;
+    /// The 16 bytes at `at`, in every quarter.
+    unsafe fn repeat(at: *const u8) -> Self;
+    /// Quarter `j` is the 16 bytes at `at + j * stride`.
+    unsafe fn quarters(at: *const u8, stride: usize) -> Self;
+    /// Lane `k` of vector `v` is word `v` of the 16-byte run `runs[k]` of the `bytes` bytes at `at`. `bytes` is 32,
+    /// 64 or 128, and of 64 or 128 each part uses its own half.
+    unsafe fn runs(at: *const u8, bytes: usize, runs: &LaneTable, part: usize) -> [Self; 4];
+    /// Lane `k` is the 32 bits at `at + k / 2 * stride`.
+    unsafe fn word_per_group(at: *const u8, stride: usize) -> Self;
+    /// Lane `k` is the f16 at `at + k / lanes_per_block * stride`, as f32. May read `stride - 4` bytes after the last.
+    unsafe fn half_per_block(at: *const u8, stride: usize, lanes_per_block: usize) -> Self;
+    unsafe fn splat_half(bits: u16) -> Self;
+    unsafe fn load_halves(at: *const u8) -> Self;
+    /// Zero-extends a 16-bit integer into each lane.
+    unsafe fn load_shorts(at: *const u8) -> Self;
+    /// Zero-extends two bytes into the two halves of each lane.
+    unsafe fn load_byte_pairs(at: *const u8) -> Self;
+
+    unsafe fn and(self, other: Self) -> Self;
+    unsafe fn or(self, other: Self) -> Self;
+    unsafe fn xor(self, other: Self) -> Self;
+    unsafe fn add(self, other: Self) -> Self;
+    unsafe fn add_bytes(self, other: Self) -> Self;
+    unsafe fn min_bytes(self, other: Self) -> Self;
+    unsafe fn shift_left_each(self, counts: Self) -> Self;
+    unsafe fn shift_right_each(self, counts: Self) -> Self;
+    /// Picks bytes from the same quarter; an index with its top bit set gives zero.
+    unsafe fn shuffle(self, indices: Self) -> Self;
+    /// In each quarter, the low 64 bits of both vectors; and the high 64 bits of both.
+    unsafe fn interleave(self, other: Self) -> [Self; 2];
+
+    unsafe fn to_float(self) -> Self;
+    unsafe fn mul_floats(self, other: Self) -> Self;
+    /// `self * factor + sum`, as floats.
+    unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;
+    unsafe fn sum_floats(self) -> f32;
+
+    /// Each lane of `start` plus the dot product of its 16 codes, none above `largest`, with its 16 signed bytes.
+    unsafe fn dot(start: Self, codes: [Self; 4], largest: i32, bytes: [Self; 4]) -> Self;
+    /// The signed bytes as codes.
+    unsafe fn signed(bytes: [Self; 4]) -> Codes<Self>;
+    /// Negates the bytes for which `signs` is negative. Used only without VNNI.
+    unsafe fn apply_signs(self, signs: Self) -> Self;
+
+    /// The values of the two entries whose 16-bit indices are in each lane.
+    unsafe fn look_up_eights<const N: usize>(book: &Eights<N>, indices: Self) -> [Self; 4];
+    /// The values of four entries a lane. `low` has 64 index bytes, and `high`, if `N` is 512, their 64 ninth bits.
+    unsafe fn look_up_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, part: usize)
+    -> [Self; 4];
+    /// Negates value `i` of each lane, in codebook order, if bit `i` of that lane of `bits` is set.
+    unsafe fn negate(values: [Self; 4], bits: Self) -> [Self; 4];
+
+    /// The result of [`Vector::negate`] as codes.
+    #[inline(always)]
+    unsafe fn with_signs(magnitudes: [Self; 4], bits: Self) -> Codes<Self> {
+        Self::signed(Self::negate(magnitudes, bits))
+    }
+
+    /// Vector `v` has bits `2v` and `2v + 1` of each byte.
+    #[inline(always)]
+    unsafe fn crumbs(self) -> [Self; 4] {
+        four!(|v| self.shift_right(2 * v as i32).and(Self::splat_byte(3)))
+    }
+
+    #[inline(always)]
+    unsafe fn table(table: &LaneTable, part: usize) -> Self {
+        Self::load(table[part * Self::LANES..][..Self::LANES].as_ptr().cast())
+    }
+
+    #[inline(always)]
+    unsafe fn splat_byte(byte: u8) -> Self {
+        Self::splat(i32::from_ne_bytes([byte; 4]))
+    }
+
+    #[inline(always)]
+    unsafe fn splat_float(value: f32) -> Self {
+        Self::splat(value.to_bits().cast_signed())
+    }
+
+    /// The f16 at `at`, as f32 in every lane.
+    #[inline(always)]
+    unsafe fn half_at(at: *const u8) -> Self {
+        Self::splat_half(at.cast::<u16>().read_unaligned())
+    }
+
+    #[inline(always)]
+    unsafe fn shift_left(self, count: i32) -> Self {
+        self.shift_left_each(Self::splat(count))
+    }
+
+    #[inline(always)]
+    unsafe fn shift_right(self, count: i32) -> Self {
+        self.shift_right_each(Self::splat(count))
+    }
+
+    /// Each lane becomes the `width` bits, at most 9, that start at its entry of `first_bits` in its quarter.
+    #[inline(always)]
+    unsafe fn field(self, first_bits: &LaneTable, part: usize, width: i32) -> Self {
+        // The compiler folds all but the last line into constants.
+        let first = Self::table(first_bits, part);
+        let byte = first.shift_right(3);
+        let two_bytes = byte.or(byte.shift_left(8)).add(Self::splat(0x8080_0100_u32.cast_signed()));
+        self.shuffle(two_bytes).shift_right_each(first.and(Self::splat(7))).and(Self::splat((1 << width) - 1))
+    }
+}
+
+/// Defines methods that are each one intrinsic on two integer vectors.
+macro_rules! binary_operations {
+    ($($name:ident = $intrinsic:ident;)*) => {
+        $(#[inline(always)]
+        unsafe fn $name(self, other: Self) -> Self {
+            Self($intrinsic(self.0, other.0))
+        })*
+    };
+}
+pub(super) use binary_operations;

@@ -1,1 +1,24 @@
 //! Loading, scheduling, sampling and scoring.
+//!
+//! An [`Engine`] is a handle to the one thread that owns a [`Backend`](cuesta_model::Backend). Each [`Request`]
+//! submitted to it becomes a [`Generation`], a stream of [`Event`]s. The thread reads prompts in chunks, decodes
+//! several requests in one step, and keeps what it has read for later prompts that begin alike.
+
+mod generation;
+mod handle;
+mod job;
+mod logits;
+mod request;
+mod reuse;
+mod sampler;
+mod sampling;
+mod schedule;
+mod sequences;
+mod worker;
+
+pub use generation::Generation;
+pub use handle::{Engine, QUEUE_LIMIT};
+pub use logits::NotFinite;
+pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};
+pub use sampler::Sampler;
+pub use sampling::Sampling;

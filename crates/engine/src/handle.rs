@@ -1,0 +1,149 @@
+//! The handle to the engine's thread, and the state that the two share.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use cuesta_model::{Backend, Counters, Limits};
+
+use crate::job::Waiting;
+use crate::worker::Worker;
+use crate::{EngineError, Generation, Request};
+
+/// Requests that may wait for a sequence.
+pub const QUEUE_LIMIT: usize = 256;
+/// A step that takes longer counts as a hang.
+const STEP_DEADLINE: Duration = Duration::from_secs(900);
+/// How long the last handle waits for the backend to be released.
+const EXIT_DEADLINE: Duration = Duration::from_secs(5);
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub queue: VecDeque<Waiting>,
+    /// Why nothing more will be served.
+    pub stopped: Option<String>,
+    pub step_began: Option<Instant>,
+    pub counters: Counters,
+    exited: bool,
+}
+
+impl State {
+    fn health(&self) -> Result<(), EngineError> {
+        if let Some(reason) = &self.stopped {
+            return Err(EngineError::Stopped(reason.clone()));
+        }
+        match self.step_began.map(|began| began.elapsed()).filter(|&time| time > STEP_DEADLINE) {
+            Some(time) => Err(EngineError::Stopped(format!("one step has been running for {} s", time.as_secs()))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Shared {
+    state: Mutex<State>,
+    pub changed: Condvar,
+}
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The first reason stands. Waiting requests learn it as their streams close.
+    fn stop(&self, reason: &str) {
+        let mut state = self.lock();
+        state.stopped.get_or_insert_with(|| reason.into());
+        state.queue.clear();
+        self.changed.notify_all();
+    }
+}
+
+/// A cloneable handle to the thread that owns a backend. Dropping the last one releases the backend.
+#[derive(Clone)]
+pub struct Engine(Arc<Owner>);
+
+struct Owner {
+    shared: Arc<Shared>,
+    limits: Limits,
+    device_name: String,
+}
+
+impl Engine {
+    pub fn start(backend: Box<dyn Backend>) -> Self {
+        let shared = Arc::new(Shared::default());
+        shared.lock().counters = backend.counters();
+        let owner = Owner { shared: shared.clone(), limits: backend.limits(), device_name: backend.device_name() };
+        if let Err(error) = thread::Builder::new().name("engine".into()).spawn(move || work(backend, &shared)) {
+            owner.shared.stop(&format!("its thread could not start: {error}"));
+            owner.shared.lock().exited = true;
+        }
+        Self(Arc::new(owner))
+    }
+
+    pub fn limits(&self) -> Limits {
+        self.0.limits
+    }
+
+    pub fn device_name(&self) -> &str {
+        &self.0.device_name
+    }
+
+    /// The backend's running totals, as of the end of the last request.
+    pub fn counters(&self) -> Counters {
+        self.0.shared.lock().counters
+    }
+
+    /// An error once the backend has failed or hung, or the engine was stopped.
+    pub fn health(&self) -> Result<(), EngineError> {
+        self.0.shared.lock().health()
+    }
+
+    /// Checks a request and puts it in the queue, without waiting.
+    pub fn submit(&self, mut request: Request) -> Result<Generation, EngineError> {
+        request.check(&self.0.limits)?;
+        request.max_tokens = request.max_tokens.min(self.0.limits.context - request.prompt.len());
+        let (outlet, generation) = Generation::open(self.clone());
+        let mut state = self.0.shared.lock();
+        state.health()?;
+        state.queue.retain(|waiting| !waiting.outlet.is_abandoned());
+        if state.queue.len() >= QUEUE_LIMIT {
+            return Err(EngineError::QueueFull(QUEUE_LIMIT));
+        }
+        state.queue.push_back(Waiting { request, outlet, submitted: Instant::now() });
+        self.0.shared.changed.notify_all();
+        Ok(generation)
+    }
+
+    /// Fails every request, waiting or running, and refuses new ones.
+    pub fn stop(&self, reason: &str) {
+        self.0.shared.stop(reason);
+    }
+}
+
+fn work(backend: Box<dyn Backend>, shared: &Shared) {
+    let mut worker = Worker::new(backend, shared);
+    let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
+        Ok(result) => result.err(),
+        Err(_) => Some("its thread panicked; the log has the message".into()),
+    };
+    if let Some(reason) = failure {
+        tracing::error!("the engine has stopped: {reason}");
+        shared.stop(&reason);
+    }
+    drop(worker);
+    shared.lock().exited = true;
+    shared.changed.notify_all();
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.shared.stop("it is shutting down");
+        let waited = self.shared.changed.wait_timeout_while(self.shared.lock(), EXIT_DEADLINE, |state| !state.exited);
+        if waited.is_ok_and(|(_, wait)| wait.timed_out()) {
+            tracing::warn!("the engine is still busy after {} s; not waiting for it", EXIT_DEADLINE.as_secs());
+        }
+    }
+}

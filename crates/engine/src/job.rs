@@ -1,0 +1,150 @@
+//! One request inside the engine: the tokens that it feeds next, and what it makes of logits.
+
+use std::time::Instant;
+
+use cuesta_model::Counters;
+
+use crate::generation::Outlet;
+use crate::logits::{self, NotFinite};
+use crate::{Event, FinishReason, Progress, Request, Sampler, Summary, Token};
+
+/// A request in the queue.
+pub(crate) struct Waiting {
+    pub request: Request,
+    pub outlet: Outlet,
+    pub submitted: Instant,
+}
+
+/// A request that holds a sequence.
+pub(crate) struct Job {
+    pub request: Request,
+    pub outlet: Outlet,
+    pub sequence: usize,
+    /// The number of the last step that it took part in.
+    pub served: u64,
+    /// The tokens for the coming step.
+    pub feed: Vec<u32>,
+    pub outcome: Option<Result<FinishReason, String>>,
+    /// The backend's counters at the first token.
+    pub counters_before: Option<Counters>,
+    /// Prompt tokens that the sequence holds.
+    pub position: usize,
+    sampler: Sampler,
+    cached: usize,
+    generated: usize,
+    last_token: u32,
+    submitted: Instant,
+    started: Instant,
+    /// When the first and the latest token came.
+    decoding: Option<(Instant, Instant)>,
+}
+
+impl Job {
+    pub fn new(waiting: Waiting, started: Instant, sequence: usize, cached: usize) -> Self {
+        let Waiting { request, outlet, submitted } = waiting;
+        Self {
+            sampler: Sampler::new(request.sampling.clone()),
+            request,
+            outlet,
+            sequence,
+            served: 0,
+            feed: Vec::new(),
+            outcome: None,
+            counters_before: None,
+            position: cached,
+            cached,
+            generated: 0,
+            last_token: 0,
+            submitted,
+            started,
+            decoding: None,
+        }
+    }
+
+    pub fn is_reading(&self) -> bool {
+        self.position < self.request.prompt.len()
+    }
+
+    /// Rows of the next decoding step: the last token, and any forced ones that may follow it.
+    pub fn window(&self) -> usize {
+        let forced = self.request.forced.len().saturating_sub(self.generated);
+        self.request.window.min(1 + forced).min(self.request.max_tokens - self.generated)
+    }
+
+    pub fn prepare(&mut self, rows: usize) {
+        self.feed.clear();
+        if self.is_reading() {
+            self.feed.extend(&self.request.prompt[self.position..][..rows]);
+        } else {
+            self.feed.push(self.last_token);
+            self.feed.extend(self.request.forced.iter().skip(self.generated).take(rows - 1));
+        }
+    }
+
+    /// Rows of logits wanted from the prepared step.
+    pub fn outputs(&self) -> usize {
+        match self.is_reading() {
+            true => usize::from(self.position + self.feed.len() == self.request.prompt.len()),
+            false => self.feed.len(),
+        }
+    }
+
+    /// Takes the prepared step's rows of logits.
+    pub fn advance<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>) {
+        if self.is_reading() {
+            self.position += self.feed.len();
+            self.report_progress();
+        }
+        for row in rows {
+            if self.outcome.is_none() {
+                self.outcome = self.emit(row).map_err(|error| error.to_string()).transpose();
+            }
+        }
+    }
+
+    pub fn report_progress(&self) {
+        let (total, elapsed) = (self.request.prompt.len(), self.started.elapsed());
+        self.outlet.send(Event::Progress(Progress { total, cached: self.cached, processed: self.position, elapsed }));
+    }
+
+    fn emit(&mut self, logits: &[f32]) -> Result<Option<FinishReason>, NotFinite> {
+        let sampled = self.sampler.sample(logits)?;
+        let id = self.request.forced.get(self.generated).copied().unwrap_or(sampled);
+        let logprobs = self.request.logprobs.map(|count| logits::logprobs(logits, id, count)).transpose()?;
+        self.sampler.accept(id);
+        self.generated += 1;
+        self.last_token = id;
+        let now = Instant::now();
+        let first = self.decoding.map_or(now, |(first, _)| first);
+        self.decoding = Some((first, now));
+        self.outlet.send(Event::Token(Token { id, sampled, logprobs, elapsed: now - first }));
+        if self.request.stop_tokens.contains(&id) {
+            return Ok(Some(FinishReason::Stop));
+        }
+        Ok((self.generated == self.request.max_tokens).then_some(FinishReason::Length))
+    }
+
+    pub fn summary(&self, reason: FinishReason, counters: Counters) -> Summary {
+        let (first, latest) = self.decoding.unwrap_or_else(|| {
+            let now = Instant::now();
+            (now, now)
+        });
+        let before = self.counters_before.unwrap_or(counters);
+        Summary {
+            reason,
+            cached_tokens: self.cached,
+            read_tokens: self.position - self.cached,
+            generated_tokens: self.generated,
+            queue_time: self.started - self.submitted,
+            prompt_time: first - self.started,
+            decode_time: latest - first,
+            experts: Counters {
+                experts_cached: counters.experts_cached.saturating_sub(before.experts_cached),
+                experts_fetched: counters.experts_fetched.saturating_sub(before.experts_fetched),
+                experts_on_cpu: counters.experts_on_cpu.saturating_sub(before.experts_on_cpu),
+                uploads: counters.uploads.saturating_sub(before.uploads),
+                peak_vram_bytes: counters.peak_vram_bytes,
+            },
+        }
+    }
+}

@@ -1,0 +1,168 @@
+//! What a caller asks of the engine, and what comes back.
+
+use std::time::Duration;
+
+use cuesta_model::{Counters, Limits, MAX_WINDOW};
+
+use crate::Sampling;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub prompt: Vec<u32>,
+    /// Shortened to the room left in the context.
+    pub max_tokens: usize,
+    pub sampling: Sampling,
+    /// A token that ends the answer. It is reported and counted like any other.
+    pub stop_tokens: Vec<u32>,
+    /// Report each token's log-probability, and this many of the likeliest tokens.
+    pub logprobs: Option<usize>,
+    /// Reuse what a sequence already holds, and take checkpoints for later requests.
+    pub cache_prompt: bool,
+    /// For benchmarks: the answer's first tokens. The sampler runs as usual, but these are fed.
+    pub forced: Vec<u32>,
+    /// Tokens fed in one step while forced ones last, as when every draft is accepted. From 1 to [`MAX_WINDOW`].
+    pub window: usize,
+}
+
+impl Request {
+    /// A greedy request with no stop tokens.
+    pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
+        Self {
+            prompt,
+            max_tokens,
+            sampling: Sampling::greedy(),
+            stop_tokens: Vec::new(),
+            logprobs: None,
+            cache_prompt: true,
+            forced: Vec::new(),
+            window: 1,
+        }
+    }
+
+    pub(crate) fn check(&self, limits: &Limits) -> Result<(), EngineError> {
+        let invalid = |field, problem| Err(EngineError::Invalid { field, problem });
+        if self.prompt.is_empty() {
+            return invalid("prompt", "must have at least one token".into());
+        }
+        if self.prompt.len() >= limits.context {
+            return Err(EngineError::ContextOverflow { prompt: self.prompt.len(), context: limits.context });
+        }
+        if self.max_tokens == 0 {
+            return invalid("max_tokens", "must be at least 1".into());
+        }
+        let widest = MAX_WINDOW.min(limits.rows);
+        if !(1..=widest).contains(&self.window) {
+            return invalid("window", format!("must be from 1 to {widest}"));
+        }
+        let biased: Vec<u32> = self.sampling.logit_bias.keys().copied().collect();
+        for (field, ids) in [("prompt", &self.prompt), ("forced", &self.forced), ("logit_bias", &biased)] {
+            if let Some(id) = ids.iter().find(|&&id| id as usize >= limits.vocabulary) {
+                return invalid(field, format!("holds token {id}, but the ids end at {}", limits.vocabulary - 1));
+            }
+        }
+        self.sampling.check()
+    }
+}
+
+/// A request yields `Progress` while its prompt is read, then tokens, and ends with `Finished` or `Failed`.
+#[derive(Clone, Debug)]
+pub enum Event {
+    Progress(Progress),
+    Token(Token),
+    Finished(Summary),
+    Failed(EngineError),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    pub total: usize,
+    pub cached: usize,
+    /// Tokens held so far, the cached ones included.
+    pub processed: usize,
+    pub elapsed: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct Token {
+    pub id: u32,
+    /// The sampler's choice, which differs from `id` only for a forced token.
+    pub sampled: u32,
+    pub logprobs: Option<Logprobs>,
+    /// Time since the first token.
+    pub elapsed: Duration,
+}
+
+/// Natural logarithms of the model's own probabilities, before temperature, bias and penalties.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Logprobs {
+    pub chosen: f32,
+    /// Likeliest first.
+    pub top: Vec<(u32, f32)>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FinishReason {
+    /// The last token was a stop token.
+    Stop,
+    /// `max_tokens` or the context ran out.
+    Length,
+    Cancelled,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Summary {
+    pub reason: FinishReason,
+    /// Prompt tokens that were reused.
+    pub cached_tokens: usize,
+    /// Prompt tokens that were read.
+    pub read_tokens: usize,
+    pub generated_tokens: usize,
+    pub queue_time: Duration,
+    /// From leaving the queue to the first token.
+    pub prompt_time: Duration,
+    /// From the first token to the last.
+    pub decode_time: Duration,
+    /// What the backend counted during `decode_time`, for any requests decoded alongside too.
+    pub experts: Counters,
+}
+
+impl Summary {
+    /// Newly read tokens a second.
+    pub fn prompt_rate(&self) -> f64 {
+        rate(self.read_tokens, self.prompt_time)
+    }
+
+    /// Tokens a second. The first token comes from the prompt's last step, so it is not counted.
+    pub fn decode_rate(&self) -> f64 {
+        rate(self.generated_tokens.saturating_sub(1), self.decode_time)
+    }
+
+    /// The share of routed experts that were on the card, if the backend counted any.
+    pub fn hit_rate(&self) -> Option<f64> {
+        let routed = self.experts.experts_cached + self.experts.experts_fetched + self.experts.experts_on_cpu;
+        (routed > 0).then(|| self.experts.experts_cached as f64 / routed as f64)
+    }
+}
+
+fn rate(tokens: usize, time: Duration) -> f64 {
+    if time.is_zero() { 0.0 } else { tokens as f64 / time.as_secs_f64() }
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum EngineError {
+    #[error("`{field}` {problem}")]
+    Invalid { field: &'static str, problem: String },
+    #[error(
+        "the prompt of {prompt} tokens, with room for an answer, exceeds the context window of {context} tokens; \
+         shorten it or raise --max-context"
+    )]
+    ContextOverflow { prompt: usize, context: usize },
+    #[error("{0} requests are already waiting; try again shortly")]
+    QueueFull(usize),
+    /// This request failed, but the engine can serve others.
+    #[error("{0}")]
+    Step(String),
+    /// The engine serves nothing more.
+    #[error("the engine has stopped: {0}")]
+    Stopped(String),
+}

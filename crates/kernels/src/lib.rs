@@ -1,1 +1,57 @@
 //! GPU kernel sources and their embedded code objects.
+//!
+//! The sources are in `cu/`. Each `.cu` file becomes one code object for each of the build's [`targets`], and
+//! [`code_objects`] picks those for a card. [`abi`] has each [`Kernel`] and the structure that it takes.
+
+mod compatibility;
+
+use std::marker::PhantomData;
+
+include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
+
+/// The constants and structures of `cu/abi.cuh`, which documents them, and the kernels. Pointers are `u64`.
+pub mod abi {
+    pub use crate::{Kernel, KernelInfo};
+
+    include!(concat!(env!("OUT_DIR"), "/abi.rs"));
+}
+
+/// A kernel whose parameter is an `A`.
+#[derive(Clone, Copy, Debug)]
+pub struct Kernel<A> {
+    pub name: &'static str,
+    /// The size of its blocks.
+    pub threads: u32,
+    /// Its place in [`abi::KERNELS`].
+    pub index: usize,
+    parameter: PhantomData<fn(A)>,
+}
+
+impl<A> Kernel<A> {
+    pub const fn new(name: &'static str, threads: u32, index: usize) -> Self {
+        Self { name, threads, index, parameter: PhantomData }
+    }
+}
+
+/// Where to find a kernel.
+#[derive(Clone, Copy, Debug)]
+pub struct KernelInfo {
+    pub name: &'static str,
+    /// Its file's place in [`abi::FILES`] and in [`code_objects`].
+    pub file: usize,
+}
+
+/// The targets that this build holds code for, such as `sm_86`.
+pub fn targets() -> &'static [&'static str] {
+    TARGETS
+}
+
+/// A code object for each of [`abi::FILES`], from the best target that runs on a card of this architecture.
+///
+/// The architecture `emulated` needs no target: the emulator has the code, and its objects only name the files.
+pub fn code_objects(architecture: &str) -> Option<Vec<&'static [u8]>> {
+    if architecture == "emulated" {
+        return Some(PLACEHOLDERS.to_vec());
+    }
+    compatibility::best_target(TARGETS, architecture).map(|index| CODE_OBJECTS[index].to_vec())
+}

@@ -1,0 +1,78 @@
+// The prelude for AMD, RDNA 2 and later, from clang's builtins alone. prelude_nvidia.cuh says what each name does.
+#pragma once
+
+#define KERNEL(name, threads, Args) \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(threads, threads))) void name(const Args a)
+#define DEVICE __attribute__((device, always_inline)) inline
+#define SHARED __attribute__((shared, aligned(16)))
+#define TABLE __attribute__((device, aligned(16))) const
+
+DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
+DEVICE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
+DEVICE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
+DEVICE u32 block_z() { return __builtin_amdgcn_workgroup_id_z(); }
+// The hardware counts a grid in threads.
+DEVICE u32 grid_x() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+
+DEVICE void barrier() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+    __builtin_amdgcn_s_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+}
+DEVICE void wave_barrier() {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+    __builtin_amdgcn_wave_barrier();
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+DEVICE u32 shuffle(u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute((lane & 31) * 4, value); }
+DEVICE u32 shuffle_xor(u32 value, u32 mask) { return shuffle(value, thread_id() ^ mask); }
+DEVICE u32 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
+DEVICE u32 wave_max_u32(u32 value) {
+    for (u32 mask = 16; mask; mask >>= 1) value = __builtin_elementwise_max(value, shuffle_xor(value, mask));
+    return value;
+}
+
+DEVICE u32 popcount(u32 bits) { return __builtin_popcount(bits); }
+DEVICE i32 dot4(u32 x, u32 y, i32 sum) {
+#if defined(__GFX10__)
+    return __builtin_amdgcn_sdot4(x, y, sum, false);
+#else
+    return __builtin_amdgcn_sudot4(true, x, true, y, sum, false);
+#endif
+}
+// The instruction takes its picks as bytes.
+DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) {
+    const u32 pairs = __builtin_amdgcn_perm(0, picks, 0x04010400);
+    return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
+}
+DEVICE u32 funnel_right(u32 low, u32 high, u32 shift) { return (u32)(((u64)high << 32 | low) >> (shift & 31)); }
+
+DEVICE f32 as_f32(u32 bits) { return __builtin_bit_cast(f32, bits); }
+DEVICE u32 as_u32(f32 value) { return __builtin_bit_cast(u32, value); }
+DEVICE f32 from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
+DEVICE u16 to_half(f32 value) { return __builtin_bit_cast(u16, (_Float16)value); }
+DEVICE f32 mul_add(f32 x, f32 y, f32 z) { return __builtin_fmaf(x, y, z); }
+DEVICE f32 exp_f32(f32 x) { return __builtin_amdgcn_exp2f(x * 1.44269504f); }
+DEVICE f32 log_f32(f32 x) { return __builtin_logf(x); }
+DEVICE f32 sqrt_f32(f32 x) { return __builtin_sqrtf(x); }
+DEVICE f32 rsqrt_f32(f32 x) { return __builtin_amdgcn_rsqf(x); }
+DEVICE f32 abs_f32(f32 x) { return __builtin_fabsf(x); }
+DEVICE f32 max_f32(f32 x, f32 y) { return __builtin_fmaxf(x, y); }
+DEVICE i32 round_i32(f32 x) { return (i32)__builtin_rintf(x); }
+
+// RDNA has no instruction that prefetches for a lane.
+DEVICE void prefetch(const void *) {}
+DEVICE u32 atomic_add(u32 *counter, u32 amount) {
+    return __scoped_atomic_fetch_add(counter, amount, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
+}
+DEVICE u32 load_fresh(const u32 *address) {
+    return __scoped_atomic_load_n(address, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+DEVICE void store_fresh(u32 *address, u32 value) {
+    __scoped_atomic_store_n(address, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
+}
+DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
+DEVICE void fence_system() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
+// The steady counter runs at 100 MHz.
+DEVICE u64 clock_ns() { return __builtin_readsteadycounter() * 10; }
+DEVICE void spin_pause() { __builtin_amdgcn_s_sleep(1); }

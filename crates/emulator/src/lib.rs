@@ -1,1 +1,12 @@
 //! A graphics card emulated on the host, behind the driver's entry points.
+//!
+//! For tests, on Linux. Name this crate as a dev-dependency and load [`library_path`] in place of NVIDIA's driver: give
+//! it to `Driver::load`, or put it in `CUESTA_DRIVER_LIBRARY` for a child process. The code is C++, in `cpp/`, and runs
+//! the same kernel sources as a card. `docs/building.md` lists the faults that it catches.
+
+use std::path::Path;
+
+/// The emulator's library, built from the current kernel sources.
+pub fn library_path() -> &'static Path {
+    Path::new(concat!(env!("OUT_DIR"), "/libcuesta_emulator.so"))
+}

@@ -1,0 +1,73 @@
+// A context's memory: the card's own, and pinned memory of the host.
+#pragma once
+
+#include <cstddef>
+#include <map>
+#include <memory>
+
+namespace emulator {
+
+using Address = unsigned long long;
+
+// Memory between pages that fault. It is aligned as a driver aligns it, and ends as near the upper pages as it can.
+class GuardedMemory {
+public:
+    // Private memory, or a view of `file` from its start, which must have `span(bytes)` bytes.
+    explicit GuardedMemory(size_t bytes, int file = -1);
+    GuardedMemory(const GuardedMemory &) = delete;
+    ~GuardedMemory();
+
+    static size_t span(size_t bytes);
+    char *data() const { return start; }
+    // Fills the memory and the slack around it with NaN.
+    void poison();
+    bool slack_is_poisoned() const;
+
+private:
+    size_t bytes;
+    char *pages, *start;
+};
+
+class Memory {
+public:
+    explicit Memory(size_t capacity) : capacity(capacity) {}
+
+    size_t total_bytes() const { return capacity; }
+    size_t free_bytes() const { return capacity - used; }
+
+    Address allocate(size_t bytes);
+    void free(Address address);
+    // The host and the card see this memory at different addresses, as they may on Windows.
+    char *allocate_pinned(size_t bytes);
+    void free_pinned(const char *host);
+    void register_host(char *host, size_t bytes, bool read_only);
+    void unregister_host(const char *host);
+
+    Address device_address(const char *host) const;
+    // Throws if the range is pinned only in part.
+    bool is_pinned(const char *host, size_t bytes) const;
+    // Throws unless the range lies within one allocation.
+    char *device_range(Address address, size_t bytes) const;
+    // Throws if something wrote between an allocation and its guard pages.
+    void check_slack() const;
+
+private:
+    enum class Kind { Device, Pinned, Registered };
+    struct Region {
+        Kind kind;
+        size_t bytes;
+        const char *host;
+        char *device;
+        std::unique_ptr<GuardedMemory> host_view, device_view;
+    };
+    using Index = std::map<const char *, std::shared_ptr<Region>>;
+
+    static const Region *containing(const Index &index, const char *address);
+    void add(Region region);
+    void remove(const Index &index, const char *address, Kind kind, int code);
+
+    size_t capacity, used = 0;
+    Index by_device, by_host;
+};
+
+}  // namespace emulator

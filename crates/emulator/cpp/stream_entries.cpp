@@ -1,0 +1,178 @@
+// The driver's entry points for streams and the work that they queue.
+
+#include <chrono>
+#include <cstring>
+
+#include "entry.h"
+
+using namespace emulator;
+
+namespace {
+
+constexpr unsigned DISABLE_TIMING = 0x02;
+constexpr unsigned MAX_GRID_X = 0x7fffffff, MAX_GRID_YZ = 65535, MAX_ARGUMENT_BYTES = 4096;
+
+// Waits a moment before it says "not ready", or a caller that polls would take a core from the work.
+template <typename Done> void query(Context &context, Lock &lock, Done done) {
+    const bool ready = context.progress.wait_for(lock, std::chrono::microseconds(100), done);
+    require(!context.fault, context.fault, "");
+    require(ready, NOT_READY, "");
+}
+
+void push_copy(Stream &stream, char *to, const char *from, size_t bytes) {
+    stream.push([=](Scheduler &) { memcpy(to, from, bytes); });
+}
+
+}  // namespace
+
+ENTRY cuStreamCreate(Stream **stream, unsigned) {
+    return in_context(__func__, [&](Context &context, Lock &) { *stream = new Stream(context); });
+}
+
+ENTRY cuStreamDestroy_v2(Stream *stream) {
+    return guarded(__func__, [&] { delete stream; });
+}
+
+ENTRY cuStreamQuery(Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &lock) {
+        require(!owned(context, stream).is_capturing(), STREAM_CAPTURE_UNSUPPORTED, "the stream is capturing");
+        query(context, lock, [&] { return stream->is_idle(); });
+    });
+}
+
+ENTRY cuStreamWaitEvent(Stream *stream, Event *event, unsigned) {
+    return in_context(__func__, [&](Context &context, Lock &) { owned(context, stream).wait(owned(context, event)); });
+}
+
+ENTRY cuEventCreate(Event **event, unsigned flags) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        *event = new Event{&context, !(flags & DISABLE_TIMING), nullptr};
+    });
+}
+
+ENTRY cuEventDestroy_v2(Event *event) {
+    return in_any_context(__func__, [&](Context &context, Lock &) { delete &owned(context, event); });
+}
+
+ENTRY cuEventRecord(Event *event, Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &) { owned(context, stream).record(owned(context, event)); });
+}
+
+ENTRY cuEventQuery(Event *event) {
+    return in_context(__func__, [&](Context &context, Lock &lock) {
+        const auto mark = owned(context, event).latest;
+        require(!mark || !mark->capture, CAPTURED_EVENT, "the event was last recorded in a capture");
+        query(context, lock, [&] { return !mark || mark->reached; });
+    });
+}
+
+ENTRY cuEventElapsedTime(float *milliseconds, Event *start, Event *end) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        for (Event *event : {start, end}) {
+            require(owned(context, event).timed && event->latest, INVALID_HANDLE, "the event is untimed or unrecorded");
+            require(!event->latest->capture, CAPTURED_EVENT, "the event was last recorded in a capture");
+            require(event->latest->reached, NOT_READY, "");
+        }
+        *milliseconds = (long long)(end->latest->clock_ns - start->latest->clock_ns) * 1e-6f;
+    });
+}
+
+ENTRY cuLaunchKernel(const Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                     unsigned threads_z, unsigned shared_bytes, Stream *stream, void **parameters, void **) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        const Kernel &kernel = *function->kernel;
+        const auto check = [&](bool valid, const char *reason) {
+            if (!valid) throw Error{INVALID_VALUE, std::string(kernel.name) + ": " + reason};
+        };
+        check(threads == kernel.threads && threads_y == 1 && threads_z == 1, "the block is not of the declared size");
+        check(x && y && z && x <= MAX_GRID_X && y <= MAX_GRID_YZ && z <= MAX_GRID_YZ, "the grid is empty or too large");
+        check(shared_bytes == 0, "shared memory cannot be sized at launch");
+        check(kernel.argument_bytes <= MAX_ARGUMENT_BYTES, "the parameter is over 4096 bytes");
+        const char *parameter = static_cast<const char *>(parameters[0]);
+        const std::vector<char> arguments(parameter, parameter + kernel.argument_bytes);
+        owned(context, stream).push([=, &context](Scheduler &scheduler) {
+            try {
+                scheduler.run(*function, {x, y, z}, arguments.data());
+                const Lock lock(context.mutex);
+                context.memory.check_slack();
+            } catch (const Error &error) {
+                throw Error{error.code, "kernel " + std::string(function->kernel->name) + ": " + error.reason};
+            }
+        });
+    });
+}
+
+// As in a real driver, memory that is not pinned is read during the call.
+ENTRY cuMemcpyHtoDAsync_v2(Address to, const char *from, size_t bytes, Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        char *target = context.memory.device_range(to, bytes);
+        if (owned(context, stream).is_capturing() || context.memory.is_pinned(from, bytes))
+            return push_copy(*stream, target, from, bytes);
+        stream->push([=, staged = std::vector<char>(from, from + bytes)](Scheduler &) {
+            memcpy(target, staged.data(), bytes);
+        });
+    });
+}
+
+// As in a real driver, memory that is not pinned is written before the call returns.
+ENTRY cuMemcpyDtoHAsync_v2(char *to, Address from, size_t bytes, Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &lock) {
+        const bool pinned = context.memory.is_pinned(to, bytes);
+        push_copy(owned(context, stream), to, context.memory.device_range(from, bytes), bytes);
+        if (!pinned && !stream->is_capturing()) context.progress.wait(lock, [&] { return stream->is_idle(); });
+        require(!context.fault, context.fault, "");
+    });
+}
+
+ENTRY cuMemcpyDtoDAsync_v2(Address to, Address from, size_t bytes, Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        const Memory &memory = context.memory;
+        require(to + bytes <= from || from + bytes <= to, INVALID_VALUE, "the ranges overlap");
+        push_copy(owned(context, stream), memory.device_range(to, bytes), memory.device_range(from, bytes), bytes);
+    });
+}
+
+ENTRY cuMemsetD8Async(Address address, unsigned char value, size_t bytes, Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        char *target = context.memory.device_range(address, bytes);
+        owned(context, stream).push([=](Scheduler &) { memset(target, value, bytes); });
+    });
+}
+
+ENTRY cuStreamBeginCapture_v2(Stream *stream, int) {
+    return in_context(__func__, [&](Context &context, Lock &) { owned(context, stream).begin_capture(); });
+}
+
+ENTRY cuStreamEndCapture(Stream *stream, Graph **graph) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        *graph = new Graph(owned(context, stream).end_capture());
+    });
+}
+
+ENTRY cuGraphInstantiateWithFlags(Graph **instance, Graph *graph, unsigned long long) {
+    return in_context(__func__, [&](Context &context, Lock &) { *instance = new Graph(owned(context, graph)); });
+}
+
+ENTRY cuGraphUpload(Graph *instance, Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        owned(context, instance);
+        owned(context, stream);
+    });
+}
+
+ENTRY cuGraphLaunch(Graph *instance, Stream *stream) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        require(!owned(context, stream).is_capturing(), STREAM_CAPTURE_UNSUPPORTED, "the stream is capturing");
+        stream->push([all = owned(context, instance).work](Scheduler &scheduler) {
+            for (const Work &work : *all) work(scheduler);
+        });
+    });
+}
+
+ENTRY cuGraphDestroy(Graph *graph) {
+    return in_any_context(__func__, [&](Context &context, Lock &) { delete &owned(context, graph); });
+}
+
+ENTRY cuGraphExecDestroy(Graph *instance) {
+    return in_any_context(__func__, [&](Context &context, Lock &) { delete &owned(context, instance); });
+}

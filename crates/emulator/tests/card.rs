@@ -1,0 +1,286 @@
+//! The driver's wrappers and the emulator, tested through each other.
+#![cfg(target_os = "linux")]
+
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::{Duration, Instant};
+
+use cuesta_driver::{Device, Driver, Error, MappedMemory, Module, Result, Stream, Vendor};
+use half::f16;
+
+const DEADLINE: Duration = Duration::from_secs(60);
+const POISON: u32 = u32::MAX;
+
+#[repr(C)]
+struct ProbeArgs {
+    input: u64,
+    output: u64,
+    count: u32,
+}
+
+struct Card {
+    device: Device,
+    probes: Module,
+    stream: Stream,
+}
+
+fn driver() -> Driver {
+    Driver::load(Vendor::Nvidia, Some(cuesta_emulator::library_path())).unwrap()
+}
+
+fn words(memory: &MappedMemory) -> &[AtomicU32] {
+    // SAFETY: the memory is aligned, initialised and this long.
+    unsafe { std::slice::from_raw_parts(memory.host().cast(), memory.len() / 4) }
+}
+
+fn read(memory: &MappedMemory) -> Vec<u32> {
+    words(memory).iter().map(|word| word.load(Ordering::Acquire)).collect()
+}
+
+fn error_name<T>(result: Result<T>) -> String {
+    match result {
+        Err(Error::Call { name, .. }) => name.trim_start_matches("CUDA_ERROR_").into(),
+        Err(other) => panic!("not a driver's error: {other}"),
+        Ok(_) => "no error".into(),
+    }
+}
+
+impl Card {
+    fn open() -> Self {
+        let device = driver().open(0).unwrap();
+        Self { probes: device.load_module(b"emulated probes").unwrap(), stream: device.stream().unwrap(), device }
+    }
+
+    fn mapped(&self, values: &[u32]) -> MappedMemory {
+        let memory = self.device.allocate_mapped(size_of_val(values)).unwrap();
+        words(&memory).iter().zip(values).for_each(|(word, &value)| word.store(value, Ordering::Release));
+        memory
+    }
+
+    fn launch(&self, name: &str, grid: [u32; 3], threads: u32, [input, output]: [u64; 2], count: u32) -> Result<()> {
+        // SAFETY: every probe takes `ProbeArgs`, and the emulator catches stray accesses.
+        unsafe { self.stream.launch(self.probes.function(name)?, grid, threads, &ProbeArgs { input, output, count }) }
+    }
+
+    fn run(
+        &self,
+        name: &str,
+        [blocks, threads]: [u32; 2],
+        input: &[u32],
+        outputs: usize,
+        count: u32,
+    ) -> Result<Vec<u32>> {
+        let (input, output) = (self.mapped(input), self.mapped(&vec![0; outputs]));
+        self.launch(name, [blocks, 1, 1], threads, [input.address(), output.address()], count)?;
+        self.stream.finish(DEADLINE)?;
+        Ok(read(&output))
+    }
+}
+
+#[test]
+fn the_card_describes_itself_and_accounts_for_its_memory() {
+    let cards = driver().devices().unwrap();
+    assert_eq!(cards.iter().map(|card| card.architecture.as_str()).collect::<Vec<_>>(), [cuesta_driver::EMULATED]);
+    assert_eq!(error_name(driver().open(1)), "INVALID_DEVICE");
+
+    let (device, total) = (driver().open(0).unwrap(), cards[0].total_bytes);
+    let memory = device.allocate(4096).unwrap();
+    assert_eq!(device.memory().unwrap(), (total - 4096, total));
+    let error = device.allocate(total as usize).err().unwrap();
+    assert!(error.is_out_of_memory());
+    assert_eq!(error.to_string(), "cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY (2)");
+    drop(memory);
+    assert_eq!(device.memory().unwrap(), (total, total));
+}
+
+#[test]
+fn a_wrong_library_module_or_kernel_is_named() {
+    let load = |path: &str| Driver::load(Vendor::Nvidia, Some(path.as_ref())).err().unwrap().to_string();
+    assert!(load("/absent/libcuda.so").contains("cannot load the graphics driver /absent/libcuda.so"));
+    assert!(load("libm.so.6").contains("has no function cuGetErrorName"));
+    let card = Card::open();
+    assert_eq!(error_name(card.device.load_module(b"\x7fELF")), "INVALID_IMAGE");
+    assert!(matches!(card.probes.function("absent"), Err(Error::NoSuchKernel(name)) if name == "absent"));
+}
+
+#[test]
+fn copies_and_kernels_run_in_order_over_poisoned_memory() {
+    let card = Card::open();
+    let values: Vec<u32> = (0..700).collect();
+    let [first, second] = [2800, 2808].map(|bytes| card.device.allocate(bytes).unwrap());
+    let mut result = vec![0u32; 702];
+    // SAFETY: every range is within its buffer, and all outlive the stream's work.
+    unsafe {
+        card.stream.upload(first.address(), values.as_ptr().cast(), 2800).unwrap();
+        card.launch("add_one", [3, 2, 2], 64, [first.address(); 2], 700).unwrap();
+        card.stream.copy(second.address(), first.address(), 2800).unwrap();
+        card.stream.zero(second.address() + 2800, 4).unwrap();
+        card.stream.download(result.as_mut_ptr().cast(), second.address(), 2808).unwrap();
+        card.stream.finish(DEADLINE).unwrap();
+        assert_eq!(error_name(card.stream.zero(first.address() + 4, 2800)), "INVALID_VALUE");
+    }
+    assert_eq!(result, (1..=700).chain([0, POISON]).collect::<Vec<_>>());
+}
+
+#[test]
+fn kernels_reach_registered_memory() {
+    let card = Card::open();
+    let mut values = vec![4u32; 64];
+    let host = values.as_mut_ptr().cast::<u8>();
+    // SAFETY: `values` outlives the registration.
+    unsafe {
+        let registration = card.device.register(host, 256).unwrap();
+        assert_eq!(error_name(card.device.register(host.add(128), 4)), "HOST_MEMORY_ALREADY_REGISTERED");
+        card.launch("add_one", [1; 3], 64, [registration.address(); 2], 64).unwrap();
+        card.stream.finish(DEADLINE).unwrap();
+    }
+    assert_eq!(values, [5; 64]);
+
+    static CONSTANT: [u8; 64] = [1; 64];
+    // SAFETY: the range is static.
+    unsafe {
+        assert_eq!(error_name(card.device.register(CONSTANT.as_ptr(), 64)), "INVALID_VALUE");
+        card.device.register_read_only(CONSTANT.as_ptr(), 64).unwrap();
+    }
+}
+
+#[test]
+fn lanes_and_waves_exchange_values() {
+    let card = Card::open();
+    let mut random = fastrand::Rng::with_seed(1);
+    let values: Vec<u32> = (0..1280).map(|_| random.u32(..1 << 20)).collect();
+    for count in [256, 160, 32] {
+        let sums: Vec<u32> = values.chunks(count).take(5).map(|block| block.iter().sum()).collect();
+        assert_eq!(card.run("block_sum", [5, 256], &values, 5, count as u32).unwrap(), sums);
+    }
+
+    let (wave, results) = (&values[..32], card.run("wave_exchanges", [1, 32], &values, 96, 0).unwrap());
+    assert_eq!(results[..32], [&wave[3..], &wave[..3]].concat());
+    assert_eq!(results[32..64], [wave.iter().enumerate().map(|(lane, value)| (value & 1) << lane).sum::<u32>(); 32]);
+    assert_eq!(results[64..], [*wave.iter().max().unwrap(); 32]);
+}
+
+#[test]
+fn the_prelude_computes_what_rust_does() {
+    let mut random = fastrand::Rng::with_seed(2);
+    let mut inputs: Vec<[u32; 3]> = (0..1 << 17).map(|_| [(); 3].map(|()| random.u32(..))).collect();
+    // Half of them lie at or beside a tie between two halves.
+    for (bits, input) in (0..=u16::MAX).zip(&mut inputs) {
+        let tie = (f16::from_bits(bits).to_f32() + f16::from_bits(bits.wrapping_add(1)).to_f32().min(65536.0)) / 2.0;
+        input[0] = tie.to_bits().wrapping_add_signed(random.i32(-1..=1));
+    }
+    let results = Card::open().run("arithmetic", [2048, 64], inputs.as_flattened(), 6 << 17, 0).unwrap();
+    let canonical = |value: f32| if value.is_nan() { POISON } else { value.to_bits() };
+    for (i, (&[x, y, z], result)) in inputs.iter().zip(results.chunks(6)).enumerate() {
+        let (pair, value) = (u64::from(y) << 32 | u64::from(x), f32::from_bits(x));
+        let products = x.to_le_bytes().into_iter().zip(y.to_le_bytes()).map(|(x, y)| x as i8 as i32 * y as i8 as i32);
+        let picked = [0, 4, 8, 12].map(|shift| pair.to_le_bytes()[(z >> shift & 7) as usize]);
+        let exact = [z.wrapping_add_signed(products.sum()), u32::from_le_bytes(picked), (pair >> (z & 31)) as u32];
+        assert_eq!(result[..3], exact);
+        assert_eq!(canonical(f32::from_bits(result[3])), canonical(f16::from_bits(i as u16).to_f32()));
+        assert_eq!(canonical(f16::from_bits(result[4] as u16).to_f32()), canonical(f16::from_f32(value).to_f32()));
+        assert_eq!(result[5] as i32, value.round_ties_even() as i32);
+    }
+}
+
+#[test]
+fn a_waiting_kernel_holds_up_its_own_stream_only() {
+    let card = Card::open();
+    let (reply, posted, answer) = (card.mapped(&[0]), card.mapped(&[0, 0]), card.mapped(&[42]));
+    assert_ne!(reply.address(), reply.host() as u64);
+    let [start, end] = [(); 2].map(|()| card.device.event().unwrap());
+    card.stream.record(&start).unwrap();
+    card.launch("ask_host", [1; 3], 64, [reply.address(), posted.address()], 0).unwrap();
+    card.stream.record(&end).unwrap();
+    let (follower, seen) = (card.device.stream().unwrap(), card.mapped(&[0]));
+    follower.wait(&end).unwrap();
+    // SAFETY: both buffers outlive the copy.
+    unsafe { follower.download(seen.host(), posted.address() + 4, 4) }.unwrap();
+
+    let began = Instant::now();
+    while read(&posted)[0] == 0 {
+        assert!(began.elapsed() < DEADLINE);
+        std::thread::yield_now();
+    }
+    assert!(!end.is_done().unwrap() && !follower.is_idle().unwrap());
+    assert!(matches!(card.stream.finish(Duration::from_millis(2)), Err(Error::Deadline(_))));
+    let other = card.device.stream().unwrap();
+    // SAFETY: both buffers outlive the copy.
+    unsafe { other.upload(reply.address(), answer.host(), 4) }.unwrap();
+    follower.finish(DEADLINE).unwrap();
+    assert_eq!(read(&seen), [42]);
+    assert!(end.elapsed_ms_since(&start).unwrap() >= 2.0);
+}
+
+#[test]
+fn a_graph_replays_its_streams_and_runs_nothing_before() {
+    let card = Card::open();
+    let (counter, copy) = (card.mapped(&[0]), card.mapped(&[0]));
+    let (side, event) = (card.device.stream().unwrap(), card.device.untimed_event().unwrap());
+    let capture = |join: bool| {
+        card.stream.begin_capture()?;
+        card.launch("add_one", [1; 3], 64, [counter.address(); 2], 1)?;
+        card.stream.record(&event)?;
+        side.wait(&event)?;
+        // SAFETY: both buffers outlive the graph's launches.
+        unsafe { side.copy(copy.address(), counter.address(), 4) }?;
+        if join {
+            side.record(&event)?;
+            card.stream.wait(&event)?;
+        }
+        card.stream.end_capture()
+    };
+    assert_eq!(error_name(capture(false)), "STREAM_CAPTURE_UNJOINED");
+    let graph = capture(true).unwrap();
+    for expected in 0..3 {
+        card.stream.finish(DEADLINE).unwrap();
+        assert_eq!([read(&counter), read(&copy)], [[expected]; 2]);
+        card.stream.launch_graph(&graph).unwrap();
+    }
+}
+
+#[test]
+fn races_and_unwritten_shared_memory_give_wrong_values() {
+    let card = Card::open();
+    for reader in [1, 32] {
+        assert_ne!(card.run("missing_barrier", [4, 64], &[], 4, reader).unwrap(), [0, 1, 2, 3]);
+    }
+    for _ in 0..2 {
+        assert_eq!(card.run("unwritten_shared", [1, 32], &[], 1, 3).unwrap(), [POISON]);
+    }
+}
+
+#[test]
+fn a_faulty_kernel_fails_its_context_and_no_other() {
+    let healthy = Card::open();
+    for (kernel, threads, count, expected) in [
+        ("store_at", 32, 2, "MISALIGNED_ADDRESS"),
+        ("store_at", 32, 16, "ILLEGAL_ADDRESS"),
+        ("store_at", 32, -4, "ILLEGAL_ADDRESS"),
+        ("store_at", 32, 256, "ILLEGAL_ADDRESS"),
+        ("unwritten_shared", 32, 4, "ILLEGAL_ADDRESS"),
+        ("divergent_barrier", 64, 7, "LAUNCH_FAILED"),
+        ("divergent_barrier", 64, 32, "LAUNCH_FAILED"),
+    ] {
+        let card = Card::open();
+        assert_eq!(error_name(card.run(kernel, [1, threads], &[], 4, count as u32)), expected, "{kernel} {count}");
+        assert_eq!(error_name(card.device.allocate(1)), expected);
+        assert_eq!(healthy.run("store_at", [1, 32], &[], 4, 12).unwrap(), [0, 0, 0, 5]);
+    }
+    assert_eq!(error_name(healthy.run("store_at", [1, 64], &[], 1, 0)), "INVALID_VALUE");
+}
+
+#[test]
+fn cards_move_between_threads() {
+    let cards = [Card::open(), Card::open()];
+    std::thread::scope(|scope| {
+        for value in 0..4 {
+            let cards = &cards;
+            scope.spawn(move || {
+                for card in cards.iter().cycle().take(20) {
+                    assert_eq!(card.run("add_one", [1, 64], &[value], 1, 1).unwrap(), [value + 1]);
+                }
+            });
+        }
+    });
+    std::thread::spawn(move || drop(cards)).join().unwrap();
+}

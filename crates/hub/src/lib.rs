@@ -1,1 +1,29 @@
 //! Finding, downloading and importing models.
+//!
+//! [`Name::parse`] says what the user's MODEL means: a path, one of the [`RELEASES`] or a repository on the Hugging
+//! Face hub. [`Library::get`] turns that into the path of a GGUF file, downloading what is absent and, for a
+//! safetensors checkpoint, running [`import`] once. [`Settings`] holds what the environment says about both.
+
+mod capacity;
+mod catalog;
+mod client;
+mod digest;
+mod download;
+mod error;
+mod import;
+mod library;
+mod listing;
+mod lock;
+mod name;
+mod progress;
+mod settings;
+mod store;
+
+pub use capacity::memory_bytes;
+pub use catalog::{RELEASES, Release, Role, best_that_fits};
+pub use error::Error;
+pub use import::{Quant, import};
+pub use library::{Downloaded, Freshness, Library};
+pub use name::{HubName, Name};
+pub use progress::Size;
+pub use settings::Settings;

@@ -1,0 +1,192 @@
+//! The published files that have short names.
+
+/// What a release is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// A language model that can be run.
+    Model,
+    /// A draft layer for a model.
+    Draft,
+    /// An image encoder for a model.
+    Vision,
+}
+
+/// A published model or sidecar.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Release {
+    /// The short name.
+    pub name: &'static str,
+    /// Shorter names still.
+    pub aliases: &'static [&'static str],
+    /// What it is for.
+    pub role: Role,
+    /// `owner/repo` on the hub.
+    pub repo: &'static str,
+    /// A commit or a branch.
+    pub revision: &'static str,
+    /// The file, or the first shard; `None` for a checkpoint.
+    pub file: Option<&'static str>,
+    /// Each shard's SHA-256, where the revision is a commit whose hashes are known.
+    pub sha256: &'static [&'static str],
+    /// Bytes to download.
+    pub bytes: u64,
+    /// Bytes that are held in memory: all but the n-gram table, which stays on disk.
+    pub resident_bytes: u64,
+}
+
+impl Release {
+    /// The release with this name or alias, in any letter case.
+    pub fn find(name: &str) -> Option<&'static Release> {
+        RELEASES
+            .iter()
+            .find(|release| release.aliases.iter().chain([&release.name]).any(|x| x.eq_ignore_ascii_case(name)))
+    }
+
+    /// The small model to begin with.
+    pub fn starter() -> &'static Release {
+        Release::find("starter").expect("the starter is listed")
+    }
+
+    /// Whether it can be run with this much RAM.
+    pub fn fits(&self, memory_bytes: u64) -> bool {
+        fits(self.resident_bytes, memory_bytes)
+    }
+}
+
+/// Whether weights leave room for the system, the conversation's state and the table's hot rows.
+pub(crate) fn fits(resident_bytes: u64, memory_bytes: u64) -> bool {
+    resident_bytes.saturating_add((resident_bytes / 2).min(6 << 30)) <= memory_bytes
+}
+
+const ISTA: (&str, &str) = ("ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF", "ed59f92082b1e93c0e96d60a8b11aab089b52f09");
+const ISTA_CODER: (&str, &str) =
+    ("ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-Coder-GGUF", "5348543e0147355ac9cbcb031184a3546350988e");
+const UNSLOTH: &str = "unsloth/Qwen3.8-Flash-Next-GGUF";
+const UNSLOTH_FIRST_UPLOAD: &str = "38bb39ee";
+const TABLE_BYTES: u64 = 28_800_138_432;
+const TABLE_SHA256: &str = "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113";
+
+macro_rules! ista {
+    ($name:literal, $source:ident, $quant:literal, $bytes:literal, $sha256:literal) => {
+        Release {
+            name: concat!("flash-next:", $name),
+            aliases: &[$name, concat!("qwen3.8-flash-next:", $name)],
+            role: Role::Model,
+            repo: $source.0,
+            revision: $source.1,
+            file: Some(concat!($quant, "/Qwen3.8-Flash-Next-GSQ-RCO-", $quant, "-00001-of-00002.gguf")),
+            sha256: &[$sha256, TABLE_SHA256],
+            bytes: $bytes + TABLE_BYTES,
+            resident_bytes: $bytes,
+        }
+    };
+}
+
+macro_rules! unsloth {
+    ($name:literal, $revision:expr, $quant:literal, $shards:literal, $bytes:expr) => {
+        Release {
+            name: concat!("flash-next:", $name),
+            aliases: &[$name, concat!("qwen3.8-flash-next:", $name)],
+            role: Role::Model,
+            repo: UNSLOTH,
+            revision: $revision,
+            file: Some(concat!($quant, "/Qwen3.8-Flash-Next-", $quant, "-00001-of-0000", $shards, ".gguf")),
+            sha256: &[],
+            bytes: $bytes,
+            resident_bytes: $bytes - TABLE_BYTES,
+        }
+    };
+}
+
+macro_rules! draft {
+    ($name:literal, $suffix:literal, $bytes:literal) => {
+        Release {
+            name: concat!("flash-next:", $name),
+            aliases: &[$name, concat!("qwen3.8-flash-next:", $name)],
+            role: Role::Draft,
+            repo: UNSLOTH,
+            revision: "main",
+            file: Some(concat!("MTP/mtp-Qwen3.8-Flash-Next-", $suffix, ".gguf")),
+            sha256: &[],
+            bytes: $bytes,
+            resident_bytes: $bytes,
+        }
+    };
+}
+
+/// Every release. Models come first, in order of preference: more bits a weight, then the pruned one, then the starter.
+#[rustfmt::skip]
+pub static RELEASES: &[Release] = &[
+    unsloth!("ud-q4_k_xl", "main", "UD-Q4_K_XL", 4, 10_946_618 + 49_720_539_552 + 32_803_030_176 + TABLE_BYTES),
+    unsloth!("ud-q4_k_xl-first", UNSLOTH_FIRST_UPLOAD, "UD-Q4_K_XL", 4,
+        10_946_624 + 49_859_583_136 + 49_376_141_504 + 12_087_983_520),
+    unsloth!("ud-iq4_xs", "main", "UD-IQ4_XS", 4, 10_946_618 + 49_604_491_008 + 15_256_783_680 + TABLE_BYTES),
+    unsloth!("ud-iq4_xs-first", UNSLOTH_FIRST_UPLOAD, "UD-IQ4_XS", 3, 10_946_624 + 49_835_229_856 + 43_836_407_744),
+    ista!("iq3_s", ISTA, "IQ3_S", 54_817_524_224, "4c1eb2ceb4915e1192f4f386021897bde56a97f40a0bb78bb86465e0f7d2aca3"),
+    ista!("iq3_xxs", ISTA, "IQ3_XXS", 47_039_860_096,
+        "219ea929900dfa9ef091f3aa473fdba6874b65fcb36526d7d851ac9e95856d15"),
+    ista!("iq2_xs", ISTA, "IQ2_XS", 39_225_954_592, "92cee27ae5bbadcd732416a0f7a7f0acc092399dbbe8f5a5efa707c2ec0a49d7"),
+    ista!("q2_0", ISTA, "Q2_0", 37_623_740_192, "69820c02ec7d0b45ef2ebb19d6620299db749fe2aded7f39f93c6b88b199b720"),
+    ista!("coder", ISTA_CODER, "IQ1_M", 29_608_446_496,
+        "e11083ba855e7666b48ea3f2db6a9c3a20c18751a012cc24f948de91b7087fad"),
+    Release {
+        name: "starter",
+        aliases: &["granite", "granite-3.1-1b-a400m-instruct"],
+        role: Role::Model,
+        repo: "ibm-granite/granite-3.1-1b-a400m-instruct",
+        revision: "main",
+        file: None,
+        sha256: &[],
+        bytes: 2_672_767_995,
+        resident_bytes: 1_422_239_392,
+    },
+    draft!("mtp-q4_k_m", "Q4_K_M", 2_786_204_800),
+    draft!("mtp-q8_0", "Q8_0", 4_137_429_120),
+    draft!("mtp-bf16", "BF16", 7_770_760_320),
+    draft!("mtp-shared-q4_k_m", "shared-Q4_K_M", 1_907_151_936),
+    draft!("mtp-shared-q8_0", "shared-Q8_0", 2_786_568_256),
+    draft!("mtp-shared-bf16", "shared-BF16", 5_227_963_456),
+    Release {
+        name: "flash-next:mmproj",
+        aliases: &["mmproj", "qwen3.8-flash-next:mmproj"],
+        role: Role::Vision,
+        repo: ISTA.0,
+        revision: ISTA.1,
+        file: Some("mmproj-Qwen3.8-Flash-Next-BF16.gguf"),
+        sha256: &[],
+        bytes: 907_543_008,
+        resident_bytes: 907_543_008,
+    },
+];
+
+/// The most preferred model that this RAM can run and this much free disk can hold; at least the starter.
+pub fn best_that_fits(memory_bytes: u64, free_disk_bytes: u64) -> &'static Release {
+    let fits = |release: &&Release| release.fits(memory_bytes) && release.bytes <= free_disk_bytes;
+    RELEASES.iter().filter(|release| release.role == Role::Model).find(fits).unwrap_or(Release::starter())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_name_and_alias_finds_its_own_release() {
+        for release in RELEASES {
+            for name in release.aliases.iter().chain([&release.name]) {
+                assert_eq!(Release::find(&name.to_uppercase()), Some(release));
+            }
+        }
+    }
+
+    #[test]
+    fn the_offer_follows_memory_and_disk() {
+        let offer = |memory_gib: u64, disk_gb: u64| best_that_fits(memory_gib << 30, disk_gb * 1_000_000_000).name;
+        assert_eq!(offer(128, 500), "flash-next:ud-q4_k_xl");
+        assert_eq!(offer(64, 500), "flash-next:iq3_s");
+        assert_eq!(offer(64, 67), "flash-next:q2_0");
+        assert_eq!(offer(36, 500), "flash-next:coder");
+        assert_eq!(offer(16, 500), "starter");
+        assert_eq!(offer(128, 1), "starter");
+    }
+}

@@ -1,0 +1,150 @@
+//! Brings a snapshot's files onto this machine: by a link to a copy that is here, or else from the hub.
+
+use std::fs::{self, File};
+use std::io::{Read, Write};
+use std::path::{Path, PathBuf};
+
+use crate::client::Client;
+use crate::digest::{Digest, sha256};
+use crate::listing::Entry;
+use crate::lock::Lock;
+use crate::progress::Progress;
+use crate::store::{self, Snapshot};
+use crate::{Error, Settings, Size, capacity};
+
+pub(crate) struct Download<'a> {
+    pub settings: &'a Settings,
+    pub client: &'a Client<'a>,
+    pub snapshot: &'a Snapshot,
+    /// Whether to hash again the files that were checked when they came.
+    pub verify: bool,
+}
+
+impl Download<'_> {
+    /// Fetches the files that are not here yet, having checked that all of them fit.
+    pub fn fetch(&self, files: &[Entry]) -> Result<(), Error> {
+        let needed = files.iter().map(|entry| self.missing_bytes(entry)).fold(0, u64::saturating_add);
+        capacity::check_disk(&self.settings.home, needed)?;
+        files.iter().try_for_each(|entry| self.fetch_one(entry))
+    }
+
+    fn missing_bytes(&self, entry: &Entry) -> u64 {
+        if entry.is_at(&self.snapshot.path_of(entry)) || !store::twins(self.settings, self.snapshot, entry).is_empty() {
+            return 0;
+        }
+        entry.bytes.saturating_sub(self.partial_path(entry).metadata().map_or(0, |partial| partial.len()))
+    }
+
+    /// Names the contents, so that a download resumes across commits and never continues another file.
+    fn key(&self, entry: &Entry) -> String {
+        let place = || sha256(format!("{}/{}/{}", self.snapshot.repo, self.snapshot.commit, entry.path).as_bytes());
+        entry.digest.clone().unwrap_or_else(place)
+    }
+
+    fn partial_path(&self, entry: &Entry) -> PathBuf {
+        self.settings.home.join("downloads").join(self.key(entry)).with_extension("partial")
+    }
+
+    fn fetch_one(&self, entry: &Entry) -> Result<(), Error> {
+        let _lock = Lock::take(self.settings, &self.key(entry), &format!("downloading {}", entry.file_name()))?;
+        let (target, partial) = (self.snapshot.path_of(entry), self.partial_path(entry));
+        if entry.is_at(&target) && (!self.verify || Digest::of_file(entry, &target)?.matches()) {
+            return Ok(());
+        }
+        if fs::remove_file(&target).is_ok() {
+            tracing::warn!("{} is damaged; fetching it again", target.display());
+        }
+        for folder in [&target, &partial].into_iter().filter_map(|path| path.parent()) {
+            fs::create_dir_all(folder).map_err(Error::io(folder))?;
+        }
+        for twin in store::twins(self.settings, self.snapshot, entry) {
+            if (twin.checked && !self.verify) || Digest::of_file(entry, &twin.path)?.matches() {
+                tracing::info!("reusing {}", twin.path.display());
+                return link(&twin.path, &target, &partial).map_err(Error::io(&target));
+            }
+            tracing::warn!("not reusing {}, as its hash is wrong", twin.path.display());
+        }
+        if entry.digest.is_none() {
+            tracing::warn!("the hub gives no hash for {}; only its size is checked", entry.path);
+        }
+        let resumed = partial.exists();
+        let mut sound = self.download(entry, &partial)?;
+        if !sound && resumed {
+            tracing::warn!("{} has the wrong hash after resuming; starting over", entry.path);
+            sound = self.download(entry, &partial)?;
+        }
+        if !sound {
+            let fix = "it was discarded; try again, and check the proxy or mirror if this repeats";
+            return Err(Error::Hub(format!("{} does not have its published size and hash; {fix}", entry.path)));
+        }
+        fs::rename(&partial, &target).map_err(Error::io(&target))
+    }
+
+    /// Completes `partial`. If it then proves wrong, removes it and returns false.
+    fn download(&self, entry: &Entry, partial: &Path) -> Result<bool, Error> {
+        File::options().append(true).create(true).open(partial).map_err(Error::io(partial))?;
+        let mut digest = Digest::of_file(entry, partial)?;
+        capacity::check_disk(&self.settings.home, entry.bytes.saturating_sub(digest.bytes))?;
+        match digest.bytes {
+            0 => tracing::info!("downloading {} ({})", entry.path, Size(entry.bytes)),
+            done => tracing::info!("resuming {} at {} of {}", entry.path, Size(done), Size(entry.bytes)),
+        }
+        let mut furthest = digest.bytes;
+        self.client.retry(|advanced| {
+            let result = self.append(entry, partial, &mut digest);
+            *advanced = digest.bytes > furthest;
+            furthest = furthest.max(digest.bytes);
+            result
+        })?;
+        let sound = digest.matches();
+        let settle =
+            || if sound { File::options().append(true).open(partial)?.sync_all() } else { fs::remove_file(partial) };
+        settle().map_err(Error::io(partial))?;
+        Ok(sound)
+    }
+
+    /// Appends what one connection brings. `digest` always covers exactly the bytes of `partial`.
+    fn append<'e>(&self, entry: &'e Entry, partial: &Path, digest: &mut Digest<'e>) -> Result<(), Error> {
+        if digest.bytes >= entry.bytes {
+            return Ok(());
+        }
+        let (body, start) = self.client.read(&self.snapshot.repo, &self.snapshot.commit, entry, digest.bytes)?;
+        if start != digest.bytes {
+            tracing::warn!("the server cannot resume {}; starting over", entry.path);
+            File::create(partial).map_err(Error::io(partial))?;
+            *digest = Digest::new(entry);
+        }
+        let mut file = File::options().append(true).open(partial).map_err(Error::io(partial))?;
+        let progress = Progress::new(entry.file_name().to_owned(), start, entry.bytes);
+        let (mut body, mut buffer) = (body.take(entry.bytes - start), vec![0; 1 << 18]);
+        while digest.bytes < entry.bytes {
+            let broke = |cause: &dyn std::fmt::Display| {
+                Error::Network(format!("the download of {} stopped at {}: {cause}", entry.path, Size(digest.bytes)))
+            };
+            let read = match body.read(&mut buffer) {
+                Ok(0) => return Err(broke(&"the server sent too little")),
+                Ok(read) => read,
+                Err(error) => return Err(broke(&error)),
+            };
+            file.write_all(&buffer[..read]).map_err(Error::io(partial))?;
+            digest.update(&buffer[..read]);
+            progress.advance(read as u64);
+        }
+        Ok(())
+    }
+}
+
+/// Makes `target` share `source`'s bytes, by the cheapest means that the file systems allow.
+fn link(source: &Path, target: &Path, partial: &Path) -> std::io::Result<()> {
+    let source = source.canonicalize()?;
+    let linked = fs::hard_link(&source, target);
+    #[cfg(unix)]
+    let linked = linked.or_else(|_| std::os::unix::fs::symlink(&source, target));
+    let Err(error) = linked else {
+        // An abandoned download of the same bytes, if there is one, is now of no use.
+        let _ = fs::remove_file(partial);
+        return Ok(());
+    };
+    tracing::info!("cannot link to {} ({error}); copying it", source.display());
+    fs::copy(&source, partial).and_then(|_| fs::rename(partial, target))
+}

@@ -1,0 +1,179 @@
+//! Runs a program's operations in order.
+
+use std::sync::Arc;
+
+use cuesta_formats::Gguf;
+use cuesta_model::{Backend, Buffer, Checkpoint, Counters, Input, Limits, MAX_WINDOW, Op, Program, Span, StepError};
+use cuesta_simd::{InstructionSet, Multiplier, Pool, Precision};
+
+use crate::lanes::Isa;
+use crate::memory::Buffers;
+use crate::ops::{self, Operation};
+use crate::sequence::{Layout, Sequence};
+use crate::step::{Place, Row, Step};
+use crate::workers::Workers;
+
+const MAX_SEQUENCES: usize = 4096;
+const MAX_ROWS: usize = 65_536;
+/// The most logits that one step gives, unless [`MAX_WINDOW`] rows hold more.
+const MAX_LOGITS: usize = 32 << 20;
+
+/// What to size a [`CpuBackend`] for. Memory is taken as it is used.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuOptions {
+    /// The calling thread counts as one.
+    pub threads: usize,
+    pub precision: Precision,
+    pub sequences: usize,
+    /// Tokens in one sequence.
+    pub context: usize,
+    /// Tokens in one step; raised to [`MAX_WINDOW`].
+    pub rows: usize,
+}
+
+/// A model on the processor. A row's logits are the same, bit for bit, in any batch and on any number of threads.
+pub struct CpuBackend {
+    inputs: Vec<Input>,
+    operations: Vec<Box<dyn Operation>>,
+    logits: Buffer,
+    limits: Limits,
+    /// Routed experts that one row uses, over all layers.
+    experts_per_row: u64,
+    counters: Counters,
+    step: Step,
+}
+
+impl CpuBackend {
+    /// `program` must have been built from the header of `file`.
+    pub fn new(file: Arc<Gguf>, program: Program, options: CpuOptions) -> Result<CpuBackend, StepError> {
+        Self::with_instructions(file, program, options, InstructionSet::chosen())
+    }
+
+    /// The same with the kernels of one instruction set, which this CPU must run.
+    pub fn with_instructions(
+        file: Arc<Gguf>,
+        program: Program,
+        options: CpuOptions,
+        instructions: InstructionSet,
+    ) -> Result<CpuBackend, StepError> {
+        let limits = limits(&options, program.logits.width)?;
+        let (isa, multiplier) = Isa::new(instructions)
+            .zip(Multiplier::with_instructions(options.precision, instructions))
+            .ok_or_else(|| StepError::Refused(format!("this CPU does not run {}", instructions.name())))?;
+        let used = |op: &Op| if let Op::Experts(experts) = op { experts.used as u64 } else { 0 };
+        let experts_per_row = program.ops.iter().map(used).sum();
+        let mut layout = Layout::default();
+        let operations =
+            program.ops.into_iter().map(|op| ops::prepare(op, &file, options.precision, &mut layout)).collect();
+        let step = Step {
+            file,
+            epsilon: program.epsilon,
+            isa,
+            workers: Workers { pool: Pool::new(options.threads) },
+            multiplier,
+            sequences: (0..limits.sequences).map(|_| Sequence::new(&layout)).collect(),
+            places: Vec::new(),
+            rows: Vec::new(),
+            buffers: Buffers::new(program.buffers.len()),
+            temporaries: Default::default(),
+            routing: Default::default(),
+        };
+        let (inputs, logits) = (program.inputs, program.logits);
+        Ok(CpuBackend { inputs, operations, logits, limits, experts_per_row, counters: Counters::default(), step })
+    }
+
+    /// Places the spans in the batch, appends their tokens and fills the inputs.
+    fn begin(&mut self, spans: &[Span<'_>]) -> Result<(), StepError> {
+        let Step { file, sequences, places, rows, buffers, .. } = &mut self.step;
+        for span in spans {
+            let sequence = &mut sequences[span.sequence];
+            let length = sequence.tokens.len() + span.tokens.len();
+            let refuse =
+                |_| StepError::Refused(format!("there is not enough memory for a sequence of {length} tokens"));
+            sequence.reserve(span.tokens.len()).map_err(refuse)?;
+        }
+        places.clear();
+        rows.clear();
+        for &Span { sequence, tokens, outputs } in spans {
+            let start = sequences[sequence].tokens.len();
+            let place = Place { sequence, start, first_row: rows.len(), count: tokens.len(), outputs };
+            places.push(place);
+            rows.extend((start..start + tokens.len()).map(|position| Row { place, position }));
+            sequences[sequence].tokens.extend_from_slice(tokens);
+        }
+        buffers.rows = rows.len();
+        for input in &self.inputs {
+            for place in places.iter() {
+                let out = &mut buffers.get_mut(input.out)[place.first_row * input.out.width..];
+                input.fill(file, &sequences[place.sequence].tokens, place.start, out)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn limits(options: &CpuOptions, vocabulary: usize) -> Result<Limits, StepError> {
+    let CpuOptions { sequences, context, rows, .. } = *options;
+    for (what, value, most) in [
+        ("sequences", sequences, MAX_SEQUENCES),
+        ("tokens in a step", rows, MAX_ROWS),
+        ("tokens in a sequence", context, u32::MAX as usize),
+    ] {
+        if !(1..=most).contains(&value) {
+            return Err(StepError::Refused(format!("the number of {what} must be from 1 to {most}, not {value}")));
+        }
+    }
+    let rows = rows.max(MAX_WINDOW);
+    Ok(Limits { sequences, context, rows, outputs: (MAX_LOGITS / vocabulary).clamp(MAX_WINDOW, rows), vocabulary })
+}
+
+impl Backend for CpuBackend {
+    fn device_name(&self) -> String {
+        let threads = self.step.workers.pool.threads();
+        format!("CPU ({}, {threads} thread{})", self.step.multiplier.name(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn tokens(&self, sequence: usize) -> &[u32] {
+        self.step.sequences.get(sequence).map_or(&[], |sequence| &sequence.tokens)
+    }
+
+    fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError> {
+        self.limits.check(spans, |sequence| self.tokens(sequence).len())?;
+        self.step.workers.pool.wake();
+        self.begin(spans)?;
+        for operation in &self.operations {
+            if self.step.buffers.rows > 0 {
+                operation.run(&mut self.step);
+            }
+        }
+        for place in &self.step.places {
+            self.step.sequences[place.sequence].pending = if place.count <= MAX_WINDOW { place.count } else { 1 };
+        }
+        if self.step.rows.len() <= MAX_WINDOW {
+            self.counters.experts_on_cpu += self.step.rows.len() as u64 * self.experts_per_row;
+        }
+        Ok(self.step.buffers.get(self.logits))
+    }
+
+    fn truncate(&mut self, sequence: usize, length: usize) -> bool {
+        self.step.sequences.get_mut(sequence).is_some_and(|sequence| sequence.truncate(length))
+    }
+
+    fn checkpoint(&mut self, sequence: usize) -> Result<Checkpoint, StepError> {
+        self.limits.check_sequence(sequence)?;
+        Ok(self.step.sequences[sequence].checkpoint())
+    }
+
+    fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError> {
+        self.limits.check_sequence(sequence)?;
+        self.step.sequences[sequence].restore(checkpoint)
+    }
+
+    fn counters(&self) -> Counters {
+        self.counters
+    }
+}

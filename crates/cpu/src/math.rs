@@ -1,0 +1,152 @@
+//! The arithmetic that operations share. Scalar functions have no branches, so that loops over them vectorise.
+
+use cuesta_model::Pairing;
+
+use crate::lanes::{Cell, kernels};
+
+/// `e^x` to about one part in ten million. Results too small to matter are 0, as subnormal numbers are slow.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding this rounds to an integer, which lands in the low bits.
+    const ROUNDER: f32 = 12_582_912.0;
+    // ln 2 in two parts, the first with few enough bits that its products are exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, -2.121_944_4e-4];
+    let bounded = x.clamp(-60.0, 80.0);
+    let shifted = bounded * std::f32::consts::LOG2_E + ROUNDER;
+    let power = shifted - ROUNDER;
+    let r = bounded - power * LN_2[0] - power * LN_2[1];
+    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
+    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    let result = series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23);
+    if x < -60.0 { 0.0 } else { result }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    1.0 / (1.0 + exp(-x))
+}
+
+#[inline(always)]
+pub fn silu(x: f32) -> f32 {
+    x * sigmoid(x)
+}
+
+kernels!(
+    mod math {
+        pub fn dot(a: &[f32], b: &[f32]) -> f32 {
+            let ((a, a_tail), (b, b_tail)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+            let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<4>(), b.as_chunks::<4>());
+            let mut sums = [V::splat(0.0); 4];
+            for (a, b) in a.iter().zip(b) {
+                for index in 0..4 {
+                    sums[index] = sums[index].plus_product(V::load(&a[index]), V::load(&b[index]));
+                }
+            }
+            for (a, b) in a_rest.iter().zip(b_rest) {
+                sums[0] = sums[0].plus_product(V::load(a), V::load(b));
+            }
+            V::sums(sums).iter().sum::<f32>() + a_tail.iter().zip(b_tail).map(|(a, b)| a * b).sum::<f32>()
+        }
+
+        /// The factor that gives `values` a root mean square of 1.
+        pub fn inverse_rms(values: &[f32], epsilon: f32) -> f32 {
+            1.0 / (dot(values, values) / values.len() as f32 + epsilon).sqrt()
+        }
+
+        /// `out = rms(input) ⊙ weight`.
+        pub fn norm(input: &[f32], weight: &[f32], epsilon: f32, out: &mut [f32]) {
+            let factor = inverse_rms(input, epsilon);
+            for (out, (value, weight)) in out.iter_mut().zip(input.iter().zip(weight)) {
+                *out = value * factor * weight;
+            }
+        }
+
+        /// `sum += scale · values`.
+        pub fn add_scaled(sum: &mut [f32], values: &[f32], scale: f32) {
+            for (sum, value) in sum.iter_mut().zip(values) {
+                *sum += scale * value;
+            }
+        }
+
+        /// Turns the leading values of a head. `rotation` holds the cosines, then the sines.
+        pub fn rotate(head: &mut [f32], rotation: &[f32], pairing: Pairing) {
+            let (cosines, sines) = rotation.split_at(rotation.len() / 2);
+            let turn = |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| {
+                (*a, *b) = (*a * cos - *b * sin, *a * sin + *b * cos);
+            };
+            let angles = cosines.iter().zip(sines);
+            match pairing {
+                Pairing::Halves => {
+                    let (low, high) = head.split_at_mut(cosines.len());
+                    low.iter_mut().zip(high).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
+                }
+                Pairing::Adjacent => {
+                    head.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| turn(a, b, angle))
+                }
+            }
+        }
+
+        /// The dot products of four keys with each query of `size` values, a whole number of vectors, query by query.
+        pub fn dot_keys<C: Cell>(queries: &[f32], size: usize, keys: [&[C]; 4], mut each: impl FnMut(usize, [f32; 4])) {
+            let (mut head, mut rest) = (0, queries);
+            while !rest.is_empty() {
+                // Sixteen sums fit only in the 32 registers that come with wide vectors.
+                let done = match rest.len() {
+                    left if left >= 4 * size && LANES == 16 => dot_tile::<C, 4>(rest, size, keys, head, &mut each),
+                    left if left >= 2 * size => dot_tile::<C, 2>(rest, size, keys, head, &mut each),
+                    _ => dot_tile::<C, 1>(rest, size, keys, head, &mut each),
+                };
+                (head, rest) = (head + done, &rest[done * size..]);
+            }
+        }
+
+        fn dot_tile<C: Cell, const HEADS: usize>(
+            queries: &[f32],
+            size: usize,
+            keys: [&[C]; 4],
+            first_head: usize,
+            each: &mut impl FnMut(usize, [f32; 4]),
+        ) -> usize {
+            let vectors = size / LANES;
+            let [a, b, c, d] = keys;
+            let keys = [
+                &a.as_chunks().0[..vectors],
+                &b.as_chunks().0[..vectors],
+                &c.as_chunks().0[..vectors],
+                &d.as_chunks().0[..vectors],
+            ];
+            let queries = queries.as_chunks::<LANES>().0;
+            let mut sums = [[V::splat(0.0); 4]; HEADS];
+            for at in 0..vectors {
+                let cells =
+                    [V::load(&keys[0][at]), V::load(&keys[1][at]), V::load(&keys[2][at]), V::load(&keys[3][at])];
+                for (head, sums) in sums.iter_mut().enumerate() {
+                    let query = V::load(&queries[head * vectors + at]);
+                    for (sum, cell) in sums.iter_mut().zip(cells) {
+                        *sum = sum.plus_product(query, cell);
+                    }
+                }
+            }
+            for (head, sums) in sums.into_iter().enumerate() {
+                each(first_head + head, V::sums(sums));
+            }
+            HEADS
+        }
+    }
+);
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_matches_the_standard_one() {
+        for step in -6000..8000 {
+            let x = step as f32 * 0.009_99;
+            let error = (f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs();
+            assert!(error <= 2e-7, "exp({x}) is off by {error}");
+        }
+        assert_eq!([exp(0.0), exp(f32::NEG_INFINITY), sigmoid(1e9)], [1.0, 0.0, 1.0]);
+        assert!(sigmoid(-1e9) <= 1e-30 && exp(f32::NAN).is_nan());
+    }
+}

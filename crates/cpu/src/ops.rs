@@ -1,0 +1,40 @@
+//! The program's operations, each with its small weights decoded and its state placed.
+
+mod attention;
+mod basic;
+mod convolution;
+mod delta_net;
+mod experts;
+mod hyper;
+mod indexer;
+mod ngram_mix;
+mod softmax;
+
+use cuesta_formats::Gguf;
+use cuesta_model::Op;
+use cuesta_simd::Precision;
+
+pub(crate) use experts::Routing;
+
+use crate::sequence::Layout;
+use crate::step::Step;
+
+pub(crate) trait Operation: Send {
+    fn run(&self, step: &mut Step);
+}
+
+pub(crate) fn prepare(op: Op, file: &Gguf, precision: Precision, layout: &mut Layout) -> Box<dyn Operation> {
+    match op {
+        Op::Copy { from, to } => Box::new(basic::CopyRows { from, to }),
+        Op::Add { residual, update, scale } => Box::new(basic::Add { residual, update, scale }),
+        Op::Norm { input, weight, out } => Box::new(basic::Norm { input, weight: weight.to_f32(file), out }),
+        Op::Project { input, products } => Box::new(basic::Project { input, products }),
+        Op::SelectOutputs { from, to } => Box::new(basic::SelectOutputs { from, to }),
+        Op::HyperRead(op) => Box::new(hyper::Read { norm: op.norm.to_f32(file), op: *op }),
+        Op::HyperWrite { streams, update, gains } => Box::new(hyper::Write { streams, update, gains }),
+        Op::NgramMix(op) => Box::new(ngram_mix::Mix::new(*op, file, layout)),
+        Op::DeltaNet(op) => Box::new(delta_net::Net::new(*op, file, layout)),
+        Op::Attention(op) => Box::new(attention::Heads::new(*op, file, precision, layout)),
+        Op::Experts(op) => op,
+    }
+}

@@ -1,0 +1,105 @@
+//! The operations that keep no state and need no intermediate results.
+
+use cuesta_model::{Buffer, Product};
+
+use super::Operation;
+use crate::lanes::dispatch;
+use crate::math;
+use crate::memory::Aligned;
+use crate::step::{Step, matrix};
+
+pub struct CopyRows {
+    pub from: Buffer,
+    pub to: Buffer,
+}
+
+impl Operation for CopyRows {
+    fn run(&self, Step { buffers, workers, .. }: &mut Step) {
+        buffers.write(self.to, |to, buffers| {
+            workers.light(to, self.to.width, |row, to| to.copy_from_slice(buffers.row(self.from, row)));
+        });
+    }
+}
+
+pub struct Add {
+    pub residual: Buffer,
+    pub update: Buffer,
+    pub scale: f32,
+}
+
+impl Operation for Add {
+    fn run(&self, Step { buffers, workers, isa, .. }: &mut Step) {
+        buffers.write(self.residual, |residual, buffers| {
+            workers.light(residual, self.residual.width, |row, residual| {
+                dispatch!(isa, math::add_scaled(residual, buffers.row(self.update, row), self.scale));
+            });
+        });
+    }
+}
+
+pub struct Norm {
+    pub input: Buffer,
+    pub weight: Vec<f32>,
+    pub out: Buffer,
+}
+
+impl Operation for Norm {
+    fn run(&self, Step { buffers, workers, isa, epsilon, .. }: &mut Step) {
+        buffers.write(self.out, |out, buffers| {
+            workers.light(out, self.out.width, |row, out| {
+                dispatch!(isa, math::norm(buffers.row(self.input, row), &self.weight, *epsilon, out));
+            });
+        });
+    }
+}
+
+pub struct Project {
+    pub input: Buffer,
+    pub products: Vec<Product>,
+}
+
+impl Operation for Project {
+    fn run(&self, Step { buffers, workers, multiplier, file, .. }: &mut Step) {
+        // Groups of a fixed size can be listed on the stack.
+        const GROUP: usize = 6;
+        for products in self.products.chunks(GROUP) {
+            let mut outs: [Aligned; GROUP] = Default::default();
+            for (out, product) in outs.iter_mut().zip(products) {
+                *out = buffers.take(product.out);
+            }
+            let mut listed = products.iter().zip(&mut outs).map(|(product, out)| {
+                (matrix(file, &product.weights), out.sized::<f32>(buffers.rows * product.out.width))
+            });
+            let filler = matrix(file, &products[0].weights);
+            let mut list: [_; GROUP] = std::array::from_fn(|_| listed.next().unwrap_or((filler, &mut [])));
+            multiplier.project(&mut workers.pool, buffers.get(self.input), &mut list[..products.len()]);
+            for ((_, out), product) in list.into_iter().zip(products).filter(|(_, product)| product.scale != 1.0) {
+                workers
+                    .light(out, product.out.width, |_, row| row.iter_mut().for_each(|value| *value *= product.scale));
+            }
+            for (out, product) in outs.into_iter().zip(products) {
+                buffers.put(product.out, out);
+            }
+        }
+    }
+}
+
+pub struct SelectOutputs {
+    pub from: Buffer,
+    pub to: Buffer,
+}
+
+impl Operation for SelectOutputs {
+    fn run(&self, Step { buffers, places, .. }: &mut Step) {
+        buffers.rows = places.iter().map(|place| place.outputs).sum();
+        buffers.write(self.to, |to, buffers| {
+            let rows = places.iter().flat_map(|place| {
+                let end = place.first_row + place.count;
+                end - place.outputs..end
+            });
+            for (row, to) in rows.zip(to.chunks_exact_mut(self.to.width)) {
+                to.copy_from_slice(buffers.row(self.from, row));
+            }
+        });
+    }
+}

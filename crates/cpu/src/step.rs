@@ -1,0 +1,57 @@
+//! What an operation works with.
+
+use std::sync::Arc;
+
+use cuesta_formats::Gguf;
+use cuesta_model::Weights;
+use cuesta_simd::{Matrix, Multiplier};
+
+use crate::lanes::Isa;
+use crate::memory::{Aligned, Buffers};
+use crate::ops::Routing;
+use crate::sequence::Sequence;
+use crate::workers::Workers;
+
+/// One span's rows in the batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Place {
+    pub sequence: usize,
+    /// The position of the span's first token.
+    pub start: usize,
+    pub first_row: usize,
+    pub count: usize,
+    pub outputs: usize,
+}
+
+/// One row of the batch.
+#[derive(Clone, Copy)]
+pub(crate) struct Row {
+    pub place: Place,
+    pub position: usize,
+}
+
+/// The step under way, and everything that is kept between steps.
+pub(crate) struct Step {
+    pub file: Arc<Gguf>,
+    pub epsilon: f32,
+    pub isa: Isa,
+    pub workers: Workers,
+    pub multiplier: Multiplier,
+    pub sequences: Vec<Sequence>,
+    pub places: Vec<Place>,
+    pub rows: Vec<Row>,
+    pub buffers: Buffers,
+    /// Room for an operation's intermediate results.
+    pub temporaries: [Aligned; 3],
+    pub routing: Routing,
+}
+
+/// The matrix with the shape of `weights` that starts at `offset`.
+pub(crate) fn matrix_at<'a>(file: &'a Gguf, weights: &Weights, offset: u64) -> Matrix<'a> {
+    let Weights { format, columns, rows, shard, .. } = *weights;
+    Matrix { format, columns, rows, bytes: file.bytes(shard, offset, weights.byte_len()) }
+}
+
+pub(crate) fn matrix<'a>(file: &'a Gguf, weights: &Weights) -> Matrix<'a> {
+    matrix_at(file, weights, weights.offset)
+}

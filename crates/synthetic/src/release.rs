@@ -1,0 +1,178 @@
+//! The published files' tensors and keys, from the descriptions in `layouts/`.
+
+use std::fmt;
+use std::str::FromStr;
+
+use cuesta_formats::{Format, Header, Metadata, TensorInfo};
+
+use crate::vocabulary;
+
+/// Layers in the released model.
+pub const LAYERS: usize = 48;
+/// The last of each so many layers has attention, and the others a delta net.
+pub(crate) const ATTENTION_INTERVAL: usize = 4;
+const NGRAM_LAYER: usize = 1;
+const NGRAM_TABLE: &str = "per_layer_token_embd.weight";
+const ALIGNMENT: u64 = 32;
+
+/// Rows of each n-gram head: the first primes past twenty million.
+pub(crate) const NGRAM_ROWS: [u64; 16] = [
+    20_000_003, 20_000_023, 20_000_033, 20_000_047, 20_000_059, 20_000_063, 20_000_069, 20_000_077, 20_000_081,
+    20_000_093, 20_000_107, 20_000_147, 20_000_153, 20_000_159, 20_000_161, 20_000_171,
+];
+
+const SIZES: [(&str, u32); 27] = [
+    ("context_length", 262_144),
+    ("embedding_length", 2560),
+    ("embedding_length_per_layer_input", 160),
+    ("full_attention_interval", ATTENTION_INTERVAL as u32),
+    ("attention.head_count", 24),
+    ("attention.head_count_kv", 2),
+    ("attention.key_length", 256),
+    ("attention.value_length", 256),
+    ("attention.indexer.head_count", 4),
+    ("attention.indexer.key_length", 128),
+    ("attention.indexer.top_k", 2048),
+    ("rope.dimension_count", 64),
+    ("expert_count", 512),
+    ("expert_used_count", 10),
+    ("expert_feed_forward_length", 640),
+    ("expert_shared_feed_forward_length", 640),
+    ("ssm.conv_kernel", 4),
+    ("ssm.state_size", 128),
+    ("ssm.group_count", 16),
+    ("ssm.time_step_rank", 48),
+    ("ssm.inner_size", 6144),
+    ("hyper_connection.count", 4),
+    ("hyper_connection.low_rank", 320),
+    ("ple.ngram_size", 3),
+    ("ple.heads_per_ngram", 8),
+    ("ple.conv_kernel", 4),
+    ("ple.image_token_id", 248_056),
+];
+
+/// A published quantisation of Qwen3.8-Flash-Next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Release {
+    /// Every expert in Q2_0.
+    Q2_0,
+    /// Experts in a mix of codebook formats.
+    Iq3S,
+}
+
+/// A tensor's name, shape and format.
+pub(crate) type Tensor = (String, Vec<u64>, Format);
+
+impl Release {
+    /// Both releases.
+    pub const ALL: [Release; 2] = [Release::Q2_0, Release::Iq3S];
+
+    /// The header of the published shards: the true tensors, offsets and model keys, with a placeholder vocabulary
+    /// and chat template.
+    pub fn header(self) -> Header {
+        let first_data_start = match self {
+            Release::Q2_0 => 11_024_672,
+            Release::Iq3S => 11_024_384,
+        };
+        let mut ends = [first_data_start, 192];
+        let place = |(name, mut shape, format): Tensor| {
+            let shard = usize::from(name == NGRAM_TABLE);
+            if name == NGRAM_TABLE {
+                shape[1] = shape[1].next_multiple_of(512);
+            }
+            let (offset, bytes) = (ends[shard], tensor_bytes(&shape, format));
+            ends[shard] += bytes.next_multiple_of(ALIGNMENT);
+            TensorInfo { name, shape, format, shard, offset, bytes }
+        };
+        let tensors = self.tensors(LAYERS, &NGRAM_ROWS).into_iter().map(place).collect();
+        Header::new(self.metadata(LAYERS, &NGRAM_ROWS), tensors)
+    }
+
+    /// The tensors of the first `layers` layers, in the file's order.
+    pub(crate) fn tensors(self, layers: usize, ngram_rows: &[u64]) -> Vec<Tensor> {
+        let description = match self {
+            Release::Q2_0 => include_str!("../layouts/q2_0.txt"),
+            Release::Iq3S => include_str!("../layouts/iq3_s.txt"),
+        };
+        let lines = description.lines().filter(|line| !line.starts_with('#'));
+        let mut tensors: Vec<_> = lines.flat_map(|line| expand(line).expect("the layouts are well formed")).collect();
+        tensors.retain(|(layer, _)| layer.is_none_or(|layer| layer < layers));
+        for (_, (_, shape, _)) in tensors.iter_mut().filter(|(_, (name, ..))| name == NGRAM_TABLE) {
+            shape[1] = ngram_rows.iter().sum();
+        }
+        tensors.sort_by_cached_key(|(layer, (name, ..))| (name == NGRAM_TABLE, *layer, name.clone()));
+        tensors.into_iter().map(|(_, tensor)| tensor).collect()
+    }
+
+    pub(crate) fn metadata(self, layers: usize, ngram_rows: &[u64]) -> Metadata {
+        let mut metadata = Metadata::new();
+        metadata.insert("general.architecture", "qwen4exp");
+        metadata.insert("general.file_type", if self == Release::Q2_0 { 41u32 } else { 26 });
+        metadata.insert("general.sampling.top_k", 20);
+        metadata.insert("general.sampling.top_p", 0.95f32);
+        metadata.insert("general.sampling.temp", 1f32);
+        metadata.insert("qwen4exp.block_count", layers as u32);
+        for (key, size) in SIZES {
+            metadata.insert(format!("qwen4exp.{key}"), size);
+        }
+        let ratios: Vec<i32> = (0..layers).map(|layer| if has_attention(layer) { 4 } else { 0 }).collect();
+        let offsets: Vec<u64> = (0..ngram_rows.len()).map(|head| ngram_rows[..head].iter().sum()).collect();
+        let multipliers: Vec<u64> = vec![23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071];
+        metadata.insert("qwen4exp.attention.compress_ratios", ratios);
+        metadata.insert("qwen4exp.attention.layer_norm_rms_epsilon", 1e-6f32);
+        metadata.insert("qwen4exp.rope.dimension_sections", vec![11, 11, 10, 0]);
+        metadata.insert("qwen4exp.rope.freq_base", 1e7f32);
+        metadata.insert("qwen4exp.ple.layers", vec![NGRAM_LAYER as i32]);
+        metadata.insert("qwen4exp.ple.eos_token_id", vocabulary::END_OF_TEXT);
+        metadata.insert("qwen4exp.ple.layer_multipliers", multipliers);
+        metadata.insert("qwen4exp.ple.head_offsets", offsets);
+        metadata.insert("qwen4exp.ple.head_vocab_sizes", ngram_rows.to_vec());
+        vocabulary::add_placeholder(&mut metadata);
+        metadata
+    }
+}
+
+impl fmt::Display for Release {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Release::Q2_0 => "q2_0",
+            Release::Iq3S => "iq3_s",
+        })
+    }
+}
+
+impl FromStr for Release {
+    type Err = &'static str;
+
+    fn from_str(name: &str) -> Result<Self, Self::Err> {
+        let found = Self::ALL.into_iter().find(|release| release.to_string().eq_ignore_ascii_case(name));
+        found.ok_or("the layouts are q2_0 and iq3_s")
+    }
+}
+
+pub(crate) fn tensor_bytes(shape: &[u64], format: Format) -> u64 {
+    format.row_bytes(shape[0] as usize) as u64 * shape[1..].iter().product::<u64>()
+}
+
+fn has_attention(layer: usize) -> bool {
+    (layer + 1).is_multiple_of(ATTENTION_INTERVAL)
+}
+
+/// The tensors that one line of a layout describes, each with its layer.
+fn expand(line: &str) -> Option<Vec<(Option<usize>, Tensor)>> {
+    let mut words = line.split_whitespace();
+    let name = words.next()?;
+    let shape: Vec<u64> = words.next()?.split('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
+    let place = words.next()?;
+    let formats: Vec<Format> = words.map(Format::from_name).collect::<Option<_>>()?;
+    let has_it: fn(usize) -> bool = match place {
+        "once" => return Some(vec![(None, (name.to_owned(), shape, *formats.first()?))]),
+        "all" => |_| true,
+        "attention" => has_attention,
+        "delta" => |layer| !has_attention(layer),
+        "ngram" => |layer| layer == NGRAM_LAYER,
+        _ => return None,
+    };
+    let layers = (0..LAYERS).filter(|&layer| has_it(layer)).zip(formats.iter().cycle());
+    Some(layers.map(|(layer, &format)| (Some(layer), (format!("blk.{layer}.{name}"), shape.clone(), format))).collect())
+}

@@ -1,0 +1,23 @@
+//! The layouts add up to the published files.
+
+use cuesta_synthetic::Release;
+
+#[test]
+fn shards_have_their_published_sizes() {
+    for (release, first_shard, experts) in
+        [(Release::Q2_0, 37_623_740_192, 33_973_862_400), (Release::Iq3S, 54_817_524_224, 50_292_326_400)]
+    {
+        let header = release.header();
+        let end = |shard| header.tensors().iter().filter(|t| t.shard == shard).map(|t| t.offset + t.bytes).max();
+        let routed = header.tensors().iter().filter(|tensor| tensor.name.contains("_exps"));
+        assert_eq!(header.tensors().len(), 1224);
+        assert_eq!([end(0), end(1)], [Some(first_shard), Some(28_800_138_432)]);
+        assert_eq!(routed.map(|tensor| tensor.bytes).sum::<u64>(), experts);
+    }
+}
+
+#[test]
+fn names_parse_in_any_case() {
+    assert_eq!(["Q2_0", "iq3_s"].map(str::parse), Release::ALL.map(Ok));
+    assert!("q4".parse::<Release>().is_err());
+}

@@ -16,24 +16,39 @@ const CUDA_MULTIPROCESSORS: c_int = 16;
 const CUDA_INTEGRATED: c_int = 18;
 const CUDA_CAPABILITY_MAJOR: c_int = 75;
 const CUDA_CAPABILITY_MINOR: c_int = 76;
+const HIP_INTEGRATED: c_int = 16;
+const HIP_MULTIPROCESSORS: c_int = 63;
+
+/// `hipDeviceProp_tR0600`, whose layout is fixed since HIP 6.
+#[repr(C, align(8))]
+struct HipProperties([u8; 1472]);
+const HIP_ARCHITECTURE_OFFSET: usize = 1160;
 
 /// Whose driver to load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
     /// CUDA's driver API. The emulator has it too.
     Nvidia,
-    /// The HIP runtime.
+    /// The HIP runtime, version 6 or later.
     Amd,
 }
 
 impl Vendor {
-    fn system_library(self) -> &'static str {
+    /// The names that the system's library may have, the newest first.
+    fn system_libraries(self) -> &'static [&'static str] {
         match (self, cfg!(windows)) {
-            (Self::Nvidia, false) => "libcuda.so.1",
-            (Self::Nvidia, true) => "nvcuda.dll",
-            (Self::Amd, false) => "libamdhip64.so",
-            (Self::Amd, true) => "amdhip64_6.dll",
+            (Self::Nvidia, false) => &["libcuda.so.1"],
+            (Self::Nvidia, true) => &["nvcuda.dll"],
+            (Self::Amd, false) => &["libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"],
+            (Self::Amd, true) => &["amdhip64_7.dll", "amdhip64_6.dll"],
         }
+    }
+
+    fn load_from_system(self) -> Result<Table> {
+        let mut attempts = self.system_libraries().iter().map(|name| Table::load(self, Path::new(name)));
+        let first = attempts.next().expect("every vendor has a library");
+        first
+            .or_else(|error| attempts.find(|attempt| !matches!(attempt, Err(Error::Load { .. }))).unwrap_or(Err(error)))
     }
 }
 
@@ -42,7 +57,7 @@ impl Vendor {
 pub struct DeviceInfo {
     pub ordinal: usize,
     pub name: String,
-    /// Such as `sm_90`, or [`EMULATED`].
+    /// Such as `sm_90` or `gfx1100`, or [`EMULATED`].
     pub architecture: String,
     pub total_bytes: u64,
     pub multiprocessors: u32,
@@ -59,11 +74,11 @@ pub struct Driver {
 impl Driver {
     /// Loads `library`, or else the one that [`LIBRARY_VARIABLE`] names, or else the system's.
     pub fn load(vendor: Vendor, library: Option<&Path>) -> Result<Self> {
-        let path = library
-            .map(Path::to_path_buf)
-            .or_else(|| std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from))
-            .unwrap_or_else(|| vendor.system_library().into());
-        let table = Table::load(vendor, &path)?;
+        let named = std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let table = match library.or(named.as_deref()) {
+            Some(path) => Table::load(vendor, path)?,
+            None => vendor.load_from_system()?,
+        };
         // SAFETY: takes no pointer.
         unsafe { call!(&table, init(0)) }?;
         Ok(Self { table: Arc::new(table) })
@@ -102,10 +117,6 @@ impl Driver {
     }
 
     fn describe(&self, ordinal: usize, card: c_int) -> Result<DeviceInfo> {
-        if self.vendor() == Vendor::Amd {
-            let library = Vendor::Amd.system_library().into();
-            return Err(Error::Load { library, reason: "this build cannot identify AMD cards".into() });
-        }
         let mut name = [0u8; 256];
         let mut total_bytes = 0;
         // SAFETY: the pointers are to locals, and the name's last byte stays zero.
@@ -113,21 +124,42 @@ impl Driver {
             call!(&self.table, device_name(name.as_mut_ptr().cast(), name.len() as c_int - 1, card))?;
             call!(&self.table, device_bytes(&mut total_bytes, card))?;
         }
-        let attribute = |which| {
-            let mut value = 0;
-            // SAFETY: the pointer is to a local.
-            unsafe { call!(&self.table, device_attribute(&mut value, which, card)) }.map(|()| value as u32)
+        let (multiprocessors, integrated) = match self.vendor() {
+            Vendor::Nvidia => (CUDA_MULTIPROCESSORS, CUDA_INTEGRATED),
+            Vendor::Amd => (HIP_MULTIPROCESSORS, HIP_INTEGRATED),
         };
         Ok(DeviceInfo {
             ordinal,
-            name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into_owned(),
-            architecture: match (attribute(CUDA_CAPABILITY_MAJOR)?, attribute(CUDA_CAPABILITY_MINOR)?) {
-                (0, _) => EMULATED.into(),
-                (major, minor) => format!("sm_{major}{minor}"),
-            },
+            name: text_before_zero(&name),
+            architecture: self.architecture(card)?,
             total_bytes: total_bytes as u64,
-            multiprocessors: attribute(CUDA_MULTIPROCESSORS)?,
-            integrated: attribute(CUDA_INTEGRATED)? != 0,
+            multiprocessors: self.attribute(card, multiprocessors)?,
+            integrated: self.attribute(card, integrated)? != 0,
         })
     }
+
+    fn architecture(&self, card: c_int) -> Result<String> {
+        if let Some(entry) = &self.table.properties {
+            let mut properties = HipProperties([0; _]);
+            // SAFETY: the buffer has the size and alignment of the structure that this version of the call fills.
+            self.table.check(entry.name, unsafe { (entry.function)((&raw mut properties).cast(), card) })?;
+            let with_features = text_before_zero(&properties.0[HIP_ARCHITECTURE_OFFSET..]);
+            return Ok(with_features.split(':').next().unwrap_or_default().into());
+        }
+        Ok(match (self.attribute(card, CUDA_CAPABILITY_MAJOR)?, self.attribute(card, CUDA_CAPABILITY_MINOR)?) {
+            (0, _) => EMULATED.into(),
+            (major, minor) => format!("sm_{major}{minor}"),
+        })
+    }
+
+    fn attribute(&self, card: c_int, which: c_int) -> Result<u32> {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(&self.table, device_attribute(&mut value, which, card)) }?;
+        Ok(value as u32)
+    }
+}
+
+fn text_before_zero(bytes: &[u8]) -> String {
+    CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -1,11 +1,13 @@
 //! Memory on the card, and host memory that the card can reach.
 
 use crate::table::{Handle, call};
-use crate::{Device, Result};
+use crate::{Device, Result, Vendor};
 
 /// Pinned for every context, and given a device address.
 const PORTABLE_AND_MAPPED: u32 = 0x01 | 0x02;
 const REGISTER_READ_ONLY: u32 = 0x08;
+/// Without this, HIP may let a running kernel and the host miss each other's writes.
+const HIP_COHERENT: u32 = 0x4000_0000;
 
 /// Memory on the card. Dropping it waits for the card's work.
 pub struct DeviceMemory {
@@ -40,10 +42,11 @@ impl Device {
 
     /// Allocates zeroed, pinned host memory, aligned to 256 bytes. `bytes` may be zero.
     pub fn allocate_mapped(&self, bytes: usize) -> Result<MappedMemory> {
-        let mut host = std::ptr::null_mut();
+        let (table, mut host) = (self.enter()?, std::ptr::null_mut());
+        let flags = PORTABLE_AND_MAPPED | if table.vendor == Vendor::Amd { HIP_COHERENT } else { 0 };
         // SAFETY: the pointer is to a local, and on success `host` has `bytes` bytes.
         unsafe {
-            call!(self.enter()?, host_allocate(&mut host, bytes.max(1), PORTABLE_AND_MAPPED))?;
+            call!(table, host_allocate(&mut host, bytes.max(1), flags))?;
             host.write_bytes(0, bytes);
         }
         let mut memory = MappedMemory { device: self.clone(), host: Handle(host.cast()), address: 0, len: bytes };

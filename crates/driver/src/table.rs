@@ -35,6 +35,8 @@ macro_rules! table {
         pub struct Table {
             pub vendor: Vendor,
             error_name: Entry<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
+            /// HIP alone: it has no attribute for a card's architecture.
+            pub properties: Option<Entry<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>>,
             $(pub $field: Entry<unsafe extern "C" fn($($argument),*) -> c_int>,)*
         }
 
@@ -43,6 +45,10 @@ macro_rules! table {
                 Ok(Self {
                     vendor: symbols.vendor,
                     error_name: symbols.entry("cuGetErrorName", "hipDrvGetErrorName")?,
+                    properties: match symbols.vendor {
+                        Vendor::Nvidia => None,
+                        Vendor::Amd => Some(symbols.named("hipGetDevicePropertiesR0600")?),
+                    },
                     $($field: symbols.entry($cuda, $hip)?,)*
                 })
             }
@@ -157,10 +163,13 @@ struct Symbols {
 
 impl Symbols {
     fn entry<F: Copy>(&self, cuda: &'static str, hip: &'static str) -> Result<Entry<F>> {
-        let name = match self.vendor {
+        self.named(match self.vendor {
             Vendor::Nvidia => cuda,
             Vendor::Amd => hip,
-        };
+        })
+    }
+
+    fn named<F: Copy>(&self, name: &'static str) -> Result<Entry<F>> {
         // SAFETY: `F` is the signature that the table gives for this name.
         match unsafe { self.library.get::<F>(name) } {
             Ok(function) => Ok(Entry { function: *function, name }),

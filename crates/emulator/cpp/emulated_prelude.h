@@ -16,7 +16,9 @@ extern "C" {
                                                                       u32 operand = 0) {
     Lane *lane = current;
     lane->stop = why;
-    lane->site = site;
+    // By field: a copy of the whole goes through the stack, and stalls there.
+    lane->site.file = site.file;
+    lane->site.line = site.line;
     lane->value = value;
     lane->operand = operand;
     current = lane = static_cast<Lane *>(switch_fibre(lane, lane->next));

@@ -19,6 +19,9 @@ struct Fibre {
         "movq %%rax, 16(%0)\n"
         "movq (%1), %%rsp\n"
         "movq 8(%1), %%rbp\n"
+        // Lanes mostly stop at the same place, and a branch is cheaper than an indirect jump.
+        "cmpq 16(%1), %%rax\n"
+        "je 1f\n"
         "jmp *16(%1)\n"
         "1:"
         : "+D"(from), "+S"(to)

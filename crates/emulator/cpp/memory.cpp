@@ -26,8 +26,8 @@ bool is_writable(const char *address) {
     for (std::string line; std::getline(maps, line);) {
         size_t start, end;
         char writable;
-        if (sscanf(line.c_str(), "%zx-%zx %*c%c", &start, &end, &writable) == 3 && (size_t)address - start < end - start)
-            return writable == 'w';
+        if (sscanf(line.c_str(), "%zx-%zx %*c%c", &start, &end, &writable) != 3) continue;
+        if (start <= (size_t)address && (size_t)address < end) return writable == 'w';
     }
     return true;
 }
@@ -145,7 +145,8 @@ void Memory::remove(const Index &index, const char *address, Kind kind, int code
 void Memory::check_slack() const {
     for (const auto &[address, region] : by_device)
         if (region->device_view && !region->device_view->slack_is_poisoned())
-            throw Error{ILLEGAL_ADDRESS, "wrote just outside an allocation of " + std::to_string(region->bytes) + " bytes"};
+            throw Error{ILLEGAL_ADDRESS,
+                        "wrote just outside an allocation of " + std::to_string(region->bytes) + " bytes"};
 }
 
 }  // namespace emulator

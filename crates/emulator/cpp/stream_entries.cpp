@@ -55,7 +55,9 @@ ENTRY cuEventDestroy_v2(Event *event) {
 }
 
 ENTRY cuEventRecord(Event *event, Stream *stream) {
-    return in_context(__func__, [&](Context &context, Lock &) { owned(context, stream).record(owned(context, event)); });
+    return in_context(__func__, [&](Context &context, Lock &) {
+        owned(context, stream).record(owned(context, event));
+    });
 }
 
 ENTRY cuEventQuery(Event *event) {

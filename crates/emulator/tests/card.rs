@@ -103,6 +103,16 @@ fn a_wrong_library_module_or_kernel_is_named() {
 }
 
 #[test]
+fn every_kernel_of_the_product_is_there() {
+    let device = driver().open(0).unwrap();
+    let objects = cuesta_kernels::code_objects(&device.info().architecture).unwrap();
+    assert!(!cuesta_kernels::abi::KERNELS.is_empty());
+    for kernel in cuesta_kernels::abi::KERNELS {
+        device.load_module(objects[kernel.file]).unwrap().function(kernel.name).unwrap();
+    }
+}
+
+#[test]
 fn copies_and_kernels_run_in_order_over_poisoned_memory() {
     let card = Card::open();
     let values: Vec<u32> = (0..700).collect();

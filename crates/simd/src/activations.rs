@@ -7,15 +7,19 @@ use crate::shared::SharedSlice;
 
 /// Values that share one scale.
 pub(crate) const GROUP: usize = 32;
-/// A group whose largest magnitude is below this becomes zeros, as the inverse of its scale could overflow.
-pub(crate) const SMALLEST_MAGNITUDE: f32 = 1e-35;
+/// A group whose largest magnitude is not above this becomes zeros, as the inverse of its scale could overflow.
+pub(crate) const SMALLEST_MAGNITUDE: f32 = 1e-30;
 /// Fewer values than this are packed sooner by one thread than by the pool.
 const PARALLEL_VALUES: usize = 32 * 1024;
 
 /// A cache line.
-#[derive(Clone, Copy, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C, align(64))]
-pub(crate) struct Line([f32; 16]);
+pub(crate) struct Line([f32; Line::FLOATS]);
+
+impl Line {
+    pub const FLOATS: usize = 16;
+}
 
 /// The form of a kernel's input. Rows are padded with zeros.
 #[derive(Clone, Copy, PartialEq)]
@@ -32,7 +36,7 @@ pub(crate) enum Packing {
 impl Packing {
     fn lines(self, columns: usize) -> usize {
         match self {
-            Self::Floats | Self::Rounded => columns.next_multiple_of(GROUP) / 16,
+            Self::Floats | Self::Rounded => columns.next_multiple_of(GROUP) / Line::FLOATS,
             #[cfg(target_arch = "x86_64")]
             Self::Bytes(layout) => layout.lines(columns),
         }
@@ -57,7 +61,7 @@ impl Packing {
 fn round_to_8_bits(group: &mut [f32]) {
     // Compared as integers, so that a NaN is the largest and reaches the result.
     let largest = f32::from_bits(group.iter().map(|value| value.abs().to_bits()).max().unwrap_or(0));
-    let inverse = if largest >= SMALLEST_MAGNITUDE { 127.0 / largest } else { 0.0 };
+    let inverse = if largest > SMALLEST_MAGNITUDE { 127.0 / largest } else { 0.0 };
     for value in group {
         *value = (*value * inverse).round_ties_even() * (largest / 127.0);
     }
@@ -74,7 +78,7 @@ impl Packed {
     fn reserve(&mut self, packing: Packing, columns: usize, rows: usize) {
         self.row_lines = packing.lines(columns);
         if self.lines.len() < rows * self.row_lines {
-            self.lines.resize(rows * self.row_lines, Line::zeroed());
+            self.lines.resize(rows * self.row_lines, Line::default());
         }
     }
 

@@ -1,9 +1,17 @@
 //! Waiting for another thread without starving it.
 
+use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 /// Spins between two readings of the clock.
 const SPINS_PER_CHECK: u32 = 32;
+/// A yield that takes this long ran another thread; and after one, a thread spins for no longer than this.
+const CROWDED_SPIN: Duration = Duration::from_micros(20);
+
+thread_local! {
+    /// Whether another thread wanted this one's core at the last yield. It may well be the one being waited for.
+    static CROWDED: Cell<bool> = const { Cell::new(false) };
+}
 
 /// One wait: it spins while its patience lasts, and from then on gives the core to whoever wants it.
 pub(crate) struct Backoff {
@@ -24,9 +32,11 @@ impl Backoff {
         std::hint::spin_loop();
         self.spins = self.spins.wrapping_add(1);
         if self.spins.is_multiple_of(SPINS_PER_CHECK) {
-            self.waited = self.since.get_or_insert_with(Instant::now).elapsed();
-            if self.waited >= self.patience {
+            let now = Instant::now();
+            self.waited = now - *self.since.get_or_insert(now);
+            if self.waited >= self.patience || (self.waited >= CROWDED_SPIN && CROWDED.get()) {
                 std::thread::yield_now();
+                CROWDED.set(now.elapsed() >= CROWDED_SPIN);
             }
         }
         self.waited

@@ -14,7 +14,7 @@ pub(crate) const MAX_TOKENS: usize = 8;
 /// Weights dequantised at a time: they stay in the L2 cache while every token passes over them.
 const DEQUANTIZED_VALUES: usize = 32 * 1024;
 
-/// Consecutive rows of weights.
+/// One or more consecutive rows of weights.
 #[derive(Clone, Copy)]
 pub(crate) struct Rows {
     pub start: *const u8,
@@ -26,29 +26,11 @@ pub(crate) struct Rows {
     pub prefetch_end: *const u8,
 }
 
-#[cfg(target_arch = "x86_64")]
-impl Rows {
-    /// How far ahead to prefetch while reading up to `end`: `wanted`, or less so as not to fetch another's rows.
-    #[inline(always)]
-    pub fn prefetch_distance(&self, end: *const u8, wanted: usize) -> usize {
-        self.prefetch_end.addr().saturating_sub(end.addr()).min(wanted)
-    }
-}
-
 /// One token's packed activations, and where the result of the first row goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Token {
     pub input: *const Line,
     pub out: *mut f32,
-}
-
-#[cfg(target_arch = "x86_64")]
-impl Token {
-    /// The first `N` of at least one token, the last repeated if there are fewer; and the rest.
-    #[inline(always)]
-    pub fn split<const N: usize>(tokens: &[Token]) -> ([Token; N], &[Token]) {
-        (std::array::from_fn(|index| tokens[index.min(tokens.len() - 1)]), &tokens[N.min(tokens.len())..])
-    }
 }
 
 /// Multiplies the rows by 1 to [`MAX_TOKENS`] tokens.
@@ -113,7 +95,7 @@ impl Kernel {
         staging: &mut Staging,
     ) {
         let (stride, columns) = (matrix.row_bytes(), matrix.columns);
-        let bytes = &matrix.bytes[..matrix.rows * stride];
+        let bytes = &matrix.bytes[..matrix.size()];
         let run = |mut weights: Rows, first_row: usize| {
             for first in (0..tokens).step_by(MAX_TOKENS) {
                 let count = MAX_TOKENS.min(tokens - first);

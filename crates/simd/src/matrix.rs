@@ -20,6 +20,10 @@ impl Matrix<'_> {
         self.format.row_bytes(self.columns)
     }
 
+    pub(crate) fn size(&self) -> usize {
+        self.rows * self.row_bytes()
+    }
+
     /// Panics unless `bytes` holds the stated shape. The kernels' memory safety rests on this.
     pub(crate) fn check(&self) {
         let Matrix { format, columns, rows, bytes } = *self;

@@ -2,12 +2,13 @@
 
 use cuesta_formats::Format;
 
-use crate::activations::{Inputs, Packed};
+use crate::activations::{Inputs, Line, Packed};
 use crate::experts::ExpertPlan;
 use crate::kernel::{Kernel, Staging, Token};
+use crate::prefetch::{self, Upcoming};
 use crate::shared::SharedSlice;
 use crate::tiles::Tiles;
-use crate::{InstructionSet, Matrix, Pool, prefetch};
+use crate::{InstructionSet, Matrix, Pool};
 
 /// Below this many bytes of weights times tokens, one thread is done before the others could help.
 const PARALLEL_BYTES: usize = 32 * 1024;
@@ -27,8 +28,8 @@ pub enum Precision {
 #[repr(align(128))]
 pub(crate) struct ThreadScratch {
     pub staging: Staging,
-    /// An expert's gate and up results.
-    pub gate_and_up: Vec<f32>,
+    /// An expert's up results, in whole lines so that no other thread's data lies among them.
+    pub ups: Vec<Line>,
     /// An expert's hidden rows.
     pub hidden: Packed,
 }
@@ -98,17 +99,16 @@ impl Multiplier {
         let tokens = whole_rows(input, columns);
         self.begin(pool);
         self.products.clear();
-        self.tiles.clear();
-        let mut work = 0;
+        products.iter().for_each(|(matrix, _)| matrix.check());
+        let bytes: usize = products.iter().map(|(matrix, _)| matrix.size()).sum();
+        self.tiles.reset(bytes, pool.threads());
         for (matrix, out) in products.iter_mut() {
-            matrix.check();
             assert_eq!(matrix.columns, columns, "matrices of different widths cannot share an input");
             let needed = tokens.saturating_mul(matrix.rows);
             assert!(out.len() >= needed, "the output holds {} values, not {tokens} x {}", out.len(), matrix.rows);
             let step = self.step(matrix.format);
             self.products.push((step, Output(out.as_mut_ptr())));
             self.tiles.push(matrix.rows, matrix.row_bytes(), tokens);
-            work += needed * matrix.row_bytes();
         }
         self.inputs.fill(pool, input, columns, |_| true);
 
@@ -126,17 +126,15 @@ impl Multiplier {
             unsafe { step.kernel.multiply(matrix, tile.rows, tile.stream_end, tokens, token, staging) };
         };
         let tasks = self.tiles.tasks();
-        if work < PARALLEL_BYTES {
+        if bytes * tokens < PARALLEL_BYTES {
             return (0..tasks).for_each(|task| run(task, tasks, &mut self.scratch[0].staging));
         }
         let scratch = SharedSlice::new(&mut self.scratch);
         pool.share([tasks, 0], &|schedule, thread| {
             // SAFETY: each thread has its own element.
             let staging = unsafe { &mut scratch.part(thread, 1)[0].staging };
-            let share = schedule.share(0, thread);
-            if !share.is_empty() {
-                let tile = self.tiles.get(share.start, share.end);
-                prefetch::first_rows(&products[tile.matrix].0, &tile);
+            if let Some(tile) = self.tiles.first_of(schedule.share(0, thread)) {
+                Upcoming::new(&products[tile.matrix].0, &tile).fetch(prefetch::DISTANCE);
             }
             schedule.work(0, thread, |task, share_end| run(task, share_end, staging), || ());
         });

@@ -5,6 +5,7 @@
 use std::any::Any;
 use std::cell::UnsafeCell;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, fence};
 use std::thread::{self, JoinHandle};
@@ -24,23 +25,27 @@ const RUNNING: u8 = 2;
 const CLOSED: u8 = 3;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
+/// Valid only while the dispatch that posted it lasts.
+type LentJob = NonNull<dyn Fn(usize) + Sync>;
 
 #[repr(align(128))]
 struct Mailbox {
     state: AtomicU8,
     asleep: AtomicBool,
-    job: UnsafeCell<Option<Job<'static>>>,
+    job: UnsafeCell<Option<LentJob>>,
     panic: UnsafeCell<Option<Box<dyn Any + Send>>>,
 }
 
 // SAFETY: the cells belong to the worker while `state` is RUNNING, and to the pool's owner while it is IDLE.
 unsafe impl Sync for Mailbox {}
+// SAFETY: the job that it points to is `Sync`.
+unsafe impl Send for Mailbox {}
 
 impl Mailbox {
     fn serve(&self, thread: usize, patience: Duration) {
         while self.await_job(patience) {
-            // SAFETY: the state is RUNNING.
-            let (job, panic) = unsafe { (*self.job.get(), &mut *self.panic.get()) };
+            // SAFETY: the state is RUNNING, so the dispatch that lent the job is still waiting.
+            let (job, panic) = unsafe { ((*self.job.get()).map(|job| job.as_ref()), &mut *self.panic.get()) };
             *panic = job.and_then(|job| catch_unwind(AssertUnwindSafe(|| job(thread))).err());
             self.state.store(IDLE, Ordering::Release);
         }
@@ -171,7 +176,7 @@ impl Pool {
         let posted = unsafe { std::mem::transmute::<Job<'_>, Job<'static>>(job) };
         for Worker { mailbox, .. } in &self.workers {
             // SAFETY: the state is IDLE between dispatches.
-            unsafe { *mailbox.job.get() = Some(posted) };
+            unsafe { *mailbox.job.get() = Some(NonNull::from(posted)) };
             mailbox.state.store(POSTED, Ordering::Release);
         }
         self.wake();
@@ -190,8 +195,8 @@ impl Pool {
         }
         for Worker { mailbox, .. } in &self.workers {
             // SAFETY: the state is IDLE again.
-            let (job, theirs) = unsafe { (&mut *mailbox.job.get(), &mut *mailbox.panic.get()) };
-            *job = None;
+            let theirs = unsafe { &mut *mailbox.panic.get() };
+            // Not written unless there was a panic, which would take the line from the spinning worker.
             if theirs.is_some() {
                 panic = panic.or(theirs.take());
             }

@@ -27,9 +27,24 @@ pub(crate) fn span(start: *const u8, bytes: usize) {
     }
 }
 
-/// Prefetches the first rows of a thread's share, as far as a kernel's own prefetches begin.
-pub(crate) fn first_rows(matrix: &Matrix<'_>, tile: &Tile) {
-    let stride = matrix.row_bytes();
-    let bytes = &matrix.bytes[tile.rows.start * stride..tile.stream_end * stride];
-    span(bytes.as_ptr(), bytes.len().min(DISTANCE));
+/// The first weights of a thread's share. A kernel's own prefetches begin [`DISTANCE`] bytes in.
+#[derive(Default)]
+pub(crate) struct Upcoming<'a>(&'a [u8]);
+
+impl<'a> Upcoming<'a> {
+    /// As much as stays in the smallest L2 cache until it is used.
+    const MAX_BYTES: usize = 128 * 1024;
+
+    pub fn new(matrix: &Matrix<'a>, first: &Tile) -> Self {
+        let stride = matrix.row_bytes();
+        let bytes = &matrix.bytes[first.rows.start * stride..first.stream_end * stride];
+        Self(&bytes[..bytes.len().min(Self::MAX_BYTES)])
+    }
+
+    /// Prefetches the next `bytes` bytes, or what is left.
+    pub fn fetch(&mut self, bytes: usize) {
+        let (now, later) = self.0.split_at(bytes.min(self.0.len()));
+        span(now.as_ptr(), now.len());
+        self.0 = later;
+    }
 }

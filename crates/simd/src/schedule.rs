@@ -74,15 +74,17 @@ impl Schedule {
         std::mem::forget(unwinding);
     }
 
-    /// Waits until every task of `phase` is finished, and its writes visible. False if a task panicked.
+    /// Waits until every task of `phase` is finished, and its writes visible, calling `meanwhile` between looks.
+    /// False if a task panicked.
     #[must_use]
-    pub fn wait(&self, phase: usize) -> bool {
+    pub fn wait(&self, phase: usize, mut meanwhile: impl FnMut()) -> bool {
         let mut backoff = Backoff::new(self.patience);
         let finished = |counters: &Counters| counters.finished[phase].load(Ordering::Acquire);
         while self.counters.iter().map(finished).sum::<usize>() < self.tasks[phase] {
             if self.failed.load(Ordering::Relaxed) {
                 return false;
             }
+            meanwhile();
             backoff.pause();
         }
         true
@@ -94,5 +96,30 @@ struct FailOnDrop<'a>(&'a AtomicBool);
 impl Drop for FailOnDrop<'_> {
     fn drop(&mut self) {
         self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::panic::{AssertUnwindSafe, catch_unwind};
+
+    use super::*;
+
+    #[test]
+    fn one_thread_finishes_for_absent_ones() {
+        let mut schedule = Schedule::new(4, Duration::ZERO);
+        schedule.reset([7, 0]);
+        let mut tasks = Vec::new();
+        schedule.work(0, 2, |task, _| tasks.push(task), || ());
+        assert_eq!(tasks, [4, 5, 6, 0, 1, 2, 3]);
+        assert!(schedule.wait(0, || panic!("nothing is left to wait for")));
+    }
+
+    #[test]
+    fn a_panic_ends_the_wait() {
+        let mut schedule = Schedule::new(2, Duration::ZERO);
+        schedule.reset([2, 0]);
+        assert!(catch_unwind(AssertUnwindSafe(|| schedule.work(0, 0, |_, _| panic!("broken"), || ()))).is_err());
+        assert!(!schedule.wait(0, || ()));
     }
 }

@@ -1,11 +1,14 @@
 //! Cuts the rows of several matrices into one numbered list of tasks.
 
-use std::ops::Range;
+use std::ops::{Range, RangeInclusive};
 
 use crate::kernel::MAX_TOKENS;
 
-/// Weights in a task that is bound by memory: about a microsecond, the longest that threads then wait for the last.
-const STREAMED_BYTES: usize = 16 * 1024;
+/// Weights in a task that is bound by memory. Smaller tasks cost more to start than they save; larger ones keep the
+/// other threads waiting for the last for more than a microsecond or two.
+const STREAMED_BYTES: RangeInclusive<usize> = 6 * 1024..=16 * 1024;
+/// Tasks for each thread that make the shares even enough.
+const TASKS_PER_THREAD: usize = 8;
 /// Weights in a task with many tokens: they stay in the L2 cache, and repay loading each batch of activations.
 const REUSED_BYTES: usize = 96 * 1024;
 
@@ -28,17 +31,21 @@ pub(crate) struct Tile {
 pub(crate) struct Tiles {
     cuts: Vec<Cut>,
     tasks: usize,
+    streamed_bytes: usize,
 }
 
 impl Tiles {
-    pub fn clear(&mut self) {
+    /// Starts a list for `threads` threads and about `bytes` bytes of weights in all.
+    pub fn reset(&mut self, bytes: usize, threads: usize) {
+        self.streamed_bytes =
+            (bytes / threads / TASKS_PER_THREAD).clamp(*STREAMED_BYTES.start(), *STREAMED_BYTES.end());
         self.cuts.clear();
         self.tasks = 0;
     }
 
     /// Adds a matrix that `tokens` tokens are to be multiplied by.
     pub fn push(&mut self, rows: usize, row_bytes: usize, tokens: usize) {
-        let bytes = if tokens <= MAX_TOKENS { STREAMED_BYTES } else { REUSED_BYTES };
+        let bytes = if tokens <= MAX_TOKENS { self.streamed_bytes } else { REUSED_BYTES };
         let task_rows = 1 << (bytes / row_bytes).clamp(4, 128).ilog2();
         self.cuts.push(Cut { first_task: self.tasks, rows, task_rows });
         if tokens > 0 {
@@ -48,6 +55,11 @@ impl Tiles {
 
     pub fn tasks(&self) -> usize {
         self.tasks
+    }
+
+    /// The first task of a share, if it has any.
+    pub fn first_of(&self, share: Range<usize>) -> Option<Tile> {
+        (!share.is_empty()).then(|| self.get(share.start, share.end))
     }
 
     /// The rows of `task`, which is in a share that ends before task `share_end`.

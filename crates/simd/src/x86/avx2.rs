@@ -2,11 +2,13 @@
 
 use std::arch::x86_64::*;
 
-use super::chunk::{Codes, Order};
+use super::chunk::{Codes, Found, Order};
 use super::codebook_tables::{Eights, Fours};
+use super::lookup;
 use super::vector::{LaneTable, Vector, binary_operations};
 
 #[derive(Clone, Copy)]
+#[repr(transparent)]
 pub(super) struct Avx2<const VNNI: bool>(__m256i);
 
 /// The 32 bits at `at`, in every lane.
@@ -22,16 +24,13 @@ pub(super) unsafe fn double_shorts(words: __m256i) -> __m256i {
     _mm256_shuffle_epi8(words, _mm256_broadcastsi128_si256(control))
 }
 
-/// Each vector's own 64 bits. Broadcasts need only a load port and blends any vector port, unlike inserts.
+/// The sum of each vector's lanes.
 #[inline(always)]
-unsafe fn blend_quarters([a, b, c, d]: [__m256i; 4]) -> __m256i {
-    _mm256_blend_epi32::<0xf0>(_mm256_blend_epi32::<0x0c>(a, b), _mm256_blend_epi32::<0xc0>(c, d))
-}
-
-/// Reads an index back from memory: one load, where the compiler would extract it from the vector in two slower steps.
-#[inline(always)]
-unsafe fn index_at(indices: *const u16, position: usize) -> usize {
-    usize::from(indices.add(position).read_volatile())
+pub(super) unsafe fn sum_eights([a, b, c, d]: [__m256; 4]) -> [f32; 4] {
+    let ab = _mm256_add_ps(_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
+    let cd = _mm256_add_ps(_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+    let all = _mm256_add_ps(_mm256_shuffle_ps::<0x44>(ab, cd), _mm256_shuffle_ps::<0xee>(ab, cd));
+    bytemuck::cast(_mm_add_ps(_mm256_castps256_ps128(all), _mm256_extractf128_ps::<1>(all)))
 }
 
 impl<const VNNI: bool> Avx2<VNNI> {
@@ -120,7 +119,8 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
         if stride == 4 {
             return Self(_mm256_permutevar8x32_epi32(Self::repeat(at).0, Self::table(lanes!(|k| k / 2), 0).0));
         }
-        Self(blend_quarters(four!(|group| word_at(at.add(group * stride)))))
+        let [a, b, c, d] = four!(|group| word_at(at.add(group * stride)));
+        Self(_mm256_blend_epi32::<0xf0>(_mm256_blend_epi32::<0x0c>(a, b), _mm256_blend_epi32::<0xc0>(c, d)))
     }
 
     #[inline(always)]
@@ -171,10 +171,8 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn sum_floats(self) -> f32 {
-        let four = _mm_add_ps(_mm256_castps256_ps128(self.floats()), _mm256_extractf128_ps::<1>(self.floats()));
-        let two = _mm_add_ps(four, _mm_movehl_ps(four, four));
-        _mm_cvtss_f32(_mm_add_ss(two, _mm_movehdup_ps(two)))
+    unsafe fn sum_floats(vectors: [Self; 4]) -> [f32; 4] {
+        sum_eights(four!(|v| vectors[v].floats()))
     }
 
     #[inline(always)]
@@ -208,53 +206,34 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn look_up_eights<const N: usize>(book: &Eights<N>, indices: Self) -> [Self; 4] {
-        let (entries, indices) = (book.entries.as_ptr().cast::<i64>(), (&raw const indices).cast::<u16>());
-        // The first, then the second, entries of lanes 0, 1, 4, 5 and of lanes 2, 3, 6, 7.
-        let [a, b, c, d] = four!(|set| {
-            _mm256_castsi256_ps(blend_quarters(four!(|slot| {
-                let lane = slot / 2 * 4 + set % 2 * 2 + slot % 2;
-                _mm256_set1_epi64x(*entries.add(index_at(indices, 2 * lane + set / 2)))
-            })))
-        });
-        [
-            Self::from_floats(_mm256_shuffle_ps::<0x88>(a, b)),
-            Self::from_floats(_mm256_shuffle_ps::<0xdd>(a, b)),
-            Self::from_floats(_mm256_shuffle_ps::<0x88>(c, d)),
-            Self::from_floats(_mm256_shuffle_ps::<0xdd>(c, d)),
-        ]
+    unsafe fn find_eights<const N: usize>(_: &Eights<N>, indices: Self) -> Found<Self> {
+        [indices, Self::splat(0)]
     }
 
     #[inline(always)]
-    unsafe fn look_up_fours<const N: usize>(
-        book: &Fours<N>,
-        low: *const u8,
-        high: *const u8,
-        part: usize,
-    ) -> [Self; 4] {
+    unsafe fn read_eights<const N: usize>(book: &Eights<N>, found: &Found<Self>) -> [Self; 4] {
+        lookup::eights(book.entries.as_ptr(), found.as_ptr().cast()).map(Self)
+    }
+
+    #[inline(always)]
+    unsafe fn find_fours<const N: usize>(_: &Fours<N>, low: *const u8, high: *const u8, part: usize) -> Found<Self> {
         let low = low.add(32 * part);
-        let mut indices = [Self::splat(0); 2];
+        let mut indices = [Self::load_byte_pairs(low), Self::load_byte_pairs(low.add(16))];
         if N > 256 {
             let bits = _mm256_setr_epi16(1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128);
             let high = Self(word_at(high.add(4 * part)));
             for (half, indices) in indices.iter_mut().enumerate() {
                 let byte = Self::table(lanes!(|k| k / 4 * 0x0101_0101), half);
-                let set = _mm256_cmpeq_epi16(high.shuffle(byte).and(Self(bits)).0, bits);
-                *indices = Self::load_byte_pairs(low.add(16 * half)).or(Self(set).and(Self::splat(0x0100_0100)));
+                let set = Self(_mm256_cmpeq_epi16(high.shuffle(byte).and(Self(bits)).0, bits));
+                *indices = indices.or(set.and(Self::splat(0x0100_0100)));
             }
         }
-        four!(|v| {
-            Self(blend_quarters(four!(|pair| {
-                let mut words = [_mm256_setzero_si256(); 2];
-                for (lane, word) in words.iter_mut().enumerate() {
-                    let position = 8 * pair + 4 * lane + v;
-                    let index =
-                        if N > 256 { index_at(indices.as_ptr().cast(), position) } else { (*low.add(position)).into() };
-                    *word = word_at(book.entries.as_ptr().add(index).cast());
-                }
-                _mm256_blend_epi32::<0xaa>(words[0], words[1])
-            })))
-        })
+        indices
+    }
+
+    #[inline(always)]
+    unsafe fn read_fours<const N: usize>(book: &Fours<N>, found: &Found<Self>) -> [Self; 4] {
+        lookup::fours(book.entries.as_ptr(), found.as_ptr().cast()).map(Self)
     }
 
     #[inline(always)]

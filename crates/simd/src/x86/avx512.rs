@@ -2,8 +2,8 @@
 
 use std::arch::x86_64::*;
 
-use super::avx2::{double_shorts, word_at};
-use super::chunk::{Codes, Order};
+use super::avx2::{double_shorts, sum_eights, word_at};
+use super::chunk::{Codes, Found, Order};
 use super::codebook_tables::{Eights, Fours};
 use super::vector::{LaneTable, Vector, binary_operations};
 
@@ -94,6 +94,17 @@ impl Vector for Avx512 {
 
     #[inline(always)]
     unsafe fn quarters(at: *const u8, stride: usize) -> Self {
+        // Where it can, one permute picks the words from the first and the last 64 bytes.
+        let words = match stride {
+            18 => Some(lanes!(|k| k / 4 * 18 / 4 + k % 4 + k / 4 % 2 * 15)),
+            32 => Some(lanes!(|k| k / 4 * 8 + k % 4 + k / 8 * 4)),
+            36 => Some(lanes!(|k| k / 4 * 9 + k % 4 + k / 8)),
+            _ => None,
+        };
+        if let Some(words) = words {
+            let (first, last) = (Self::load(at), Self::load(at.add(3 * stride + 16 - 64)));
+            return Self(_mm512_permutex2var_epi32(first.0, Self::table(words, 0).0, last.0));
+        }
         let low = _mm256_loadu2_m128i(at.add(stride).cast(), at.cast());
         let high = _mm256_loadu2_m128i(at.add(3 * stride).cast(), at.add(2 * stride).cast());
         Self(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
@@ -163,7 +174,10 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn crumbs(self) -> [Self; 4] {
         // A bit matrix that shifts and masks in one step: its last byte selects the source of the lowest bit.
-        four!(|v| Self(_mm512_gf2p8affine_epi64_epi8::<0>(self.0, _mm512_set1_epi64(0x0102 << (48 + 2 * v)))))
+        four!(|v| match v {
+            0 => self.and(Self::splat_byte(3)),
+            _ => Self(_mm512_gf2p8affine_epi64_epi8::<0>(self.0, _mm512_set1_epi64(0x0102 << (48 + 2 * v)))),
+        })
     }
 
     #[inline(always)]
@@ -182,8 +196,11 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn sum_floats(self) -> f32 {
-        _mm512_reduce_add_ps(self.floats())
+    unsafe fn sum_floats(vectors: [Self; 4]) -> [f32; 4] {
+        sum_eights(four!(|v| {
+            let floats = vectors[v].floats();
+            _mm256_add_ps(_mm512_castps512_ps256(floats), _mm512_extractf32x8_ps::<1>(floats))
+        }))
     }
 
     #[inline(always)]
@@ -206,7 +223,7 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn look_up_eights<const N: usize>(book: &Eights<N>, Self(indices): Self) -> [Self; 4] {
+    unsafe fn find_eights<const N: usize>(book: &Eights<N>, Self(indices): Self) -> Found<Self> {
         let table = book.compact.as_ptr();
         // Pages beyond a small book repeat its first ones, and the compiler drops the choices between equals.
         let [a, b, c, d] = four!(|pair| {
@@ -214,11 +231,16 @@ impl Vector for Avx512 {
             choose_shorts(indices, 8, even, look_up_shorts(table.add((512 * pair + 256) % N), indices))
         });
         let entries = choose_shorts(indices, 10, choose_shorts(indices, 9, a, b), choose_shorts(indices, 9, c, d));
-        four!(|v| Self(entries).shift_right(2 * v as i32).to_levels(&book.levels))
+        [Self(entries); 2]
     }
 
     #[inline(always)]
-    unsafe fn look_up_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, _: usize) -> [Self; 4] {
+    unsafe fn read_eights<const N: usize>(book: &Eights<N>, [entries, _]: &Found<Self>) -> [Self; 4] {
+        four!(|v| entries.shift_right(2 * v as i32).to_levels(&book.levels))
+    }
+
+    #[inline(always)]
+    unsafe fn find_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, _: usize) -> Found<Self> {
         let indices = Self::load(low).0;
         let mut pairs = [indices; 2];
         for (pair, table) in pairs.iter_mut().zip(&book.compact) {
@@ -228,7 +250,12 @@ impl Vector for Avx512 {
                 *pair = _mm512_mask_blend_epi8(high.cast::<u64>().read_unaligned(), *pair, upper);
             }
         }
-        four!(|v| Self(pairs[v / 2]).shift_right(4 * (v % 2) as i32).to_levels(&book.levels))
+        pairs.map(Self)
+    }
+
+    #[inline(always)]
+    unsafe fn read_fours<const N: usize>(book: &Fours<N>, pairs: &Found<Self>) -> [Self; 4] {
+        four!(|v| pairs[v / 2].shift_right(4 * (v % 2) as i32).to_levels(&book.levels))
     }
 
     #[inline(always)]

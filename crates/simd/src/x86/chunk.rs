@@ -80,20 +80,35 @@ impl<V: Vector> Chunk<V> {
     }
 }
 
+/// Codebook lookups half done. They are begun a block early, or the core would wait out their latency.
+pub(super) type Found<V> = [V; 2];
+
 pub(super) trait Unpack {
     const FORMAT: Format;
     const CODES: Meaning;
 
     fn order<V: Vector>() -> Order;
 
+    /// Begins the lookups for part `PART` of the block at `at`, if the format has a codebook.
+    #[inline(always)]
+    unsafe fn find<V: Vector, const PART: usize>(_at: *const u8) -> Found<V> {
+        [V::splat(0); 2]
+    }
+
     /// Unpacks the blocks at `at` that fill a chunk, or part `PART` of a block that is larger than one. Reads nothing
     /// outside those blocks.
-    unsafe fn unpack<V: Vector, const PART: usize>(at: *const u8) -> Chunk<V>;
+    unsafe fn unpack<V: Vector, const PART: usize>(at: *const u8, found: &Found<V>) -> Chunk<V>;
 }
 
-/// Defines a type named after a [`Format`], and its [`Unpack`].
+/// Defines a type named after a [`Format`], and its [`Unpack`]: from `unpack` alone, or from `find` and `unpack`.
 macro_rules! format_kernel {
-    ($name:ident, $meaning:expr, $order:expr, |$at:ident| $body:block) => {
+    ($name:ident, $meaning:expr, $order:expr, |$at:ident| $unpack:block) => {
+        format_kernel!(@define $name, $meaning, $order, |$at, _found| $unpack);
+    };
+    ($name:ident, $meaning:expr, |$block:ident| $find:block, |$at:ident, $found:ident| $unpack:block) => {
+        format_kernel!(@define $name, $meaning, V::CODEBOOK_ORDER, |$at, $found| $unpack, |$block| $find);
+    };
+    (@define $name:ident, $meaning:expr, $order:expr, |$at:ident, $found:ident| $unpack:block $(, |$block:ident| $find:block)?) => {
         pub(super) struct $name;
 
         impl Unpack for $name {
@@ -104,8 +119,11 @@ macro_rules! format_kernel {
                 $order
             }
 
+            $(#[inline(always)]
+            unsafe fn find<V: Vector, const PART: usize>($block: *const u8) -> Found<V> $find)?
+
             #[inline(always)]
-            unsafe fn unpack<V: Vector, const PART: usize>($at: *const u8) -> Chunk<V> $body
+            unsafe fn unpack<V: Vector, const PART: usize>($at: *const u8, $found: &Found<V>) -> Chunk<V> $unpack
         }
     };
 }

@@ -1,6 +1,6 @@
 //! The formats with blocks of 256 scalar codes and small integer scales. Lane `k` holds values `16k` to `16k + 15`.
 
-use super::chunk::{Chunk, Codes, Meaning, Order, Unpack, format_kernel};
+use super::chunk::{Chunk, Codes, Found, Meaning, Order, Unpack, format_kernel};
 use super::small_formats::non_linear;
 use super::vector::{LaneTable, Vector};
 

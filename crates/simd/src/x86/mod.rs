@@ -9,7 +9,7 @@
 //! # Safety
 //! Every `unsafe fn` here needs a CPU that runs its vector type's instruction set, and pointers that are valid for
 //! the bytes it is documented to touch. All are inlined into the entry points below, which enable the instructions.
-//! They avoid closures, which would not inherit them.
+//! Intrinsics stay out of closures, which would not inherit them.
 
 #![allow(unsafe_op_in_unsafe_fn)]
 
@@ -46,8 +46,10 @@ mod codebook_tables;
 mod float_dot;
 mod integer_dot;
 mod k_formats;
+mod lookup;
 mod quantize;
 mod small_formats;
+mod tile;
 mod vector;
 
 use cuesta_formats::Format;
@@ -60,6 +62,7 @@ use avx2::Avx2;
 use avx512::Avx512;
 use chunk::Unpack;
 use float_dot::Widen;
+use tile::Step;
 use vector::Vector;
 
 /// The kernel that reads `format` in place, if `instructions`, which this CPU must run, has one.
@@ -68,6 +71,8 @@ pub(crate) fn kernel(instructions: InstructionSet, format: Format) -> Option<Ker
         InstructionSet::Plain => None,
         InstructionSet::AvxVnni if !format.is_float() => kernel_for::<Avx2<true>>(format),
         InstructionSet::Avx2 | InstructionSet::AvxVnni => kernel_for::<Avx2<false>>(format),
+        // Its 2,048 entries are too many to search with permutes.
+        InstructionSet::Avx512 if format == Format::Iq1M => kernel_for::<Avx2<false>>(format),
         InstructionSet::Avx512 => kernel_for::<Avx512>(format),
     }
 }
@@ -107,7 +112,7 @@ fn float<V: Entry, W: Widen>() -> Kernel {
 
 fn integer<V: Entry, U: Unpack>() -> Kernel {
     let layout = Layout { lanes: V::LANES, order: U::order::<V>(), bias: U::CODES.bias::<V>() };
-    let step_bytes = integer_dot::step_bytes::<V, U>();
+    let step_bytes = <integer_dot::Integers<U> as Step<V>>::WEIGHT_BYTES;
     Kernel { packing: Packing::Bytes(layout), dot: V::integer_dot::<U>, dequantizes: false, step_bytes }
 }
 

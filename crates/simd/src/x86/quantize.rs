@@ -51,7 +51,7 @@ impl Layout {
         let values: [__m256; 4] = bytemuck::cast(*group);
         let largest = largest_magnitude(values);
         let scale = _mm_set1_ps(largest / 127.0);
-        let inverse = _mm256_set1_ps(if largest >= SMALLEST_MAGNITUDE { 127.0 / largest } else { 0.0 });
+        let inverse = _mm256_set1_ps(if largest > SMALLEST_MAGNITUDE { 127.0 / largest } else { 0.0 });
         let [a, b, c, d] = four!(|v| _mm256_cvtps_epi32(_mm256_mul_ps(values[v], inverse)));
 
         // Packing works within halves of the vector, and leaves the words in the order 0, 2, 4, 6, 1, 3, 5, 7.

@@ -2,7 +2,7 @@
 
 use cuesta_formats::codebooks::IQ4_NL;
 
-use super::chunk::{Chunk, Codes, Meaning, Order, Unpack, format_kernel};
+use super::chunk::{Chunk, Codes, Found, Meaning, Order, Unpack, format_kernel};
 use super::vector::Vector;
 
 /// Bytes 0 to 7, and 8 to 15, of each group, whose 16 bytes are `stride` apart.

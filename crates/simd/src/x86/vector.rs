@@ -1,6 +1,6 @@
 //! The operations that the kernels need from a vector of 32-bit lanes.
 
-use super::chunk::{Codes, Order};
+use super::chunk::{Codes, Found, Order};
 use super::codebook_tables::{Eights, Fours};
 
 /// A value for each of the 16 lanes that hold 256 values.
@@ -28,7 +28,7 @@ pub(super) trait Vector: Copy {
     unsafe fn runs(at: *const u8, bytes: usize, runs: &LaneTable, part: usize) -> [Self; 4];
     /// Lane `k` is the 32 bits at `at + k / 2 * stride`.
     unsafe fn word_per_group(at: *const u8, stride: usize) -> Self;
-    /// Lane `k` is the f16 at `at + k / lanes_per_block * stride`, as f32. May read `stride - 4` bytes after the last.
+    /// Lane `k` is the f16 at `at + k / lanes_per_block * stride`, as f32. Reads nothing past the last block, if `at` is at most 2 bytes into the first.
     unsafe fn half_per_block(at: *const u8, stride: usize, lanes_per_block: usize) -> Self;
     unsafe fn splat_half(bits: u16) -> Self;
     unsafe fn load_halves(at: *const u8) -> Self;
@@ -54,7 +54,8 @@ pub(super) trait Vector: Copy {
     unsafe fn mul_floats(self, other: Self) -> Self;
     /// `self * factor + sum`, as floats.
     unsafe fn mul_add(self, factor: Self, sum: Self) -> Self;
-    unsafe fn sum_floats(self) -> f32;
+    /// The sum of each vector's lanes, added in the same order for all four.
+    unsafe fn sum_floats(vectors: [Self; 4]) -> [f32; 4];
 
     /// Each lane of `start` plus the dot product of its 16 codes, none above `largest`, with its 16 signed bytes.
     unsafe fn dot(start: Self, codes: [Self; 4], largest: i32, bytes: [Self; 4]) -> Self;
@@ -63,11 +64,12 @@ pub(super) trait Vector: Copy {
     /// Negates the bytes for which `signs` is negative. Used only without VNNI.
     unsafe fn apply_signs(self, signs: Self) -> Self;
 
-    /// The values of the two entries whose 16-bit indices are in each lane.
-    unsafe fn look_up_eights<const N: usize>(book: &Eights<N>, indices: Self) -> [Self; 4];
-    /// The values of four entries a lane. `low` has 64 index bytes, and `high`, if `N` is 512, their 64 ninth bits.
-    unsafe fn look_up_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, part: usize)
-    -> [Self; 4];
+    /// Begins to look up the two entries whose 16-bit indices are in each lane.
+    unsafe fn find_eights<const N: usize>(book: &Eights<N>, indices: Self) -> Found<Self>;
+    unsafe fn read_eights<const N: usize>(book: &Eights<N>, found: &Found<Self>) -> [Self; 4];
+    /// Begins to look up four entries a lane. `low` has 64 index bytes and `high`, if `N` is 512, their ninth bits.
+    unsafe fn find_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, part: usize) -> Found<Self>;
+    unsafe fn read_fours<const N: usize>(book: &Fours<N>, found: &Found<Self>) -> [Self; 4];
     /// Negates value `i` of each lane, in codebook order, if bit `i` of that lane of `bits` is set.
     unsafe fn negate(values: [Self; 4], bits: Self) -> [Self; 4];
 

@@ -1,0 +1,73 @@
+//! The loop of every kernel: a few rows by a few tokens at a time, with one vector of sums for each pair.
+//!
+//! A pair's arithmetic is the same in every shape of tile, so a result does not depend on the batch.
+
+use super::vector::Vector;
+use crate::kernel::{Rows, Token};
+use crate::prefetch;
+
+/// The arithmetic on one stretch of columns.
+pub(super) trait Step<V: Vector> {
+    const VALUES: usize;
+    const WEIGHT_BYTES: usize;
+    const INPUT_BYTES: usize;
+
+    /// Work that one step begins for the next. Only tiles of one row may have any.
+    type Carry;
+
+    unsafe fn begin(weights: *const u8) -> Self::Carry;
+
+    unsafe fn add<const ROWS: usize, const TOKENS: usize>(
+        carry: &mut Self::Carry,
+        next: *const u8,
+        weights: [*const u8; ROWS],
+        inputs: [*const u8; TOKENS],
+        sums: &mut [[V; ROWS]; TOKENS],
+    );
+}
+
+/// Multiplies the rows by the first `TOKENS` tokens, and returns the rest. `ROWS` is 1, 2 or 4.
+///
+/// A tile that is short of rows or tokens repeats its last one, which costs less than another pass.
+#[inline(always)]
+pub(super) unsafe fn multiply<'a, V: Vector, S: Step<V>, const ROWS: usize, const TOKENS: usize>(
+    rows: &Rows,
+    tokens: &'a [Token],
+) -> &'a [Token] {
+    let Rows { start, count, stride, columns, prefetch_end } = *rows;
+    let batch: [Token; TOKENS] = std::array::from_fn(|index| tokens[index.min(tokens.len() - 1)]);
+    let last_step = start.add((count - 1) * stride + (columns.div_ceil(S::VALUES) - 1) * S::WEIGHT_BYTES);
+    let mut carry = S::begin(start);
+    let mut first = 0;
+    while first < count {
+        let numbers: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(count - 1));
+        let starts = numbers.map(|row| start.wrapping_add(row * stride));
+        // What follows is prefetched in address order, as fast as this tile is read, up to the thread's last row.
+        let left = prefetch_end.addr().saturating_sub(starts[ROWS - 1].addr() + stride);
+        let distance = if ROWS == 1 { prefetch::DISTANCE } else { prefetch::DISTANCE.max(ROWS * stride) };
+        let ahead = starts[0].wrapping_add(distance.min(left));
+
+        let mut sums = [[V::splat(0); ROWS]; TOKENS];
+        for step in 0..columns.div_ceil(S::VALUES) {
+            prefetch::span(ahead.wrapping_add(step * ROWS * S::WEIGHT_BYTES), ROWS * S::WEIGHT_BYTES);
+            let weights = starts.map(|start| start.wrapping_add(step * S::WEIGHT_BYTES));
+            S::add(
+                &mut carry,
+                last_step.min(weights[0].add(S::WEIGHT_BYTES)),
+                weights,
+                batch.map(|token| token.input.cast::<u8>().wrapping_add(step * S::INPUT_BYTES)),
+                &mut sums,
+            );
+        }
+
+        let sums = sums.as_flattened();
+        for four in 0..sums.len().div_ceil(4) {
+            let totals = V::sum_floats(four!(|index| sums[(4 * four + index).min(sums.len() - 1)]));
+            for index in 4 * four..sums.len().min(4 * four + 4) {
+                *batch[index / ROWS].out.add(numbers[index % ROWS]) = totals[index % 4];
+            }
+        }
+        first += ROWS;
+    }
+    &tokens[TOKENS.min(tokens.len())..]
+}

@@ -7,6 +7,7 @@
 mod generation;
 mod handle;
 mod job;
+mod load;
 mod logits;
 mod request;
 mod reuse;
@@ -18,6 +19,7 @@ mod worker;
 
 pub use generation::Generation;
 pub use handle::{Engine, QUEUE_LIMIT};
+pub use load::{CardOptions, Device, LoadError, LoadOptions, Precision, load};
 pub use logits::NotFinite;
 pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};
 pub use sampler::Sampler;

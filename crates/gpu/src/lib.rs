@@ -1,1 +1,35 @@
 //! The backend that runs a model on a graphics card.
+//!
+//! [`Card::open`] finds a card and loads the kernels. [`GpuBackend::new`] lays a program out on it: dense weights and
+//! sequence state in a fixed part, and an arena that the expert cache shares with keys, values and prompts' buffers.
+//!
+//! A step of up to eight rows is a *window*: one graph, during which the host computes the experts that the card
+//! lacks. A longer step is a *prompt*: launched kernel by kernel, with missing experts streamed to the card.
+
+mod backend;
+mod card;
+mod carve;
+mod command;
+mod dense;
+mod error;
+mod experts;
+mod inputs;
+mod layout;
+mod lower;
+mod options;
+mod pages;
+mod parallel;
+mod pinned;
+mod profile;
+mod prompt;
+mod scratch;
+mod state;
+mod support;
+mod window;
+
+pub use backend::GpuBackend;
+pub use card::Card;
+pub use cuesta_driver::Vendor;
+pub use error::Error;
+pub use options::{CacheSize, GpuOptions};
+pub use support::check as check_support;

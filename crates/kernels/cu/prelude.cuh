@@ -18,3 +18,8 @@ typedef float f32;
 #else
 #include "prelude_nvidia.cuh"
 #endif
+
+// Before a kernel: asks for few enough registers that this many of its blocks fit on a multiprocessor.
+#ifndef RESIDENT_BLOCKS
+#define RESIDENT_BLOCKS(name, blocks)
+#endif

@@ -37,6 +37,16 @@ pub struct Counters {
     pub peak_vram_bytes: u64,
 }
 
+/// The time that one kind of work took, over all timed steps.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ProfileEntry {
+    pub name: &'static str,
+    pub calls: u64,
+    pub nanoseconds: u64,
+    /// Bytes of weights read, or 0 where that depends on the routing.
+    pub weight_bytes: u64,
+}
+
 /// The part of a sequence's state that cannot be cut to a shorter length. Only its own backend can read it.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
@@ -81,4 +91,9 @@ pub trait Backend: Send {
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError>;
 
     fn counters(&self) -> Counters;
+
+    /// Returns what was timed since the last call, and times the steps from now on if `on`. Timing slows them.
+    fn profile(&mut self, _on: bool) -> Result<Vec<ProfileEntry>, StepError> {
+        Ok(Vec::new())
+    }
 }

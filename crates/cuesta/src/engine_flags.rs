@@ -1,0 +1,156 @@
+//! The flags that say how a model is run. They mean the same in every command.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use clap::builder::RangedU64ValueParser;
+use cuesta_engine::{CardOptions, Device, LoadOptions, Precision};
+use cuesta_formats::Gguf;
+use cuesta_model::{Backend, ModelOptions, RopeScaling};
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum DeviceFlag {
+    Auto,
+    Cpu,
+    Cuda,
+    Hip,
+}
+
+#[derive(Clone, Copy, Debug, clap::ValueEnum)]
+enum PrecisionFlag {
+    Tuned,
+    F32,
+}
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Engine")]
+pub struct EngineFlags {
+    /// Where the model runs
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
+    device: DeviceFlag,
+    /// f32 keeps activations and K/V unrounded, as a slow reference
+    #[arg(long, value_enum, ignore_case = true, default_value = "tuned")]
+    precision: PrecisionFlag,
+    /// Tokens in a conversation, prompt and answer together [default: the model's, or the most that fits]
+    #[arg(long, value_name = "TOKENS", value_parser = count(2, 1 << 24))]
+    max_context: Option<usize>,
+    /// Threads that compute on the processor; 0 chooses by its cores
+    #[arg(long, value_name = "N", value_parser = count(0, 1024), default_value_t = 0)]
+    pool_workers: usize,
+    /// Requests decoded together, each with a context of its own
+    #[arg(long, value_name = "N", value_parser = count(1, 16), default_value_t = 1)]
+    parallel: usize,
+    /// Prompt tokens read in one step
+    #[arg(long, value_name = "TOKENS|auto", value_parser = auto_or(1, 1 << 15), default_value = "auto")]
+    prefill: Auto,
+    /// The card's number [default: the largest discrete card]
+    #[arg(long, value_name = "N")]
+    gpu: Option<usize>,
+    /// Keep the whole card's used memory under this, as on a card of that size
+    #[arg(long, value_name = "MIB", value_parser = count(1, 1 << 24))]
+    vram_limit_mib: Option<usize>,
+    /// VRAM to leave free [default: 700, or 96 under --vram-limit-mib]
+    #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24))]
+    vram_reserve_mib: Option<usize>,
+    /// Experts to keep on the card, counted at the largest one's size
+    #[arg(long, value_name = "N|auto", value_parser = auto_or(0, 1 << 24), default_value = "auto")]
+    expert_cache: Auto,
+    /// The share of missed experts that the card fetches over PCIe; the processor computes the rest
+    #[arg(long, value_name = "0..1", value_parser = fraction)]
+    pcie_frac: Option<f32>,
+    /// Launch kernels one by one, and never let the card wait for the processor
+    #[arg(long)]
+    no_graphs: bool,
+    /// How positions are stretched past the trained context [default: the file's]
+    #[arg(long, value_name = "none|linear|yarn")]
+    rope_scaling: Option<RopeScaling>,
+    /// The factor by which the context grows
+    #[arg(long, value_name = "F")]
+    rope_scale: Option<f32>,
+    /// The inverse of --rope-scale
+    #[arg(long, value_name = "F")]
+    rope_freq_scale: Option<f32>,
+    /// The base of the rotation frequencies
+    #[arg(long, value_name = "F")]
+    rope_freq_base: Option<f32>,
+    /// The context that the model was trained for
+    #[arg(long, value_name = "TOKENS")]
+    yarn_orig_ctx: Option<usize>,
+    /// How much of their frequency the fast dimensions keep: 1 is YaRN, 0 is linear
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    yarn_ext_factor: Option<f32>,
+    /// Multiplies cos and sin, on top of YaRN's own correction
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    yarn_attn_factor: Option<f32>,
+    /// Turns over the trained context above which a frequency is kept
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    yarn_beta_fast: Option<f32>,
+    /// Turns over the trained context below which a frequency is scaled in full
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    yarn_beta_slow: Option<f32>,
+}
+
+fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(least..=most)
+}
+
+/// A number, or none for `auto`.
+#[derive(Clone, Copy, Debug)]
+struct Auto(Option<usize>);
+
+fn auto_or(least: usize, most: usize) -> impl Fn(&str) -> Result<Auto, String> + Clone {
+    move |text| match text.parse() {
+        Ok(number) if (least..=most).contains(&number) => Ok(Auto(Some(number))),
+        _ if text.eq_ignore_ascii_case("auto") => Ok(Auto(None)),
+        _ => Err(format!("expected auto, or a whole number from {least} to {most}")),
+    }
+}
+
+fn fraction(text: &str) -> Result<f32, &'static str> {
+    text.parse().ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("expected a number from 0 to 1")
+}
+
+impl EngineFlags {
+    pub fn options(&self) -> LoadOptions {
+        LoadOptions {
+            device: match self.device {
+                DeviceFlag::Auto => Device::Auto,
+                DeviceFlag::Cpu => Device::Cpu,
+                DeviceFlag::Cuda => Device::Cuda,
+                DeviceFlag::Hip => Device::Hip,
+            },
+            precision: match self.precision {
+                PrecisionFlag::Tuned => Precision::Tuned,
+                PrecisionFlag::F32 => Precision::F32,
+            },
+            max_context: self.max_context,
+            pool_workers: (self.pool_workers > 0).then_some(self.pool_workers),
+            parallel: Some(self.parallel),
+            prefill: self.prefill.0,
+            card: CardOptions {
+                ordinal: self.gpu,
+                vram_limit_mib: self.vram_limit_mib,
+                vram_reserve_mib: self.vram_reserve_mib,
+                expert_cache: self.expert_cache.0,
+                pcie_frac: self.pcie_frac,
+                no_graphs: self.no_graphs,
+            },
+            model: ModelOptions {
+                rope_scaling: self.rope_scaling,
+                rope_scale: self.rope_scale,
+                rope_freq_scale: self.rope_freq_scale,
+                rope_freq_base: self.rope_freq_base,
+                yarn_orig_ctx: self.yarn_orig_ctx,
+                yarn_ext_factor: self.yarn_ext_factor,
+                yarn_attn_factor: self.yarn_attn_factor,
+                yarn_beta_fast: self.yarn_beta_fast,
+                yarn_beta_slow: self.yarn_beta_slow,
+            },
+        }
+    }
+
+    pub fn load(&self, file: Arc<Gguf>) -> anyhow::Result<Box<dyn Backend>> {
+        let path = file.paths()[0].display().to_string();
+        cuesta_engine::load(file, &self.options()).with_context(|| format!("cannot load {path}"))
+    }
+}

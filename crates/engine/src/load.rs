@@ -1,0 +1,142 @@
+//! From a file and settings to a backend.
+
+use std::sync::Arc;
+
+use cuesta_cpu::{CpuBackend, CpuOptions};
+use cuesta_formats::Gguf;
+use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Vendor};
+use cuesta_model::{Backend, MAX_WINDOW, ModelError, ModelOptions, Program};
+pub use cuesta_simd::Precision;
+use tracing::{debug, info, warn};
+
+const CPU_PREFILL: usize = 512;
+/// Under a limit the user has already left room for other programs, and only graphs need some.
+const RESERVE_UNDER_LIMIT_MIB: usize = 96;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Device {
+    #[default]
+    Auto,
+    Cpu,
+    Cuda,
+    Hip,
+}
+
+/// `None` leaves a choice to the engine.
+#[derive(Clone, Debug, Default)]
+pub struct LoadOptions {
+    pub device: Device,
+    pub precision: Precision,
+    /// Tokens in one sequence, prompt and answer together.
+    pub max_context: Option<usize>,
+    /// Threads that compute on the processor.
+    pub pool_workers: Option<usize>,
+    /// Sequences.
+    pub parallel: Option<usize>,
+    /// Prompt tokens in one step.
+    pub prefill: Option<usize>,
+    pub card: CardOptions,
+    pub model: ModelOptions,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct CardOptions {
+    pub ordinal: Option<usize>,
+    pub vram_limit_mib: Option<usize>,
+    pub vram_reserve_mib: Option<usize>,
+    /// Experts, counted at the largest one's size.
+    pub expert_cache: Option<usize>,
+    pub pcie_frac: Option<f32>,
+    pub no_graphs: bool,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum LoadError {
+    #[error(transparent)]
+    Model(#[from] ModelError),
+    #[error(transparent)]
+    Gpu(#[from] GpuError),
+    #[error("--precision f32 runs only on the processor; use --device cpu")]
+    PrecisionOnCard,
+    #[error("{0}")]
+    Cpu(String),
+}
+
+pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, LoadError> {
+    let program = cuesta_model::build(file.header(), &options.model)?;
+    if let Some(context) = options.max_context.filter(|&context| context > program.context) {
+        warn!("--max-context {context} is past the model's {} tokens; see --rope-scaling", program.context);
+    }
+    let threads = options.pool_workers.unwrap_or_else(cuesta_simd::Pool::default_threads);
+    let sequences = options.parallel.unwrap_or(1);
+    if let Some(card) = choose_card(&program, options)? {
+        let gpu = GpuOptions { threads, sequences, ..gpu_options(options) };
+        return Ok(Box::new(GpuBackend::new(card, file, program, gpu)?));
+    }
+    let cpu = CpuOptions {
+        threads,
+        sequences,
+        precision: options.precision,
+        context: options.max_context.unwrap_or(program.context),
+        rows: options.prefill.unwrap_or(CPU_PREFILL).max(MAX_WINDOW),
+    };
+    Ok(Box::new(CpuBackend::new(file, program, cpu).map_err(|error| LoadError::Cpu(error.to_string()))?))
+}
+
+/// `None` means the processor. Unless the user asked for that, one line says why.
+fn choose_card(program: &Program, options: &LoadOptions) -> Result<Option<Card>, LoadError> {
+    let open = |vendor| {
+        let card = Card::open(vendor, None, options.card.ordinal)?;
+        cuesta_gpu::check_support(program).map(|()| card)
+    };
+    match (options.device, options.precision) {
+        (Device::Cpu, _) => return Ok(None),
+        (Device::Auto, Precision::F32) => {
+            info!("running on the processor, as --precision f32 needs");
+            return Ok(None);
+        }
+        (_, Precision::F32) => return Err(LoadError::PrecisionOnCard),
+        (Device::Cuda, _) => return Ok(Some(open(Vendor::Nvidia)?)),
+        (Device::Hip, _) => return Ok(Some(open(Vendor::Amd)?)),
+        (Device::Auto, _) => {}
+    }
+    let mut reasons = Vec::new();
+    for vendor in [Vendor::Nvidia, Vendor::Amd] {
+        match open(vendor) {
+            Ok(card) => return Ok(Some(card)),
+            Err(error @ GpuError::NoSuchCard { .. }) => return Err(error.into()),
+            Err(error) if error.is_no_driver() => debug!("{error}"),
+            Err(error) => reasons.push(error.to_string()),
+        }
+    }
+    if reasons.is_empty() {
+        reasons.push("no NVIDIA driver or HIP runtime was found (--device cuda or hip says more)".into());
+    }
+    warn!("running on the processor alone: {}", reasons.join("; "));
+    Ok(None)
+}
+
+fn gpu_options(options: &LoadOptions) -> GpuOptions {
+    let (card, defaults) = (&options.card, GpuOptions::default());
+    let bytes = |mib: usize| (mib as u64) << 20;
+    let reserve_mib = card.vram_reserve_mib.or(card.vram_limit_mib.map(|_| RESERVE_UNDER_LIMIT_MIB));
+    GpuOptions {
+        context: options.max_context,
+        rows: options.prefill,
+        vram_limit_bytes: card.vram_limit_mib.map(bytes),
+        vram_reserve_bytes: reserve_mib.map_or(defaults.vram_reserve_bytes, bytes),
+        ram_bytes: available_ram(),
+        cache: card.expert_cache.map_or(CacheSize::Auto, |count| CacheSize::Experts(count as u64)),
+        fetch_share: card.pcie_frac.unwrap_or(defaults.fetch_share),
+        graphs: !card.no_graphs,
+        ..defaults
+    }
+}
+
+/// RAM that is free or can be freed, within a container's limit.
+fn available_ram() -> Option<u64> {
+    let mut system = sysinfo::System::new();
+    system.refresh_memory();
+    let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    Some(system.available_memory().min(container)).filter(|&bytes| bytes > 0)
+}

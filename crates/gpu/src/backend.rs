@@ -1,0 +1,319 @@
+//! Loads a program onto a card, and keeps its sequences.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuesta_driver::DeviceMemory;
+use cuesta_formats::Gguf;
+use cuesta_kernels::abi;
+use cuesta_model::{Backend, Checkpoint, Counters, Limits, MAX_WINDOW, ProfileEntry, Program, Span, StepError};
+use cuesta_plan::{Plan, Room, Size, Wishes};
+use cuesta_simd::Pool;
+use tracing::{info, warn};
+
+use crate::card::Card;
+use crate::carve::ALIGNMENT;
+use crate::command::Launch;
+use crate::error::{Error, Result};
+use crate::experts::{Mailbox, Residence, Store};
+use crate::inputs::{Inputs, Piece};
+use crate::layout::Layout;
+use crate::lower::Target;
+use crate::options::{CacheSize, DEADLINE, GpuOptions};
+use crate::pages::Pages;
+use crate::pinned::{AddressTable, Pinned};
+use crate::profile::Profile;
+use crate::prompt::Prompts;
+use crate::window::Windows;
+
+/// Launch grids count a prompt's rows and jobs in 16 bits.
+const MOST_ROWS: usize = 32_768;
+
+/// All that a step uses, whatever its size.
+pub struct Machine {
+    pub file: Arc<Gguf>,
+    pub program: Program,
+    pub options: GpuOptions,
+    pub layout: Layout,
+    pub arena: Range<u64>,
+    pub pages: Pages,
+    pub store: Store,
+    pub residence: Residence,
+    pub mailbox: Mailbox,
+    pub inputs: Inputs,
+    pub logits: Pinned<f32>,
+    pub pool: Pool,
+    pub counters: Counters,
+    pub profile: Option<Profile>,
+    pub serial: u32,
+    _memory: [DeviceMemory; 2],
+    pub card: Card,
+}
+
+#[derive(Clone, Default)]
+struct Sequence {
+    tokens: Vec<u32>,
+    /// Tokens that are in the recurrent state. The others, at most a window, are in its log.
+    settled: usize,
+}
+
+pub struct GpuBackend {
+    windows: Windows,
+    prompts: Prompts,
+    machine: Machine,
+    sequences: Vec<Sequence>,
+    limits: Limits,
+}
+
+/// Decides the sizes from the card's free memory.
+fn make_plan(card: &Card, layout: &Layout, options: &GpuOptions) -> Result<Plan> {
+    let (free, total) = card.device.memory()?;
+    let free = options.vram_limit_bytes.map_or(free, |limit| limit.saturating_sub(total - free).min(free));
+    // The card maps pinned experts with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
+    let overhead = layout.needs.experts / 512 + (4 << 20);
+    let room = Room { vram: free.saturating_sub(options.vram_reserve_bytes + overhead), ram: options.ram_bytes };
+    let cache_bytes = match options.cache {
+        CacheSize::Auto => None,
+        CacheSize::Experts(count) => Some(count.saturating_mul(layout.layers.largest_bytes() as u64)),
+    };
+    let most_rows = MOST_ROWS.min((u16::MAX as usize - layout.widths.experts) * MAX_WINDOW / (layout.widths.used + 2));
+    let rows = options.rows.map(|rows| rows.clamp(1, most_rows));
+    Ok(cuesta_plan::plan(&layout.needs, room, Wishes { context: options.context, rows, cache_bytes })?)
+}
+
+impl GpuBackend {
+    pub fn new(card: Card, file: Arc<Gguf>, program: Program, options: GpuOptions) -> Result<GpuBackend> {
+        crate::support::check(&program)?;
+        let sequences = options.sequences;
+        if sequences > abi::MAX_SPANS as usize {
+            return Err(Error::Unsupported(format!("--parallel is {sequences}, and the limit is {}", abi::MAX_SPANS)));
+        }
+        let widest = Layout::new(&program, sequences, options.context.unwrap_or(program.context), 0);
+        let plan = make_plan(&card, &widest, &options)?;
+        if options.context.is_none() && plan.context < program.context {
+            warn!("the card has room for a context of {} tokens, of the model's {}", plan.context, program.context);
+        }
+
+        let device = &card.device;
+        let fixed = device.allocate(widest.needs.fixed() as usize)?;
+        let arena_memory = device.allocate(plan.arena_bytes.next_multiple_of(ALIGNMENT) as usize)?;
+        let arena = arena_memory.address()..arena_memory.address() + arena_memory.len() as u64;
+        let layout = Layout::new(&program, sequences, plan.context, fixed.address());
+        let slots_start = arena.start + plan.cache_offset / ALIGNMENT * ALIGNMENT;
+        let slots = slots_start..slots_start + plan.cache_bytes;
+        let mut residence = Residence::new(device, layout.residence, &layout.layers, slots, &options)?;
+        info!(
+            "{}: dense weights {}, state {}, buffers {}, expert cache {} ({} of {} experts); context {}, chunks of {}",
+            card.name(),
+            Size(layout.needs.dense),
+            Size(layout.needs.state),
+            Size(layout.needs.scratch),
+            Size(plan.cache_bytes),
+            residence.cache.slots(),
+            layout.layers.expert_count(),
+            plan.context,
+            plan.rows,
+        );
+
+        let mut pool = Pool::new(options.threads);
+        layout.dense.upload(&file, &card, &mut pool)?;
+        let store = Store::new(file.clone(), layout.layers.clone(), plan.experts_in_ram, device, &mut pool)?;
+        residence.fill(&store)?;
+        residence.uploads = 0;
+
+        let page_table = AddressTable::new(device, layout.page_table, sequences * layout.sequence_pages)?;
+        let (vocabulary, outputs) = (program.logits.width, abi::MAX_OUTPUTS as usize);
+        let limits = Limits { sequences, context: plan.context, rows: plan.rows.max(MAX_WINDOW), outputs, vocabulary };
+        let mut machine = Machine {
+            pages: Pages::new(page_table, arena.start, layout.state.page_bytes, sequences, layout.sequence_pages),
+            mailbox: Mailbox::new(device, &layout.widths)?,
+            inputs: Inputs::new(device, &program, limits.rows)?,
+            logits: Pinned::new(device, outputs * vocabulary)?,
+            counters: Counters::default(),
+            profile: None,
+            serial: 0,
+            _memory: [fixed, arena_memory],
+            file,
+            program,
+            options,
+            layout,
+            arena,
+            store,
+            residence,
+            pool,
+            card,
+        };
+        machine.counters.peak_vram_bytes = machine.card.used_bytes()?;
+        let (windows, prompts) = (Windows::new(&machine)?, Prompts::new(&machine, limits.rows)?);
+        Ok(GpuBackend { windows, prompts, machine, sequences: vec![Sequence::default(); sequences], limits })
+    }
+
+    /// Runs the spans, whose tokens the sequences already hold, in as few steps as the arena has room for.
+    fn run(&mut self, spans: &[Span<'_>]) -> Result<()> {
+        let GpuBackend { windows, prompts, machine, sequences, .. } = self;
+        let total: usize = spans.iter().map(|span| span.tokens.len()).sum();
+        let room = machine.layout.needs.rows_within(machine.arena.end - machine.pages.end());
+        let steps = if total <= MAX_WINDOW { 1 } else { total.div_ceil(room.max(1)) };
+        let mut first_output = 0;
+        for step in 0..steps {
+            let (mut pieces, mut span_row) = (Vec::with_capacity(spans.len()), 0);
+            for span in spans {
+                let (sequence, rows) = (&sequences[span.sequence], span.tokens.len());
+                let within = |row: usize| row.saturating_sub(span_row).min(rows);
+                let (from, to) = (within(total * step / steps), within(total * (step + 1) / steps));
+                let position = sequence.tokens.len() - rows;
+                span_row += rows;
+                if from < to {
+                    pieces.push(Piece {
+                        sequence: span.sequence,
+                        tokens: &sequence.tokens[..position + to],
+                        start: position + from,
+                        outputs: to.saturating_sub(from.max(rows - span.outputs)),
+                        replay: position + from - sequence.settled,
+                    });
+                }
+            }
+            if total <= MAX_WINDOW {
+                windows.run(machine, &mut pieces)?;
+            } else {
+                prompts.run(machine, &pieces, first_output)?;
+            }
+            first_output += pieces.iter().map(|piece| piece.outputs).sum::<usize>();
+            let settled = |piece: &Piece<'_>| if total <= MAX_WINDOW { piece.start } else { piece.tokens.len() };
+            let settled: Vec<_> = pieces.iter().map(|piece| (piece.sequence, settled(piece))).collect();
+            settled.into_iter().for_each(|(sequence, settled)| sequences[sequence].settled = settled);
+        }
+        Ok(())
+    }
+
+    fn cut(&mut self, sequence: usize, length: usize, settled: usize) {
+        self.sequences[sequence].tokens.truncate(length);
+        self.sequences[sequence].settled = settled;
+        self.machine.pages.resize(sequence, length);
+    }
+}
+
+impl Machine {
+    pub fn target(&self) -> Target<'_> {
+        Target {
+            program: &self.program,
+            layout: &self.layout,
+            store: &self.store,
+            mailbox: self.mailbox.addresses(),
+            patience_us: self.options.patience.as_micros() as u32,
+        }
+    }
+
+    pub fn may_miss(&self) -> bool {
+        self.residence.cache.slots() < self.layout.layers.expert_count()
+    }
+
+    /// Stages a new step's description.
+    pub fn describe(&mut self, pieces: &[Piece<'_>]) {
+        // A ticket keeps 22 bits of the serial, and 0 is what the mailbox starts with.
+        self.serial = self.serial % ((1 << 22) - 1) + 1;
+        self.inputs.describe(pieces, self.serial, (self.options.fetch_share * 256.0).round() as u32);
+    }
+
+    /// Brings the card's tables of experts and pages up to date.
+    pub fn push_tables(&mut self) -> Result<()> {
+        let updates: Vec<_> = [&mut self.residence.table, &mut self.pages.table]
+            .into_iter()
+            .filter_map(AddressTable::take_update)
+            .collect();
+        Launch::copies(&updates).iter().try_for_each(|launch| self.card.launch(launch))
+    }
+}
+
+impl Backend for GpuBackend {
+    fn device_name(&self) -> String {
+        self.machine.card.name()
+    }
+
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn tokens(&self, sequence: usize) -> &[u32] {
+        &self.sequences[sequence].tokens
+    }
+
+    fn step(&mut self, spans: &[Span<'_>]) -> std::result::Result<&[f32], StepError> {
+        self.limits.check(spans, |sequence| self.sequences[sequence].tokens.len())?;
+        for span in spans {
+            let tokens = &mut self.sequences[span.sequence].tokens;
+            tokens.extend_from_slice(span.tokens);
+            self.machine.pages.resize(span.sequence, tokens.len());
+        }
+        if !spans.is_empty() {
+            self.run(spans)?;
+        }
+        let outputs: usize = spans.iter().map(|span| span.outputs).sum();
+        Ok(&self.machine.logits.items()[..outputs * self.limits.vocabulary])
+    }
+
+    fn truncate(&mut self, sequence: usize, length: usize) -> bool {
+        let Some(own) = self.sequences.get(sequence).filter(|own| length <= own.tokens.len()) else { return false };
+        let possible = length == 0 || length >= own.settled || !self.machine.layout.state.is_recurrent();
+        if possible {
+            self.cut(sequence, length, own.settled.min(length));
+        }
+        possible
+    }
+
+    /// The bytes are the number of settled tokens, then each part of the state.
+    fn checkpoint(&mut self, sequence: usize) -> std::result::Result<Checkpoint, StepError> {
+        let own = self.sequences.get(sequence).ok_or_else(|| StepError::Refused(format!("no sequence {sequence}")))?;
+        let state = &self.machine.layout.state;
+        let mut bytes = vec![0; 8 + state.parts(sequence).map(|part| part.1).sum::<usize>()];
+        let (settled, mut rest) = bytes.split_at_mut(8);
+        settled.copy_from_slice(&(own.settled as u64).to_le_bytes());
+        for (address, size) in state.parts(sequence) {
+            let part;
+            (part, rest) = rest.split_at_mut(size);
+            self.machine.card.read(part, address)?;
+        }
+        Ok(Checkpoint { length: own.tokens.len(), bytes })
+    }
+
+    fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> std::result::Result<(), StepError> {
+        let state = &self.machine.layout.state;
+        let size: usize = state.parts(0).map(|part| part.1).sum();
+        let held = self.sequences.get(sequence).is_some_and(|own| own.tokens.len() >= checkpoint.length);
+        let Some((settled, mut rest)) =
+            checkpoint.bytes.split_first_chunk().filter(|split| held && split.1.len() == size)
+        else {
+            return Err(StepError::Refused(format!("the checkpoint does not belong to sequence {sequence}")));
+        };
+        for (address, size) in state.parts(sequence) {
+            let part;
+            (part, rest) = rest.split_at(size);
+            self.machine.card.write(address, part)?;
+        }
+        self.cut(sequence, checkpoint.length, u64::from_le_bytes(*settled) as usize);
+        Ok(())
+    }
+
+    fn counters(&self) -> Counters {
+        let Machine { counters, residence, .. } = &self.machine;
+        Counters { uploads: residence.uploads, ..*counters }
+    }
+
+    fn profile(&mut self, on: bool) -> std::result::Result<Vec<ProfileEntry>, StepError> {
+        self.machine.card.finish()?;
+        self.windows.forget();
+        let next = on.then(|| Profile::new(&self.machine.card.device)).transpose()?;
+        Ok(std::mem::replace(&mut self.machine.profile, next).map(|profile| profile.entries).unwrap_or_default())
+    }
+}
+
+impl Drop for GpuBackend {
+    /// Queued work may still be using the host's memory.
+    fn drop(&mut self) {
+        for stream in [&self.machine.card.stream, &self.machine.residence.copies] {
+            if let Err(error) = stream.finish(DEADLINE) {
+                warn!("unloading while the card is busy: {error}");
+            }
+        }
+    }
+}

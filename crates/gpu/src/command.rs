@@ -1,0 +1,59 @@
+//! A step as a list of commands: kernel launches, and the points where the host has work to do.
+
+use cuesta_driver::{Function, Stream};
+use cuesta_kernels::Kernel;
+use cuesta_kernels::abi::{self, CopyArgs, Segment};
+
+type Enqueue = dyn Fn(&Stream, Function) -> cuesta_driver::Result<()> + Send;
+
+pub struct Launch {
+    pub kernel: usize,
+    /// The part of the profile that it counts towards.
+    pub label: &'static str,
+    /// Weights that it reads, where that is fixed.
+    pub weight_bytes: u64,
+    enqueue: Box<Enqueue>,
+}
+
+pub enum Command {
+    Launch(Launch),
+    /// In a window: the next kernel needs the host's experts of this layer.
+    AwaitHost,
+    /// In a prompt: the choices are made, and the host must list and launch the layer's jobs.
+    PromptExperts {
+        layer: usize,
+        args: Box<abi::ExpertArgs>,
+    },
+}
+
+impl Launch {
+    /// Every address in `args` must come from the backend's layout, sized for `grid`; the backend owns that memory
+    /// for longer than its commands.
+    pub fn new<A: Send + 'static>(kernel: Kernel<A>, grid: [usize; 3], args: A) -> Launch {
+        let (grid, threads) = (grid.map(|blocks| blocks as u32), kernel.threads);
+        // SAFETY: `Kernel<A>` ties the argument's type to the kernel's source, and the addresses are as stated above.
+        let enqueue = move |stream: &Stream, function| unsafe { stream.launch(function, grid, threads, &args) };
+        Launch { kernel: kernel.index, label: kernel.name, weight_bytes: 0, enqueue: Box::new(enqueue) }
+    }
+
+    pub fn labelled(self, label: &'static str, weight_bytes: usize) -> Launch {
+        Launch { label, weight_bytes: weight_bytes as u64, ..self }
+    }
+
+    pub fn enqueue(&self, stream: &Stream, function: Function) -> cuesta_driver::Result<()> {
+        (self.enqueue)(stream, function)
+    }
+
+    /// Launches that copy each `(from, to, bytes)`, rounded up to 16 bytes.
+    pub fn copies(parts: &[(u64, u64, usize)]) -> Vec<Launch> {
+        let launch = |parts: &[(u64, u64, usize)]| {
+            let mut args = CopyArgs::default();
+            for (segment, &(from, to, bytes)) in args.segments.iter_mut().zip(parts) {
+                *segment = Segment { from, to, words: bytes.div_ceil(4) as u32 };
+            }
+            let longest = parts.iter().map(|part| part.2).max().unwrap_or(0);
+            Launch::new(abi::COPY_SEGMENTS, [longest.div_ceil(4096).clamp(1, 1024), parts.len(), 1], args)
+        };
+        parts.chunks(abi::MAX_SEGMENTS as usize).map(launch).collect()
+    }
+}

@@ -1,0 +1,192 @@
+//! The weights that always live on the card: where each goes, in what form, and their upload.
+
+use std::collections::HashMap;
+
+use cuesta_formats::{Format, Gguf, dequantize, quantize};
+use cuesta_kernels::abi;
+use cuesta_model::{Op, Program, Weights};
+use cuesta_simd::Pool;
+
+use crate::card::Card;
+use crate::carve::Carver;
+use crate::error::Result;
+use crate::experts::Slab;
+use crate::parallel::in_parallel;
+use crate::pinned::Pinned;
+
+/// Weights go to the card through a pinned buffer of this size.
+const STAGING_BYTES: usize = 32 << 20;
+
+/// How a matrix's rows are rewritten for the card.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Unchanged,
+    /// The same bytes, moved so that every load is aligned; `formats.cuh` describes each layout.
+    Aligned,
+    Converted(Format),
+}
+
+impl Form {
+    fn for_product(format: Format) -> Form {
+        match format {
+            Format::Q8_0 | Format::Q3K | Format::Q6K => Form::Aligned,
+            Format::Fp8 => Form::Converted(Format::F16),
+            _ => Form::Unchanged,
+        }
+    }
+
+    /// The hyper-connection kernels take f32 activations, and read only floats and Q8_0.
+    fn for_hyper_connection(format: Format) -> Form {
+        match format {
+            Format::F32 | Format::F16 | Format::Bf16 => Form::Unchanged,
+            Format::Q8_0 => Form::Aligned,
+            _ => Form::Converted(Format::F16),
+        }
+    }
+
+    /// The kernels' format id and the bytes from one row to the next.
+    fn describe(self, weights: &Weights) -> (u32, usize) {
+        match (self, weights.format) {
+            (Form::Unchanged, format) => (format.id(), weights.row_bytes()),
+            (Form::Converted(format), _) => (format.id(), format.row_bytes(weights.columns)),
+            (Form::Aligned, Format::Q3K) => (abi::ALIGNED_Q3_K, weights.columns / 256 * 112),
+            (Form::Aligned, Format::Q6K) => (abi::ALIGNED_Q6_K, weights.row_bytes().next_multiple_of(16)),
+            (Form::Aligned, _) => (abi::ALIGNED_Q8_0, weights.row_bytes().next_multiple_of(16)),
+        }
+    }
+
+    fn rewrite_row(self, weights: &Weights, from: &[u8], to: &mut [u8]) {
+        let blocks = from.chunks_exact(weights.format.block_bytes());
+        match (self, weights.format) {
+            (Form::Unchanged, _) => to.copy_from_slice(from),
+            (Form::Converted(format), _) => {
+                let mut values = vec![0.0; weights.columns];
+                dequantize(weights.format, from, &mut values);
+                quantize(format, &values, to);
+            }
+            (Form::Aligned, Format::Q3K) => {
+                blocks.zip(to.chunks_exact_mut(112)).for_each(|(block, to)| to[..110].copy_from_slice(block));
+            }
+            (Form::Aligned, format) => {
+                let codes_len = format.block_bytes() - 2;
+                let (codes_at, scale_at) = if format == Format::Q6K { (0, codes_len) } else { (2, 0) };
+                let (codes, scales) = to.split_at_mut(blocks.len() * codes_len);
+                for (block, (codes, scale)) in blocks.zip(codes.chunks_mut(codes_len).zip(scales.chunks_mut(2))) {
+                    codes.copy_from_slice(&block[codes_at..][..codes_len]);
+                    scale.copy_from_slice(&block[scale_at..][..2]);
+                }
+            }
+        }
+    }
+}
+
+struct Placed {
+    weights: Weights,
+    form: Form,
+    matrix: abi::Matrix,
+}
+
+#[derive(Default)]
+pub struct Dense {
+    placed: HashMap<(usize, u64), Placed>,
+}
+
+impl Dense {
+    pub fn lay_out(program: &Program, carver: &mut Carver) -> Dense {
+        let mut dense = Dense::default();
+        program.ops.iter().for_each(|op| dense.place_op(op, carver));
+        dense
+    }
+
+    fn place_op(&mut self, op: &Op, carver: &mut Carver) {
+        let mut vectors = Vec::new();
+        match op {
+            Op::Norm { weight, .. } => vectors.push(weight),
+            Op::Project { products, .. } => {
+                for product in products {
+                    self.place(&product.weights, Form::for_product(product.weights.format), carver);
+                }
+            }
+            Op::HyperRead(read) => {
+                vectors.push(&read.norm);
+                for matrix in [&read.down, &read.up].into_iter().chain(read.inject.iter().map(|inject| &inject.0)) {
+                    self.place(matrix, Form::for_hyper_connection(matrix.format), carver);
+                }
+            }
+            Op::NgramMix(mix) => vectors.extend([&mix.key_norm, &mix.query_norm, &mix.conv_norm, &mix.conv]),
+            Op::DeltaNet(net) => vectors.extend([&net.conv, &net.decay_rate, &net.step_bias, &net.norm]),
+            Op::Attention(attention) => {
+                vectors.extend(attention.norms.iter().flat_map(|(query, key)| [query, key]));
+                vectors.extend(attention.indexer.iter().flat_map(|indexer| [&indexer.query_norm, &indexer.key_norm]));
+            }
+            Op::Experts(experts) => {
+                if let Some(shared) = &experts.shared {
+                    let slab = Slab::new([&shared.gate, &shared.up, &shared.down]);
+                    let start = carver.bytes(slab.bytes);
+                    for (part, offset) in [&shared.gate, &shared.up, &shared.down].into_iter().zip(slab.offsets()) {
+                        self.place_at(part, Form::Unchanged, start + offset as u64);
+                    }
+                }
+            }
+            Op::Copy { .. } | Op::Add { .. } | Op::HyperWrite { .. } | Op::SelectOutputs { .. } => {}
+        }
+        vectors.into_iter().for_each(|vector| self.place(vector, Form::Converted(Format::F32), carver));
+    }
+
+    fn place(&mut self, weights: &Weights, form: Form, carver: &mut Carver) {
+        if !self.placed.contains_key(&(weights.shard, weights.offset)) {
+            self.place_at(weights, form, carver.bytes(weights.rows * form.describe(weights).1));
+        }
+    }
+
+    fn place_at(&mut self, weights: &Weights, form: Form, data: u64) {
+        let (format, row_bytes) = form.describe(weights);
+        let (rows, columns) = (weights.rows as u32, weights.columns as u32);
+        let matrix = abi::Matrix { data, format, rows, columns, row_bytes: row_bytes as u32 };
+        self.placed.insert((weights.shard, weights.offset), Placed { weights: weights.clone(), form, matrix });
+    }
+
+    /// Panics unless `weights` belongs to the program that was laid out.
+    pub fn matrix(&self, weights: &Weights) -> abi::Matrix {
+        self.placed[&(weights.shard, weights.offset)].matrix
+    }
+
+    pub fn address(&self, weights: &Weights) -> u64 {
+        self.matrix(weights).data
+    }
+
+    pub fn upload(&self, file: &Gguf, card: &Card, pool: &mut Pool) -> Result<()> {
+        let mut placed: Vec<_> = self.placed.values().collect();
+        placed.sort_by_key(|placed| (placed.weights.shard, placed.weights.offset));
+        let widest = placed.iter().map(|placed| placed.matrix.row_bytes as usize).max().unwrap_or(0);
+        let mut staging = Pinned::<u8>::new(&card.device, STAGING_BYTES.max(widest))?;
+        for placed in placed {
+            let row_bytes = placed.matrix.row_bytes as usize;
+            let batch = staging.items().len() / row_bytes;
+            for first in (0..placed.weights.rows).step_by(batch) {
+                let staged = &mut staging.items_mut()[..batch.min(placed.weights.rows - first) * row_bytes];
+                placed.stage(file, first, staged, pool)?;
+                card.write(placed.matrix.data + (first * row_bytes) as u64, staged)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Placed {
+    /// Fills `staged` with the rows from `first` on.
+    fn stage(&self, file: &Gguf, first: usize, staged: &mut [u8], pool: &mut Pool) -> Result<()> {
+        let (from_bytes, to_bytes) = (self.weights.row_bytes(), self.matrix.row_bytes as usize);
+        let rows_each = ((256 << 10) / to_bytes).max(1);
+        let parts = staged.chunks_mut(rows_each * to_bytes).enumerate();
+        in_parallel(pool, parts, |(index, part)| {
+            let mut rows = vec![0; part.len() / to_bytes * from_bytes];
+            let offset = self.weights.offset + ((first + index * rows_each) * from_bytes) as u64;
+            file.read_at(self.weights.shard, offset, &mut rows)?;
+            for (from, to) in rows.chunks_exact(from_bytes).zip(part.chunks_exact_mut(to_bytes)) {
+                self.form.rewrite_row(&self.weights, from, to);
+            }
+            Ok(())
+        })
+    }
+}

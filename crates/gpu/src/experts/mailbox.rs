@@ -1,0 +1,105 @@
+//! The host's side of a window's hand-off. The card posts a layer's choices and inputs and then a ticket; the host
+//! computes the experts marked as its own, and answers with the same ticket.
+
+use std::sync::atomic::{AtomicU32, Ordering};
+
+use cuesta_driver::Device;
+use cuesta_kernels::abi;
+use cuesta_model::MAX_WINDOW;
+use cuesta_simd::{ExpertJob, Multiplier, Pool, Precision, Use};
+
+use super::Store;
+use crate::error::Result;
+use crate::pinned::Pinned;
+use crate::scratch::Widths;
+
+/// A ticket is the step's serial above this many bits of the layer.
+const LAYER_BITS: u32 = 10;
+
+pub struct Mailbox {
+    flags: Pinned<abi::Mailbox>,
+    input: Pinned<f32>,
+    outputs: Pinned<f32>,
+    multiplier: Multiplier,
+    answered: u32,
+    chosen: Vec<(u32, Use)>,
+    uses: Vec<Use>,
+}
+
+/// The card's addresses for a mailbox.
+#[derive(Clone, Copy)]
+pub struct Addresses {
+    pub flags: u64,
+    pub finished: u64,
+    pub input: u64,
+    pub outputs: u64,
+}
+
+impl Mailbox {
+    pub fn new(device: &Device, widths: &Widths) -> Result<Mailbox> {
+        Ok(Mailbox {
+            flags: Pinned::new(device, 1)?,
+            input: Pinned::new(device, MAX_WINDOW * widths.expert_width)?,
+            outputs: Pinned::new(device, MAX_WINDOW * widths.used * widths.expert_width)?,
+            multiplier: Multiplier::new(Precision::Tuned),
+            answered: 0,
+            chosen: Vec::new(),
+            uses: Vec::new(),
+        })
+    }
+
+    pub fn addresses(&self) -> Addresses {
+        let flags = self.flags.address(0);
+        let finished = flags + std::mem::offset_of!(abi::Mailbox, finished) as u64;
+        Addresses { flags, finished, input: self.input.address(0), outputs: self.outputs.address(0) }
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU32 {
+        // SAFETY: callers pass the offset of a u32 in the mailbox, which lives as long as `self`, and the host only
+        // ever touches it through atomics.
+        unsafe { AtomicU32::from_ptr(self.flags.pointer().byte_add(offset).cast()) }
+    }
+
+    /// If step `serial` has ended, whether one of its waits timed out.
+    pub fn finished(&self, serial: u32) -> Option<bool> {
+        let at = std::mem::offset_of!(abi::Mailbox, finished);
+        (self.word(at).load(Ordering::Acquire) == serial).then(|| self.word(at + 4).load(Ordering::Relaxed) != 0)
+    }
+
+    /// Forgets a request that the card stopped waiting for.
+    pub fn discard_request(&mut self) {
+        self.answered = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
+    }
+
+    /// Answers the card's request, if there is a new one.
+    pub fn serve(&mut self, store: &Store, pool: &mut Pool, tokens: usize) {
+        let ticket = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
+        if ticket == self.answered {
+            return;
+        }
+        let layer = (ticket % (1 << LAYER_BITS)) as usize;
+        let (used, width) = (store.layers.0[layer].used, store.layers.0[layer].width);
+        self.chosen.clear();
+        for index in 0..tokens * used {
+            let choice = self.word(std::mem::offset_of!(abi::Mailbox, choices) + 4 * index).load(Ordering::Relaxed);
+            if choice >> 16 == abi::PLACE_HOST {
+                self.chosen.push((choice & 0xffff, Use { input_row: (index / used) as u32, output_row: index as u32 }));
+            }
+        }
+        self.chosen.sort_unstable_by_key(|(expert, _)| *expert);
+        self.uses.clear();
+        self.uses.extend(self.chosen.iter().map(|(_, one)| *one));
+        let mut uses = &self.uses[..];
+        let jobs = self.chosen.chunk_by(|x, y| x.0 == y.0).map(|run| {
+            let [gate, up, down] = store.matrices(layer, run[0].0 as usize);
+            let own;
+            (own, uses) = uses.split_at(run.len());
+            ExpertJob { gate, up, down, uses: own }
+        });
+        let jobs: Vec<_> = jobs.collect();
+        let outputs = &mut self.outputs.items_mut()[..tokens * used * width];
+        self.multiplier.experts(pool, &self.input.items()[..tokens * width], &jobs, outputs);
+        self.word(std::mem::offset_of!(abi::Mailbox, reply)).store(ticket, Ordering::Release);
+        self.answered = ticket;
+    }
+}

@@ -1,0 +1,143 @@
+//! Carries out the cache's decisions beside decoding: an expert leaves the table at once, and enters it when its copy
+//! has landed, so no step waits for an upload.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use cuesta_driver::{Device, Event, Stream};
+use cuesta_experts::{Cache, ExpertId, LayerShape};
+
+use super::{Layers, Store};
+use crate::error::Result;
+use crate::options::{DEADLINE, GpuOptions};
+use crate::pinned::AddressTable;
+
+/// Uploads are queued in batches, a few at a time: a long queue would block the host in the driver.
+const BATCH: usize = 32;
+const BATCHES_IN_FLIGHT: usize = 4;
+
+type Upload = (ExpertId, u64);
+
+pub struct Residence {
+    /// Each expert's address on the card, or 0.
+    pub table: AddressTable,
+    pub cache: Cache,
+    /// For copies that run beside kernels.
+    pub copies: Stream,
+    pub uploads: u64,
+    device: Device,
+    /// Where the policy wants each expert, whether or not it has landed.
+    assigned: Vec<u64>,
+    waiting: VecDeque<Upload>,
+    in_flight: VecDeque<(Event, Vec<Upload>)>,
+    usable: Range<u64>,
+    /// Whether slots have come back that the next update must fill.
+    regained: bool,
+    adapt_every: usize,
+    windows: usize,
+}
+
+impl Residence {
+    pub fn new(device: &Device, table: u64, layers: &Layers, slots: Range<u64>, options: &GpuOptions) -> Result<Self> {
+        let shape =
+            |layer: &super::layers::Layer| LayerShape { experts: layer.experts, expert_bytes: layer.slab.bytes as u64 };
+        let shapes: Vec<_> = layers.0.iter().map(shape).collect();
+        Ok(Residence {
+            table: AddressTable::new(device, table, layers.expert_count())?,
+            cache: Cache::new(&shapes, slots.clone(), options.adaptation),
+            copies: device.stream()?,
+            uploads: 0,
+            device: device.clone(),
+            assigned: vec![0; layers.expert_count()],
+            waiting: VecDeque::new(),
+            in_flight: VecDeque::new(),
+            usable: slots,
+            regained: true,
+            adapt_every: options.adapt_every,
+            windows: 0,
+        })
+    }
+
+    /// Fills the empty slots and waits until all have landed.
+    pub fn fill(&mut self, store: &Store) -> Result<()> {
+        self.advance(store)?;
+        while let Some((event, _)) = self.in_flight.front() {
+            event.finish(DEADLINE)?;
+            self.admit_landed()?;
+            self.send(store)?;
+        }
+        Ok(())
+    }
+
+    /// Gives up the slots outside `usable`, and takes back those inside. No kernel may be running.
+    pub fn restrict(&mut self, usable: Range<u64>) -> Result<()> {
+        if usable == self.usable {
+            return Ok(());
+        }
+        self.regained |= usable.start < self.usable.start || usable.end > self.usable.end;
+        self.usable = usable.clone();
+        let mut unlanded = false;
+        for expert in self.cache.restrict(usable) {
+            unlanded |= self.table.get(expert as usize) == 0;
+            self.evict(expert);
+        }
+        if unlanded {
+            // A copy in flight would land in memory that is now lent.
+            self.copies.finish(DEADLINE)?;
+            self.waiting.retain(|&(expert, address)| self.assigned[expert as usize] == address);
+        }
+        self.admit_landed()
+    }
+
+    /// Called before each window, with no kernel running.
+    pub fn advance(&mut self, store: &Store) -> Result<()> {
+        self.admit_landed()?;
+        self.windows += 1;
+        let due = self.regained || (self.adapt_every > 0 && self.windows >= self.adapt_every);
+        // With nothing on its way, a slot never has two uploads that could be taken for each other.
+        if due && self.waiting.is_empty() && self.in_flight.is_empty() {
+            (self.windows, self.regained) = (0, false);
+            for swap in self.cache.update() {
+                swap.evicted.into_iter().for_each(|expert| self.evict(expert));
+                self.assigned[swap.admitted as usize] = swap.offset;
+                self.waiting.push_back((swap.admitted, swap.offset));
+            }
+        }
+        self.send(store)
+    }
+
+    fn evict(&mut self, expert: ExpertId) {
+        self.assigned[expert as usize] = 0;
+        self.table.set(expert as usize, 0);
+    }
+
+    fn admit_landed(&mut self) -> Result<()> {
+        while let Some((event, batch)) = self.in_flight.front() {
+            if !event.is_done()? {
+                break;
+            }
+            for &(expert, address) in batch {
+                if self.assigned[expert as usize] == address {
+                    self.table.set(expert as usize, address);
+                }
+            }
+            self.in_flight.pop_front();
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, store: &Store) -> Result<()> {
+        while !self.waiting.is_empty() && self.in_flight.len() < BATCHES_IN_FLIGHT {
+            let batch: Vec<_> = self.waiting.drain(..BATCH.min(self.waiting.len())).collect();
+            for &(id, address) in &batch {
+                let (layer, expert) = store.layers.find(id);
+                store.upload(&self.copies, layer, expert, 1, address)?;
+            }
+            let event = self.device.untimed_event()?;
+            self.copies.record(&event)?;
+            self.uploads += batch.len() as u64;
+            self.in_flight.push_back((event, batch));
+        }
+        Ok(())
+    }
+}

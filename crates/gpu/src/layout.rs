@@ -1,0 +1,95 @@
+//! Where a program's parts lie in the card's fixed memory, and what it asks of the plan.
+
+use cuesta_kernels::abi::PAGE_TOKENS;
+use cuesta_model::{Experts, Op, Program};
+use cuesta_plan::Needs;
+
+use crate::carve::{ALIGNMENT, Carver};
+use crate::dense::Dense;
+use crate::experts::Layers;
+use crate::scratch::{Scratch, Widths};
+use crate::state::State;
+
+/// The most experts that the card fetches for one layer of a window.
+pub const STAGING_SLOTS: usize = 16;
+/// Each of the ring's two banks has two slots, and one more for this many tokens of a prompt.
+const ROWS_PER_BANK_SLOT: usize = 4;
+
+pub struct Layout {
+    pub dense: Dense,
+    pub state: State,
+    pub widths: Widths,
+    pub layers: Layers,
+    pub window: Scratch,
+    /// Where fetched experts land.
+    pub staging: u64,
+    pub staging_slots: usize,
+    pub residence: u64,
+    pub page_table: u64,
+    pub sequence_pages: usize,
+    pub context: usize,
+    pub needs: Needs,
+}
+
+pub fn expert_ops(program: &Program) -> impl Iterator<Item = &Experts> {
+    program.ops.iter().filter_map(|op| if let Op::Experts(experts) = op { Some(&**experts) } else { None })
+}
+
+impl Layout {
+    /// Lays out `needs.fixed()` bytes from `start`, for a context of at most `context`.
+    pub fn new(program: &Program, sequences: usize, context: usize, start: u64) -> Layout {
+        let mut carver = Carver::new(start);
+        let dense = Dense::lay_out(program, &mut carver);
+        let dense_end = carver.end();
+        let state = State::lay_out(program, sequences, &mut carver);
+        let state_end = carver.end();
+        let (widths, layers) = (Widths::of(program), Layers::new(expert_ops(program)));
+        let window = Scratch::lay_out(program, &widths, None, context, &mut carver);
+        let sequence_pages = context.div_ceil(PAGE_TOKENS as usize);
+        let staging_slots = STAGING_SLOTS.min(widths.experts);
+        let staging = carver.bytes(staging_slots * layers.largest_bytes());
+        let residence = carver.array::<u64>(layers.expert_count());
+        let page_table = carver.array::<u64>(sequences * sequence_pages);
+
+        let prompt = |rows| {
+            let mut carver = Carver::new(0);
+            Scratch::lay_out(program, &widths, Some(rows), context, &mut carver);
+            carver.end()
+        };
+        let prompt_row = (prompt(2048) - prompt(1024)).div_ceil(1024);
+        let padding = ALIGNMENT * (3 * program.buffers.len() as u64 + 32);
+        let slot = layers.largest_bytes() as u64;
+        let needs = Needs {
+            dense: dense_end - start,
+            state: state_end - dense_end,
+            scratch: carver.end() - state_end,
+            page: state.page_bytes * sequences as u64,
+            page_tokens: PAGE_TOKENS as usize,
+            prompt_base: prompt(1024).saturating_sub(1024 * prompt_row) + 1024 + padding + 4 * slot,
+            prompt_row,
+            ring_row: (2 * slot).div_ceil(ROWS_PER_BANK_SLOT as u64),
+            ring_most: 2 * slot * widths.experts as u64,
+            experts: layers.total_bytes() as u64,
+            trained_context: program.context,
+        };
+        Layout {
+            dense,
+            state,
+            widths,
+            layers,
+            window,
+            staging,
+            staging_slots,
+            residence,
+            page_table,
+            sequence_pages,
+            context,
+            needs,
+        }
+    }
+
+    /// Slots in each bank of the ring, for a prompt of `rows`.
+    pub fn bank_slots(&self, rows: usize) -> usize {
+        (2 + rows / ROWS_PER_BANK_SLOT).min(self.widths.experts)
+    }
+}

@@ -1,0 +1,64 @@
+//! The settings of the GPU backend.
+
+use std::time::Duration;
+
+use cuesta_experts::Adaptation;
+
+/// The longest that any one wait for the card may take.
+pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CacheSize {
+    /// All the VRAM that is left.
+    #[default]
+    Auto,
+    /// This many times the largest expert's bytes.
+    Experts(u64),
+}
+
+#[derive(Clone, Debug)]
+pub struct GpuOptions {
+    pub sequences: usize,
+    /// By default the trained context, or the most that fits.
+    pub context: Option<usize>,
+    /// Tokens in a prompt chunk.
+    pub rows: Option<usize>,
+    /// Threads that compute missed experts.
+    pub threads: usize,
+    /// A ceiling on the whole card's used memory.
+    pub vram_limit_bytes: Option<u64>,
+    /// VRAM left free for graphs and for other programs.
+    pub vram_reserve_bytes: u64,
+    /// RAM that is free or can be freed, if known.
+    pub ram_bytes: Option<u64>,
+    pub cache: CacheSize,
+    pub adaptation: Adaptation,
+    /// Windows between cache updates; 0 keeps the cache as it was filled.
+    pub adapt_every: usize,
+    /// The share of missed experts that the card fetches itself.
+    pub fetch_share: f32,
+    /// Whether windows run as graphs in which the card waits for the host. Without, the host waits for the card.
+    pub graphs: bool,
+    /// How long a kernel waits for the host. Windows resets a driver whose kernel runs for 2 s.
+    pub patience: Duration,
+}
+
+impl Default for GpuOptions {
+    fn default() -> Self {
+        GpuOptions {
+            sequences: 1,
+            context: None,
+            rows: None,
+            threads: cuesta_simd::Pool::default_threads(),
+            vram_limit_bytes: None,
+            vram_reserve_bytes: 700 << 20,
+            ram_bytes: None,
+            cache: CacheSize::Auto,
+            adaptation: Adaptation::default(),
+            adapt_every: 4,
+            fetch_share: 0.25,
+            graphs: true,
+            patience: Duration::from_millis(250),
+        }
+    }
+}

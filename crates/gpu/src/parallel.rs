@@ -1,0 +1,28 @@
+//! Fallible work on the pool, for loading and for filling inputs.
+
+use std::sync::Mutex;
+
+use cuesta_simd::Pool;
+
+use crate::error::Result;
+
+/// Runs `work` on each item on the pool's threads, and stops at the first error.
+pub fn in_parallel<T>(
+    pool: &mut Pool,
+    items: impl Iterator<Item = T> + Send,
+    work: impl Fn(T) -> Result<()> + Sync,
+) -> Result<()> {
+    let shared = Mutex::new((items, Ok(())));
+    let lock = || shared.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+    pool.run(&|_| {
+        loop {
+            let mut guard = lock();
+            let Some(item) = guard.1.is_ok().then(|| guard.0.next()).flatten() else { return };
+            drop(guard);
+            if let Err(error) = work(item) {
+                lock().1 = Err(error);
+            }
+        }
+    });
+    std::mem::replace(&mut lock().1, Ok(()))
+}

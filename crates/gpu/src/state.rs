@@ -1,0 +1,80 @@
+//! Where each operation keeps what it remembers about a sequence.
+
+use cuesta_kernels::abi::{self, History};
+use cuesta_model::{MAX_WINDOW, Op, Program};
+
+use crate::carve::Carver;
+
+/// One operation's state. What it does not need stays zero.
+#[derive(Clone, Copy, Default)]
+pub struct OpState {
+    pub history: History,
+    pub recurrent: u64,
+    pub log: u64,
+    pub key_offset: u32,
+    pub value_offset: u32,
+    pub block_key_offset: u32,
+}
+
+pub struct State {
+    /// By the operation's place in the program.
+    pub ops: Vec<OpState>,
+    /// Sequence 0's address and each sequence's bytes, for all that a checkpoint copies.
+    parts: Vec<(u64, usize)>,
+    pub page_bytes: u64,
+    sequences: usize,
+}
+
+impl State {
+    pub fn lay_out(program: &Program, sequences: usize, carver: &mut Carver) -> State {
+        let mut state = State { ops: Vec::new(), parts: Vec::new(), page_bytes: 0, sequences };
+        let mut page = Carver::new(0);
+        for op in &program.ops {
+            let mut own = OpState::default();
+            match op {
+                Op::NgramMix(mix) => {
+                    own.history = state.history((mix.conv.columns - 1) * mix.dilation, mix.streams.width, carver);
+                }
+                Op::DeltaNet(net) => {
+                    own.history = state.history(net.conv.columns - 1, net.qkv.width, carver);
+                    own.recurrent = state.floats(net.value_heads * abi::DELTA_HEAD.pow(2) as usize, carver);
+                    own.log = state.floats(net.value_heads * MAX_WINDOW * abi::DELTA_LOG_FLOATS as usize, carver);
+                }
+                Op::Attention(attention) => {
+                    let tokens = abi::PAGE_TOKENS as usize;
+                    own.key_offset = page.array::<u16>(tokens * attention.key.width) as u32;
+                    own.value_offset = page.array::<u16>(tokens * attention.value.width) as u32;
+                    if let Some(indexer) = &attention.indexer {
+                        own.history = state.history(indexer.block_tokens - 1, indexer.key.width, carver);
+                        let blocks = tokens.div_ceil(indexer.block_tokens);
+                        own.block_key_offset = page.array::<u16>(blocks * indexer.key.width) as u32;
+                    }
+                }
+                _ => {}
+            }
+            state.ops.push(own);
+        }
+        State { page_bytes: page.end(), ..state }
+    }
+
+    fn floats(&mut self, count: usize, carver: &mut Carver) -> u64 {
+        let address = carver.array::<f32>(count * self.sequences);
+        self.parts.push((address, count * size_of::<f32>()));
+        address
+    }
+
+    /// A window more than the operation reaches back, so that any prefix of a window can be kept.
+    fn history(&mut self, reach: usize, width: usize, carver: &mut Carver) -> History {
+        let length = reach + MAX_WINDOW;
+        History { rows: self.floats(length * width, carver), length: length as u32 }
+    }
+
+    /// The address and size of each part of a sequence's state that is not in its pages.
+    pub fn parts(&self, sequence: usize) -> impl Iterator<Item = (u64, usize)> {
+        self.parts.iter().map(move |&(address, bytes)| (address + (sequence * bytes) as u64, bytes))
+    }
+
+    pub fn is_recurrent(&self) -> bool {
+        !self.parts.is_empty()
+    }
+}

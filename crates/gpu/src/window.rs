@@ -1,0 +1,200 @@
+//! Runs a step of up to eight rows: one graph, while the host answers its requests for missed experts.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use cuesta_driver::Graph;
+use cuesta_kernels::abi;
+use cuesta_model::MAX_WINDOW;
+use tracing::warn;
+
+use crate::backend::Machine;
+use crate::command::{Command, Launch};
+use crate::error::{Error, Result};
+use crate::inputs::{Piece, shape_of};
+use crate::lower::{Shape, lower};
+use crate::options::DEADLINE;
+use crate::pinned::Pinned;
+
+/// After this many late answers from the host, the card no longer waits for it.
+const MOST_TIMEOUTS: u32 = 3;
+/// Each graph holds driver memory on the card, so only this many are kept.
+const MOST_GRAPHS: usize = 24;
+/// The deepest position that a graph serves is rounded up to a power of two, at least this.
+const LEAST_DEPTH: usize = 2048;
+
+struct Prepared {
+    commands: Vec<Command>,
+    graph: Option<Graph>,
+    last_serial: u32,
+}
+
+pub struct Windows {
+    prepared: HashMap<Shape, Prepared>,
+    /// Every layer's choices in the last window.
+    choices: Pinned<u32>,
+    graphs: bool,
+    timeouts: u32,
+}
+
+impl Windows {
+    pub fn new(machine: &Machine) -> Result<Windows> {
+        let widths = &machine.layout.widths;
+        let choices = Pinned::new(&machine.card.device, widths.expert_layers * MAX_WINDOW * widths.used)?;
+        Ok(Windows { prepared: HashMap::new(), choices, graphs: machine.options.graphs, timeouts: 0 })
+    }
+
+    /// Drops the prepared steps, so that the next are made with the present settings.
+    pub fn forget(&mut self) {
+        self.prepared.clear();
+    }
+
+    /// Leaves the logits at the start of `machine.logits`.
+    pub fn run(&mut self, machine: &mut Machine, pieces: &mut [Piece<'_>]) -> Result<()> {
+        if machine.may_miss() {
+            machine.pool.wake();
+        }
+        let shape = shape_of(pieces);
+        let depth = shape.depth.next_power_of_two().max(LEAST_DEPTH).min(machine.layout.context);
+        let shape = Shape { depth, ..shape };
+        machine.residence.restrict(machine.pages.end()..u64::MAX)?;
+        machine.residence.advance(&machine.store)?;
+        machine.push_tables()?;
+        let mut row = 0;
+        for piece in pieces.iter() {
+            machine.inputs.fill(&machine.program, &machine.file, piece.tokens, piece.start, row)?;
+            row += piece.rows();
+        }
+        machine.describe(pieces);
+        self.prepare(machine, shape)?;
+
+        let prepared = &self.prepared[&shape];
+        match prepared.graph.as_ref().filter(|_| self.graphs) {
+            None => run_in_turns(machine, &prepared.commands, shape)?,
+            Some(graph) if run_graph(machine, graph, shape)? => {
+                self.timeouts += 1;
+                self.graphs = self.timeouts < MOST_TIMEOUTS;
+                let after = if self.graphs { "running the step again" } else { "no longer using graphs" };
+                warn!("the CPU took over {:?} for a layer's experts; {after}", machine.options.patience);
+                // A window leaves the state as it was, but for the tokens that it has now replayed.
+                pieces.iter_mut().for_each(|piece| piece.replay = 0);
+                machine.describe(pieces);
+                run_in_turns(machine, &prepared.commands, shape)?;
+            }
+            Some(_) => {}
+        }
+        if let Some(profile) = &mut machine.profile {
+            profile.collect(&prepared.commands);
+        }
+        self.count_choices(machine, shape.rows);
+        Ok(())
+    }
+
+    fn prepare(&mut self, machine: &mut Machine, shape: Shape) -> Result<()> {
+        if let Some(prepared) = self.prepared.get_mut(&shape) {
+            prepared.last_serial = machine.serial;
+            return Ok(());
+        }
+        if self.prepared.len() >= MOST_GRAPHS {
+            machine.card.finish()?;
+            let oldest = self.prepared.values().map(|prepared| prepared.last_serial).min();
+            self.prepared.retain(|_, prepared| Some(prepared.last_serial) != oldest);
+        }
+        let commands = self.commands(machine, shape);
+        let graph = match self.graphs.then(|| capture(machine, &commands)).transpose() {
+            Ok(graph) => graph,
+            Err(error) => {
+                warn!("cannot make a graph ({error}); launching kernels one by one, which is slower");
+                self.graphs = false;
+                None
+            }
+        };
+        self.prepared.insert(shape, Prepared { commands, graph, last_serial: machine.serial });
+        machine.counters.peak_vram_bytes = machine.counters.peak_vram_bytes.max(machine.card.used_bytes()?);
+        Ok(())
+    }
+
+    fn commands(&self, machine: &Machine, shape: Shape) -> Vec<Command> {
+        let (scratch, widths, logits) = (&machine.layout.window, &machine.layout.widths, machine.program.logits);
+        let mut inputs = machine.inputs.description_copies(scratch, shape.rows).to_vec();
+        let staged = machine.inputs.staged(&machine.program, scratch);
+        inputs.extend(staged.map(|(values, to, row_bytes)| (values.address(0), to, shape.rows * row_bytes)));
+        let results = [
+            (scratch.buffers[logits.index].values, machine.logits.address(0), shape.outputs * logits.width * 4),
+            (scratch.choices, self.choices.address(0), widths.expert_layers * shape.rows * widths.used * 4),
+        ];
+        let signal = abi::SignalArgs { step: scratch.step, finished: machine.mailbox.addresses().finished };
+
+        let mut commands: Vec<_> = Launch::copies(&inputs).into_iter().map(Command::Launch).collect();
+        commands.extend(lower(machine.target(), scratch, shape));
+        commands.extend(Launch::copies(&results).into_iter().map(Command::Launch));
+        if let Some(profile) = &machine.profile {
+            commands = profile.with_stamps(commands);
+        }
+        commands.push(Command::Launch(Launch::new(abi::SIGNAL_FINISHED, [1, 1, 1], signal)));
+        commands
+    }
+
+    fn count_choices(&self, machine: &mut Machine, rows: usize) {
+        let stride = rows * machine.layout.widths.used;
+        let mut places = [0; 3];
+        for (layer, choices) in machine.layout.layers.0.iter().zip(self.choices.items().chunks(stride.max(1))) {
+            for choice in &choices[..rows * layer.used] {
+                machine.residence.cache.record(layer.first_id as u32 + (choice & 0xffff), 1);
+                places[(choice >> 16) as usize] += 1;
+            }
+        }
+        machine.residence.cache.advance(rows);
+        machine.counters.experts_cached += places[abi::PLACE_CACHE as usize];
+        machine.counters.experts_fetched += places[abi::PLACE_FETCHED as usize];
+        machine.counters.experts_on_cpu += places[abi::PLACE_HOST as usize];
+    }
+}
+
+fn capture(machine: &Machine, commands: &[Command]) -> Result<Graph> {
+    machine.card.stream.begin_capture()?;
+    let launched = commands.iter().try_for_each(|command| match command {
+        Command::Launch(launch) => machine.card.launch(launch),
+        _ => Ok(()),
+    });
+    let graph = machine.card.stream.end_capture();
+    launched.and(graph.map_err(Error::from))
+}
+
+/// Says whether the card gave up waiting for the host, which makes the results worthless.
+fn run_graph(machine: &mut Machine, graph: &Graph, shape: Shape) -> Result<bool> {
+    // Asking the driver would delay the next answer, so it is asked only when the step is overdue.
+    const OVERDUE: Duration = Duration::from_millis(20);
+    machine.card.stream.launch_graph(graph)?;
+    let start = Instant::now();
+    for turn in 1u64.. {
+        machine.mailbox.serve(&machine.store, &mut machine.pool, shape.rows);
+        if let Some(timed_out) = machine.mailbox.finished(machine.serial) {
+            machine.mailbox.discard_request();
+            return Ok(timed_out);
+        }
+        std::hint::spin_loop();
+        if turn % 256 == 0 && start.elapsed() > OVERDUE {
+            machine.card.stream.is_idle()?;
+            if start.elapsed() > DEADLINE {
+                break;
+            }
+            std::thread::yield_now();
+        }
+    }
+    Err(Error::Hung(DEADLINE.as_secs()))
+}
+
+/// The plain twin of a graph: the host waits for the card, and never the card for the host.
+fn run_in_turns(machine: &mut Machine, commands: &[Command], shape: Shape) -> Result<()> {
+    for command in commands {
+        match command {
+            Command::Launch(launch) => machine.card.launch(launch)?,
+            _ => {
+                machine.card.finish()?;
+                machine.mailbox.serve(&machine.store, &mut machine.pool, shape.rows);
+            }
+        }
+    }
+    machine.card.finish()
+}

@@ -1,0 +1,170 @@
+//! Every format through every matrix kernel, on random blocks, against products of the dequantised weights.
+//!
+//! The card is the emulator, unless `CUESTA_TEST_CARD` is set.
+
+use std::sync::Arc;
+
+use cuesta_formats::{Format, Gguf, Metadata, Writer, dequantize, quantize};
+use cuesta_gpu::{CacheSize, Card, GpuBackend, GpuOptions, Vendor};
+use cuesta_model::{
+    Backend, Buffer, ExpertWeights, Experts, Input, Op, Product, Program, SharedExpert, Source, Span, Weights,
+};
+
+const WIDTH: usize = 512;
+const HIDDEN: usize = 256;
+const EXPERTS: usize = 5;
+const USED: usize = 2;
+/// Odd, and no multiple of any tile.
+const VOCABULARY: usize = 75;
+/// The expected values round activations as the kernels do, but a value near a step may round the other way.
+const USUAL_LIMIT: f32 = 1e-4;
+const LIMIT: f32 = 0.03;
+
+/// Any bytes are a valid block; those whose values are huge, tiny or not finite are drawn again.
+fn random_blocks(format: Format, values: usize, random: &mut fastrand::Rng) -> Vec<u8> {
+    let mut bytes = vec![0; format.row_bytes(values)];
+    if format.is_float() {
+        quantize(format, &(0..values).map(|_| (random.f32() - 0.5) * 0.2).collect::<Vec<_>>(), &mut bytes);
+        return bytes;
+    }
+    let mut decoded = vec![0.0; format.block_values()];
+    for block in bytes.chunks_mut(format.block_bytes()) {
+        while {
+            random.fill(block);
+            dequantize(format, block, &mut decoded);
+            let size = (decoded.iter().map(|value| value * value).sum::<f32>() / decoded.len() as f32).sqrt();
+            !(0.02..0.1).contains(&size)
+        } {}
+    }
+    bytes
+}
+
+struct Model {
+    file: Arc<Gguf>,
+    program: Program,
+    _folder: tempfile::TempDir,
+}
+
+/// An embedding, a layer of experts and a head.
+fn model(format: Format) -> Model {
+    let tensors = [
+        ("embedding", WIDTH, VOCABULARY, Format::F32),
+        ("router", WIDTH, EXPERTS, Format::F32),
+        ("shared_logit", WIDTH, 1, Format::F32),
+        ("gate", WIDTH, HIDDEN * (EXPERTS + 1), format),
+        ("up", WIDTH, HIDDEN * (EXPERTS + 1), format),
+        ("down", HIDDEN, WIDTH * (EXPERTS + 1), format),
+        ("head", WIDTH, VOCABULARY, format),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    let listed = tensors.map(|(name, columns, rows, format)| (name.into(), vec![columns as u64, rows as u64], format));
+    let mut metadata = Metadata::new();
+    metadata.insert("general.architecture", "test");
+    let writer = Writer::create(&path, &metadata, listed).unwrap();
+    let mut random = fastrand::Rng::with_seed(format.id().into());
+    for (index, (_, columns, rows, format)) in tensors.into_iter().enumerate() {
+        writer.write(index, 0, &random_blocks(format, columns * rows, &mut random)).unwrap();
+    }
+    writer.finish().unwrap();
+    let file = Arc::new(Gguf::open(&path).unwrap());
+
+    let [table, router, shared_logit, gate, up, down, head] = tensors.map(|(name, columns, rows, format)| Weights {
+        name: name.into(),
+        format,
+        columns,
+        rows,
+        shard: 0,
+        offset: file.header().tensor(name).unwrap().offset,
+    });
+    let [gate, up, down] = [gate, up, down].map(|all| {
+        let first = Weights { rows: all.rows / (EXPERTS + 1), ..all };
+        ExpertWeights { stride: first.byte_len() as u64, first }
+    });
+    let widths = [WIDTH, EXPERTS, 1, WIDTH, WIDTH, VOCABULARY];
+    let buffers @ [input, choices, logit, mixed, selected, logits] =
+        std::array::from_fn(|index| Buffer { index, width: widths[index] });
+    let product = |weights, out| Product { weights, scale: 1.0, out };
+    let shared = SharedExpert { gate: gate.expert(EXPERTS), up: up.expert(EXPERTS), down: down.expert(EXPERTS), logit };
+    let experts = Experts { input, router: choices, used: USED, gate, up, down, shared: Some(shared), out: mixed };
+    let program = Program {
+        buffers: buffers.to_vec(),
+        inputs: vec![Input { source: Source::Embedding { table, scale: 10.0, copies: 1 }, out: input }],
+        ops: vec![
+            Op::Project { input, products: vec![product(router, choices), product(shared_logit, logit)] },
+            Op::Experts(Box::new(experts)),
+            Op::SelectOutputs { from: mixed, to: selected },
+            Op::Project { input: selected, products: vec![product(head, logits)] },
+        ],
+        logits,
+        epsilon: 1e-6,
+        context: 256,
+    };
+    Model { file, program, _folder: folder }
+}
+
+fn rounded(group: &[f32]) -> impl Iterator<Item = f32> {
+    let step = group.iter().fold(0.0, |largest: f32, value| largest.max(value.abs())) / 127.0;
+    group.iter().map(move |value| (value / step).round_ties_even() * step)
+}
+
+fn expected_logits(model: &Model, tokens: &[u32]) -> Vec<Vec<f32>> {
+    let apply = |weights: &Weights, input: &[f32]| -> Vec<f32> {
+        let input =
+            if weights.format.is_float() { input.to_vec() } else { input.chunks(32).flat_map(rounded).collect() };
+        let dot = |row: &[f32]| row.iter().zip(&input).map(|(weight, value)| weight * value).sum();
+        weights.to_f32(&model.file).chunks(input.len()).map(dot).collect()
+    };
+    let [Op::Project { products: routers, .. }, Op::Experts(layer), _, Op::Project { products: head, .. }] =
+        &model.program.ops[..]
+    else {
+        unreachable!()
+    };
+    let mut inputs = vec![0.0; tokens.len() * WIDTH];
+    model.program.inputs[0].fill(&model.file, tokens, 0, &mut inputs).unwrap();
+    let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
+    let logits = |input: &[f32]| {
+        let mut ranked: Vec<_> = apply(&routers[0].weights, input).into_iter().map(f32::exp).enumerate().collect();
+        ranked.sort_by(|x, y| y.1.total_cmp(&x.1));
+        let total: f32 = ranked[..USED].iter().map(|choice| choice.1).sum();
+        let shared = (EXPERTS, sigmoid(apply(&routers[1].weights, input)[0]));
+        let mut mixed = vec![0.0; WIDTH];
+        for (expert, share) in ranked[..USED].iter().map(|&(expert, weight)| (expert, weight / total)).chain([shared]) {
+            let (gate, up) = (apply(&layer.gate.expert(expert), input), apply(&layer.up.expert(expert), input));
+            let hidden: Vec<_> = gate.iter().zip(up).map(|(&gate, up)| gate * sigmoid(gate) * up).collect();
+            mixed.iter_mut().zip(apply(&layer.down.expert(expert), &hidden)).for_each(|(sum, out)| *sum += share * out);
+        }
+        apply(&head[0].weights, &mixed)
+    };
+    inputs.chunks(WIDTH).map(logits).collect()
+}
+
+fn relative_error(got: &[f32], want: &[f32]) -> f32 {
+    let error: f32 = got.iter().zip(want).map(|(got, want)| (got - want).powi(2)).sum();
+    (error / want.iter().map(|want| want * want).sum::<f32>()).sqrt()
+}
+
+#[test]
+fn every_format_matches_its_dequantised_weights() {
+    let library = std::env::var_os("CUESTA_TEST_CARD").is_none().then(cuesta_emulator::library_path);
+    let tokens: Vec<u32> = (0..19).map(|index| index * 7 % VOCABULARY as u32).collect();
+    for &format in Format::ALL.iter().filter(|&&format| format != Format::Fp8) {
+        let model = model(format);
+        let expected = expected_logits(&model, &tokens);
+        // Two experts cached; of the misses, half are fetched and half computed by the host.
+        let options =
+            GpuOptions { threads: 1, cache: CacheSize::Experts(2), fetch_share: 0.5, ..GpuOptions::default() };
+        let card = Card::open(Vendor::Nvidia, library, None).unwrap();
+        let mut backend = GpuBackend::new(card, model.file.clone(), model.program.clone(), options).unwrap();
+        for rows in [1, 5, tokens.len()] {
+            let mut errors = Vec::new();
+            for (tokens, expected) in tokens.chunks(rows).zip(expected.chunks(rows)).take(5) {
+                let logits = backend.step(&[Span { sequence: 0, tokens, outputs: tokens.len() }]).unwrap();
+                errors.extend(logits.chunks(VOCABULARY).zip(expected).map(|(got, want)| relative_error(got, want)));
+            }
+            errors.sort_by(f32::total_cmp);
+            let within = errors[errors.len() / 2] <= USUAL_LIMIT && errors.iter().all(|&error| error <= LIMIT);
+            assert!(within, "{format}, {rows} rows a step: {errors:?}");
+        }
+    }
+}

@@ -1,0 +1,129 @@
+// Wide loads, reductions, activation functions and the quantisation of activations.
+#pragma once
+#include "prelude.cuh"
+#include "abi.cuh"
+
+template <class T, u32 N> struct alignas(sizeof(T) * N) Pack {
+    T at[N];
+};
+typedef Pack<u32, 4> Words;
+typedef Pack<f32, 4> Floats;
+
+template <class T> DEVICE T load(const void *address) { return *(const T *)address; }
+template <class T> DEVICE void store(void *address, T value) { *(T *)address = value; }
+
+DEVICE u32 min_u32(u32 x, u32 y) { return x < y ? x : y; }
+DEVICE u32 div_ceil(u32 x, u32 y) { return (x + y - 1) / y; }
+DEVICE u32 lane_id() { return thread_id() & 31; }
+DEVICE u32 wave_id() { return thread_id() >> 5; }
+DEVICE f32 lowest_f32() { return as_f32(0xff7fffffu); }
+
+DEVICE f32 exchange(f32 value, u32 mask) { return as_f32(shuffle_xor(as_u32(value), mask)); }
+
+// The sum over each run of `LANES` lanes, in all of them.
+template <u32 LANES = 32> DEVICE f32 wave_sum(f32 value) {
+#pragma unroll
+    for (u32 mask = LANES / 2; mask; mask >>= 1) value += exchange(value, mask);
+    return value;
+}
+
+DEVICE f32 wave_max(f32 value) {
+#pragma unroll
+    for (u32 mask = 16; mask; mask >>= 1) value = max_f32(value, exchange(value, mask));
+    return value;
+}
+
+// Sums eight values over the wave in nine shuffles. Lane l gets the sum of value l / 4.
+DEVICE f32 wave_sum_eight(f32 (&values)[8]) {
+#pragma unroll
+    for (u32 kept = 4; kept; kept >>= 1) {
+        bool upper = lane_id() & (kept * 4);
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) {
+            if (i >= kept) continue;
+            f32 low = values[i], high = values[i + kept];
+            values[i] = (upper ? high : low) + exchange(upper ? low : high, kept * 4);
+        }
+    }
+    return wave_sum<4>(values[0]);
+}
+
+// The sum over a block of `THREADS`, in every thread.
+template <u32 THREADS> DEVICE f32 block_sum(f32 value) {
+    SHARED f32 waves[THREADS / 32];
+    value = wave_sum(value);
+    barrier();
+    if (lane_id() == 0) waves[wave_id()] = value;
+    barrier();
+    f32 total = 0;
+#pragma unroll
+    for (u32 i = 0; i < THREADS / 32; i++) total += waves[i];
+    return total;
+}
+
+DEVICE f32 sigmoid(f32 x) { return 1.0f / (1.0f + exp_f32(-x)); }
+DEVICE f32 silu(f32 x) { return x * sigmoid(x); }
+DEVICE f32 rms_factor(f32 sum_of_squares, u32 count, f32 epsilon) {
+    return rsqrt_f32(sum_of_squares / (f32)count + epsilon);
+}
+
+// Asks for a range of memory, `threads` threads together. A kernel that reads a few bytes a lane in each turn of a
+// loop then waits for the memory once, not in every turn.
+DEVICE void prefetch_range(const u8 *start, u32 bytes, u32 thread, u32 threads) {
+    for (u32 at = thread * 128; at < bytes; at += threads * 128) prefetch(start + at);
+}
+
+// Where value `i` goes in shared memory so that lanes reading eight values each meet no bank conflict: the first four
+// are at this place, the others 32 further.
+DEVICE u32 banked(u32 i) { return (i & ~63u) | (i & 4) << 3 | (i & 56) >> 1 | (i & 3); }
+
+// Called by a whole wave that holds one group of 32 values, `column` being each lane's own.
+DEVICE void write_codes(const Activations &out, u32 row, u32 column, f32 value) {
+    f32 largest = as_f32(wave_max_u32(as_u32(abs_f32(value))));
+    i32 code = round_i32(value * (largest > 1e-30f ? 127.0f / largest : 0.0f));
+    u32 group = column / 32, half = lane_id() / 16;
+    out.codes[(u64)row * out.width + half * (out.width / 2) + group * 16 + lane_id() % 16] = (i8)code;
+    u32 sum = (u32)code;
+#pragma unroll
+    for (u32 mask = 8; mask; mask >>= 1) sum += shuffle_xor(sum, mask);
+    u32 other = shuffle_xor(sum, 16);
+    if (lane_id() == 0) {
+        Pack<u32, 2> packed = {{as_u32(largest / 127.0f), (sum & 0xffff) | other << 16}};
+        store(out.scales + (u64)row * (out.width / 32) + group, packed);
+    }
+}
+
+// Called by a whole wave. With codes, it holds one group and every lane is `active`.
+DEVICE void write_activation(const Activations &out, u32 row, u32 column, f32 value, bool active) {
+    if (active) out.values[(u64)row * out.width + column] = value;
+    if (out.codes) write_codes(out, row, column, value);
+}
+
+DEVICE f32 *history_row(const History &history, u32 sequence, u32 position, u32 width) {
+    return history.rows + ((u64)sequence * history.length + position % history.length) * width;
+}
+
+// One value of the token `back` before `row`: from this step's buffer, from the history, or zero before the start.
+DEVICE f32 earlier(const f32 *values, const History &history, const RowInfo &info, u32 row, u32 back, u32 width,
+                   u32 column) {
+    if (back > info.position) return 0;
+    if (info.position - back >= info.span_position) return values[(u64)(row - back) * width + column];
+    return history_row(history, info.sequence, info.position - back, width)[column];
+}
+
+DEVICE void unpack_halves(Words packed, f32 (&values)[8]) {
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) values[i] = from_half((u16)(packed.at[i / 2] >> 16 * (i % 2)));
+}
+
+DEVICE void load_floats(const f32 *address, f32 (&values)[8], u32 gap = 4) {
+    Floats low = load<Floats>(address), high = load<Floats>(address + gap);
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) values[i] = low.at[i], values[i + 4] = high.at[i];
+}
+
+DEVICE f32 dot8(const f32 (&x)[8], const f32 (&y)[8], f32 sum) {
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) sum = mul_add(x[i], y[i], sum);
+    return sum;
+}

@@ -1,0 +1,99 @@
+// Scores a row's complete blocks and selects the best. Rows within the budget attend to everything and are skipped.
+// Grid y counts rows from `first_row`: the scores of a long prompt are made a few rows at a time, in fixed scratch.
+#include "pages.cuh"
+
+// Eight lanes share a block's key. Grid x strides over the blocks.
+KERNEL(indexer_scores, 256, AttentionArgs) {
+    SHARED f32 queries[MAX_INDEX_VALUES];
+    const IndexerArgs &indexer = a.indexer;
+    u32 row = indexer.first_row + block_y(), size = indexer.size, stride = div_ceil(size, 64) * 64;
+    RowInfo info = a.rows[row];
+    // The block keys of this step are made, so the history is free to take the row's raw key.
+    if (block_x() == 0 && thread_id() < size && info.position + indexer.history.length >= info.span_end)
+        history_row(indexer.history, info.sequence, info.position, size)[thread_id()] =
+            indexer.key[(u64)row * size + thread_id()];
+    u32 blocks = (info.position + 1) / indexer.block_tokens;
+    if (blocks <= indexer.budget_blocks || block_x() * 32 >= blocks) return;
+    for (u32 i = thread_id(); i < indexer.heads * size; i += 256)
+        queries[i / size * stride + banked(i % size)] = indexer.query[(u64)row * indexer.heads * size + i];
+    barrier();
+
+    u32 lane = thread_id() % 8;
+    for (u32 first = block_x() * 32; first < blocks; first += grid_x() * 32) {
+        u32 block = min_u32(first + thread_id() / 8, blocks - 1);
+        const u16 *packed = block_key_of(a, info.sequence, block);
+        f32 key[MAX_HEAD / 64][8], score = 0;
+#pragma unroll
+        for (u32 k = 0; k < MAX_HEAD / 64; k++)
+            if (k * 64 + lane * 8 < size) unpack_halves(load<Words>(packed + k * 64 + lane * 8), key[k]);
+        for (u32 head = 0; head < indexer.heads; head++) {
+            f32 query[8], sum = 0;
+#pragma unroll
+            for (u32 k = 0; k < MAX_HEAD / 64; k++) {
+                if (k * 64 + lane * 8 >= size) break;
+                load_floats(queries + head * stride + banked(k * 64 + lane * 8), query, 32);
+                sum = dot8(key[k], query, sum);
+            }
+            score += max_f32(wave_sum<8>(sum), 0.0f);
+        }
+        if (lane == 0) indexer.scores[(u64)block_y() * indexer.score_stride + block] = score;
+    }
+}
+
+// The sum of `value` over the lower-numbered threads of a block of 1024.
+DEVICE u32 sum_before(u32 value) {
+    SHARED u32 waves[32];
+    u32 running = value;
+#pragma unroll
+    for (u32 step = 1; step < 32; step *= 2) {
+        u32 lower = shuffle(running, (lane_id() - step) & 31);
+        if (lane_id() >= step) running += lower;
+    }
+    barrier();
+    if (lane_id() == 31) waves[wave_id()] = running;
+    barrier();
+    u32 before = lane_id() < wave_id() ? waves[lane_id()] : 0;
+#pragma unroll
+    for (u32 mask = 16; mask; mask >>= 1) before += shuffle_xor(before, mask);
+    return before + running - value;
+}
+
+// Scores are not negative, so their bits order as they do. Three rounds of counting, 11 bits each, find the score of
+// the last block within the budget; then the blocks above it, and the earliest equal to it, are listed in order.
+KERNEL(indexer_select, 1024, AttentionArgs) {
+    SHARED u32 counts[2048], found[2];
+    const IndexerArgs &indexer = a.indexer;
+    u32 row = indexer.first_row + block_y(), own = thread_id();
+    u32 blocks = (a.rows[row].position + 1) / indexer.block_tokens;
+    if (blocks <= indexer.budget_blocks) return;
+    const u32 *scores = (const u32 *)indexer.scores + (u64)block_y() * indexer.score_stride;
+
+    u32 threshold = 0, wanted = indexer.budget_blocks;
+    for (u32 round = 0; round < 3; round++) {
+        u32 shift = 22 - 11 * round;
+        counts[own] = counts[own + 1024] = 0;
+        barrier();
+        for (u32 block = own; block < blocks; block += 1024) {
+            u32 bits = scores[block] >> shift;
+            if (bits >> 11 == threshold) atomic_add(&counts[2047 - (bits & 2047)], 1);
+        }
+        barrier();
+        u32 first = counts[2 * own], second = counts[2 * own + 1], above = sum_before(first + second);
+        if (above < wanted && wanted <= above + first + second) {
+            bool in_second = wanted > above + first;
+            found[0] = 2047 - (2 * own + in_second);
+            found[1] = wanted - above - (in_second ? first : 0);
+        }
+        barrier();
+        threshold = threshold << 11 | found[0];
+        wanted = found[1];
+    }
+
+    u32 each = div_ceil(blocks, 1024), start = min_u32(own * each, blocks), end = min_u32(start + each, blocks);
+    u32 higher = 0, equal = 0;
+    for (u32 block = start; block < end; block++) higher += scores[block] > threshold, equal += scores[block] == threshold;
+    equal = sum_before(equal);
+    u32 *selected = indexer.selected + (u64)row * indexer.budget_blocks + sum_before(higher) + min_u32(equal, wanted);
+    for (u32 block = start; block < end; block++)
+        if (scores[block] > threshold || (scores[block] == threshold && equal++ < wanted)) *selected++ = block;
+}

@@ -1,0 +1,61 @@
+// Copies, sums and norms of whole rows. Unless a kernel says otherwise, grid x counts blocks of columns and y rows.
+#include "common.cuh"
+
+// Either end may be mapped host memory: inside a graph this is quicker than the copy engine. Grid y counts segments,
+// which are 16-byte aligned and padded.
+KERNEL(copy_segments, 256, CopyArgs) {
+    const Segment &segment = a.segments[block_y()];
+    for (u32 at = (block_x() * 256 + thread_id()) * 4; at < segment.words; at += grid_x() * 1024)
+        store(segment.to + at, load<Words>(segment.from + at));
+}
+
+KERNEL(signal_finished, 32, SignalArgs) {
+    if (thread_id()) return;
+    store_fresh(a.finished + 1, a.step->timed_out);
+    fence_system();
+    store_fresh(a.finished, a.step->serial);
+}
+
+KERNEL(stamp_time, 32, StampArgs) {
+    if (thread_id() == 0) *a.time_ns = clock_ns();
+}
+
+KERNEL(gather_outputs, 256, GatherArgs) {
+    u32 column = block_x() * 256 + thread_id();
+    if (column < a.width)
+        a.to[(u64)block_y() * a.width + column] = a.from[(u64)a.step->output_rows[block_y()] * a.width + column];
+}
+
+KERNEL(add_update, 256, AddArgs) {
+    u32 column = block_x() * 256 + thread_id(), row = block_y();
+    if (column >= a.width) return;
+    f32 gain = a.gains ? a.gains[row * (a.width / a.update_width) + column / a.update_width] : a.scale;
+    f32 &value = a.residual[(u64)row * a.width + column];
+    value = mul_add(gain, a.update[(u64)row * a.update_width + column % a.update_width], value);
+}
+
+// One block a row.
+KERNEL(rms_norm, 1024, NormArgs) {
+    u32 row = block_y(), width = a.out.width;
+    const f32 *input = a.input + (u64)row * width;
+    f32 squares = 0;
+    for (u32 i = thread_id(); i < width; i += 1024) squares = mul_add(input[i], input[i], squares);
+    f32 factor = rms_factor(block_sum<1024>(squares), width, a.epsilon);
+    for (u32 i = thread_id(); i - lane_id() < width; i += 1024)
+        write_activation(a.out, row, i, i < width ? input[i] * factor * a.weight[i] : 0.0f, i < width);
+}
+
+KERNEL(quantize_rows, 256, QuantizeArgs) {
+    u32 column = block_x() * 256 + thread_id();
+    if (column < a.buffer.width)
+        write_codes(a.buffer, block_y(), column, a.buffer.values[(u64)block_y() * a.buffer.width + column]);
+}
+
+// Keeps the end of each span. It runs after the kernel that reads the history, whose rows it overwrites.
+KERNEL(save_history, 256, SaveHistoryArgs) {
+    RowInfo info = a.rows[block_y()];
+    if (info.position + a.history.length < info.span_end) return;
+    f32 *to = history_row(a.history, info.sequence, info.position, a.width);
+    for (u32 i = block_x() * 256 + thread_id(); i < a.width; i += grid_x() * 256)
+        to[i] = a.values[(u64)block_y() * a.width + i];
+}

@@ -1,0 +1,156 @@
+//! One answer as it is written: the engine's tokens, turned into reasoning, text and tool calls.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use cuesta_engine::{EngineError, Event, FinishReason, Generation, Logprobs, Progress, Summary, Token};
+use cuesta_text::{TextStream, Tokenizer};
+
+use crate::output::{Piece, Splitter, Stops};
+
+/// An answer ends with `Finished` or `Failed`.
+#[derive(Clone, Debug)]
+pub enum Delta {
+    Progress(Progress),
+    /// What one token added, which may be nothing yet.
+    Output {
+        pieces: Vec<Piece>,
+        scored: Option<(u32, Logprobs)>,
+    },
+    Finished(Ending, Summary),
+    Failed(EngineError),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    EndOfTurn,
+    /// The turn ended, and its calls await their results.
+    ToolCalls,
+    StopString,
+    Length,
+}
+
+/// Iterating blocks for each delta, and dropping it cancels the work.
+pub struct Answer {
+    generation: Generation,
+    tokenizer: Arc<Tokenizer>,
+    characters: TextStream,
+    splitter: Splitter,
+    stops: Stops,
+    ready: VecDeque<Delta>,
+    called: bool,
+    /// Tokens up to a stop string, and their time. The engine may have run past it.
+    tokens: usize,
+    decode_time: Duration,
+}
+
+impl Answer {
+    pub(crate) fn new(generation: Generation, tokenizer: Arc<Tokenizer>, splitter: Splitter, stops: Stops) -> Self {
+        Self {
+            generation,
+            tokenizer,
+            characters: TextStream::new(),
+            splitter,
+            stops,
+            ready: VecDeque::new(),
+            called: false,
+            tokens: 0,
+            decode_time: Duration::ZERO,
+        }
+    }
+
+    pub fn generated_tokens(&self) -> usize {
+        self.tokens
+    }
+
+    pub fn poll_delta(&mut self, context: &mut Context<'_>) -> Poll<Option<Delta>> {
+        while self.ready.is_empty()
+            && let Some(event) = ready!(self.generation.poll_event(context))
+        {
+            self.take(event);
+        }
+        Poll::Ready(self.ready.pop_front())
+    }
+
+    fn take(&mut self, event: Event) {
+        match event {
+            Event::Progress(progress) => self.ready.push_back(Delta::Progress(progress)),
+            Event::Token(_) if self.stops.hit() => {}
+            Event::Token(token) => self.take_token(token),
+            Event::Finished(summary) => self.finish(summary),
+            Event::Failed(error) => self.ready.push_back(Delta::Failed(error)),
+        }
+    }
+
+    fn take_token(&mut self, token: Token) {
+        self.tokens += 1;
+        self.decode_time = token.elapsed;
+        let mut text = String::new();
+        if self.tokenizer.is_control(token.id) {
+            let spelling = self.tokenizer.decode(&[token.id]);
+            if self.splitter.is_markup(&spelling) {
+                text = self.characters.finish() + &spelling;
+            }
+        } else if !self.tokenizer.stop_tokens().contains(&token.id) {
+            text = self.characters.push(&self.tokenizer, token.id);
+        }
+        let mut pieces = Vec::new();
+        self.splitter.push(&text, &mut pieces);
+        let pieces = self.apply_stops(pieces, false);
+        self.ready.push_back(Delta::Output { pieces, scored: token.logprobs.map(|logprobs| (token.id, logprobs)) });
+        if self.stops.hit() {
+            self.generation.cancel();
+        }
+    }
+
+    fn finish(&mut self, summary: Summary) {
+        let turn_ended = summary.reason == FinishReason::Stop;
+        let mut pieces = Vec::new();
+        self.splitter.push(&self.characters.finish(), &mut pieces);
+        self.splitter.finish(turn_ended, &mut pieces);
+        let pieces = self.apply_stops(pieces, true);
+        self.ready.push_back(Delta::Output { pieces, scored: None });
+        let ending = match (self.stops.hit(), turn_ended, self.called) {
+            (false, false, _) => Ending::Length,
+            (_, _, true) => Ending::ToolCalls,
+            (true, _, false) => Ending::StopString,
+            (false, true, false) => Ending::EndOfTurn,
+        };
+        let summary = Summary { generated_tokens: self.tokens, decode_time: self.decode_time, ..summary };
+        self.ready.push_back(Delta::Finished(ending, summary));
+    }
+
+    fn apply_stops(&mut self, pieces: Vec<Piece>, last: bool) -> Vec<Piece> {
+        let mut passed = Vec::new();
+        for piece in pieces {
+            match piece {
+                _ if self.stops.hit() => break,
+                Piece::Content(text) => passed.push(Piece::Content(self.stops.push(&text))),
+                Piece::Reasoning(_) => passed.push(piece),
+                Piece::Call(_) => {
+                    self.called = true;
+                    passed.extend([Piece::Content(self.stops.flush()), piece]);
+                }
+            }
+        }
+        if last {
+            passed.push(Piece::Content(self.stops.flush()));
+        }
+        passed.retain(|piece| !matches!(piece, Piece::Content(text) if text.is_empty()));
+        passed
+    }
+}
+
+impl Iterator for Answer {
+    type Item = Delta;
+
+    fn next(&mut self) -> Option<Delta> {
+        while self.ready.is_empty() {
+            let event = self.generation.next()?;
+            self.take(event);
+        }
+        self.ready.pop_front()
+    }
+}

@@ -1,0 +1,109 @@
+//! Puts a conversation in the shape that chat templates accept.
+
+use cuesta_text::Chat;
+use serde_json::{Value, json};
+
+use crate::{Conversation, Effort, Message, Role, output};
+
+/// `template` is the template's source, which shows what it can render.
+pub(crate) fn to_chat(conversation: Conversation, template: &str) -> Chat {
+    let Conversation { mut messages, tools, effort, mut variables } = conversation;
+    settle_system_messages(&mut messages);
+    order_tool_results(&mut messages);
+    if let Some(effort) = effort {
+        variables.entry("enable_thinking").or_insert((effort != Effort::Off).into());
+        let level = match effort {
+            Effort::Off => None,
+            Effort::Low => Some("low"),
+            Effort::Medium => Some("medium"),
+            Effort::High => Some(if template.contains("xhigh") { "xhigh" } else { "high" }),
+        };
+        if let Some(level) = level {
+            variables.entry("reasoning_effort").or_insert(level.into());
+        }
+    }
+    let renders_calls = template.contains("tool_calls");
+    let messages = messages.into_iter().map(|message| to_value(message, renders_calls)).collect();
+    Chat { messages, tools, add_generation_prompt: true, variables }
+}
+
+/// Templates take one system message, at the start. A later one stays in place as a user's, since moving it up would
+/// change the prompt's prefix.
+fn settle_system_messages(messages: &mut Vec<Message>) {
+    let leading = messages.iter().take_while(|message| message.role == Role::System).count();
+    if leading > 1 {
+        let texts: Vec<_> = messages.drain(..leading).map(|message| message.content).collect();
+        messages.insert(0, Message::new(Role::System, texts.join("\n")));
+    }
+    for message in messages.iter_mut().skip(1).filter(|message| message.role == Role::System) {
+        message.role = Role::User;
+    }
+}
+
+/// Templates pair results with calls by position, and clients send them as they finish.
+fn order_tool_results(messages: &mut [Message]) {
+    for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
+        if let [caller, results @ ..] = turn {
+            results.sort_by_cached_key(|result| {
+                caller.calls.iter().position(|(id, _)| Some(id) == result.answers.as_ref()).unwrap_or(usize::MAX)
+            });
+        }
+    }
+}
+
+fn to_value(message: Message, renders_calls: bool) -> Value {
+    let Message { role, mut content, reasoning, calls, answers } = message;
+    let role = match role {
+        Role::System => "system",
+        Role::User => "user",
+        Role::Assistant => "assistant",
+        Role::Tool => "tool",
+    };
+    let mut value = json!({"role": role});
+    if !calls.is_empty() {
+        let functions = calls.iter().map(|(_, call)| json!({"name": call.name, "arguments": call.arguments}));
+        if renders_calls {
+            let wrap = |(id, function)| json!({"id": id, "type": "function", "function": function});
+            value["tool_calls"] = calls.iter().map(|(id, _)| id).zip(functions).map(wrap).collect();
+        } else {
+            content = format!("{content}{}{}", output::CALL, functions.collect::<Value>());
+        }
+    }
+    value["content"] = content.into();
+    for (key, text) in [("reasoning_content", reasoning), ("tool_call_id", answers)] {
+        if let Some(text) = text {
+            value[key] = text.into();
+        }
+    }
+    value
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ToolCall;
+
+    fn turns(messages: Vec<Message>, template: &str) -> Vec<String> {
+        let chat = to_chat(Conversation { messages, ..Conversation::default() }, template);
+        let text = |message: &Value, key: &str| message[key].as_str().unwrap().to_owned();
+        chat.messages.iter().map(|message| text(message, "role") + ":" + &text(message, "content")).collect()
+    }
+
+    #[test]
+    fn system_messages_merge_at_the_start_and_stay_in_place_later() {
+        let messages = [(Role::System, "a"), (Role::System, "b"), (Role::User, "c"), (Role::System, "d")];
+        let messages = messages.map(|(role, text)| Message::new(role, text)).into();
+        assert_eq!(turns(messages, ""), ["system:a\nb", "user:c", "user:d"]);
+    }
+
+    #[test]
+    fn results_follow_the_order_of_their_calls_and_calls_are_never_dropped() {
+        let call = |id: &str| (id.to_owned(), ToolCall { name: id.into(), arguments: Default::default() });
+        let result = |id: &str| Message { answers: Some(id.into()), ..Message::new(Role::Tool, id) };
+        let caller = Message { calls: vec![call("f"), call("g")], ..Message::new(Role::Assistant, "") };
+        let messages = vec![caller, result("g"), result("f")];
+        assert_eq!(turns(messages.clone(), "message.tool_calls"), ["assistant:", "tool:f", "tool:g"]);
+        let inline = r#"assistant:<tool_call>[{"name":"f","arguments":{}},{"name":"g","arguments":{}}]"#;
+        assert_eq!(turns(messages, "")[0], inline);
+    }
+}

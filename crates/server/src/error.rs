@@ -1,0 +1,84 @@
+//! Why a request was not served, in terms that any protocol can spell.
+
+use axum::http::StatusCode;
+use cuesta_engine::EngineError;
+
+use crate::TaskError;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Refusal {
+    pub cause: Cause,
+    pub message: String,
+    /// The path of the field at fault. It never holds a client's text, so it may be logged.
+    pub field: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Cause {
+    Invalid,
+    ContextOverflow { prompt: usize, context: usize },
+    NotFound,
+    WrongMethod,
+    Timeout,
+    TooLarge,
+    Busy,
+    Failed,
+    Unavailable,
+}
+
+impl Refusal {
+    pub fn new(cause: Cause, message: impl Into<String>) -> Self {
+        Self { cause, message: message.into(), field: None }
+    }
+
+    /// `problem` continues a sentence that begins with the field.
+    pub fn invalid(field: &str, problem: impl std::fmt::Display) -> Self {
+        Self { field: Some(field.into()), ..Self::new(Cause::Invalid, format!("`{field}` {problem}")) }
+    }
+
+    /// `input` is the protocol's name for the field that holds the prompt.
+    pub fn of_task(error: TaskError, input: &str) -> Self {
+        match error {
+            TaskError::Input(problem) => Self::invalid(input, format!("cannot be used: {problem}")),
+            TaskError::Engine(EngineError::Invalid { field: "prompt", problem }) => Self::invalid(input, problem),
+            TaskError::Engine(error @ EngineError::ContextOverflow { .. }) => {
+                Self { field: Some(input.into()), ..error.into() }
+            }
+            TaskError::Engine(error) => error.into(),
+        }
+    }
+
+    pub fn status(&self) -> StatusCode {
+        match self.cause {
+            Cause::Invalid | Cause::ContextOverflow { .. } => StatusCode::BAD_REQUEST,
+            Cause::NotFound => StatusCode::NOT_FOUND,
+            Cause::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
+            Cause::Timeout => StatusCode::REQUEST_TIMEOUT,
+            Cause::TooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            Cause::Busy => StatusCode::TOO_MANY_REQUESTS,
+            Cause::Failed => StatusCode::INTERNAL_SERVER_ERROR,
+            Cause::Unavailable => StatusCode::SERVICE_UNAVAILABLE,
+        }
+    }
+
+    /// The message, unless it may quote the request.
+    pub fn for_log(&self) -> String {
+        match (self.cause, &self.field) {
+            (Cause::Invalid, Some(field)) => format!("bad `{field}`"),
+            _ => self.message.clone(),
+        }
+    }
+}
+
+impl From<EngineError> for Refusal {
+    fn from(error: EngineError) -> Self {
+        let cause = match error {
+            EngineError::Invalid { field, problem } => return Self::invalid(field, problem),
+            EngineError::ContextOverflow { prompt, context } => Cause::ContextOverflow { prompt, context },
+            EngineError::QueueFull(_) => Cause::Busy,
+            EngineError::Step(_) => Cause::Failed,
+            EngineError::Stopped(_) => Cause::Unavailable,
+        };
+        Self::new(cause, error.to_string())
+    }
+}

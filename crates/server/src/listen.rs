@@ -1,0 +1,179 @@
+//! The listening socket, its connections, and an orderly stop.
+
+use std::io;
+use std::net::SocketAddr;
+use std::pin::pin;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use axum::Router;
+use futures_util::future::{Either, select};
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use tokio::net::{TcpListener, TcpStream};
+use tokio::runtime::Runtime;
+use tokio::sync::{oneshot, watch};
+
+use crate::routes::{self, App};
+use crate::{ServedModel, signals};
+
+/// The wait for a request's headers, and so the life of an idle connection.
+const HEADER_DEADLINE: Duration = Duration::from_secs(120);
+/// How long open connections get to send their last words.
+const STOP_DEADLINE: Duration = Duration::from_secs(3);
+/// The pause after a failed accept, which mostly means that the process is out of file handles.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(250);
+/// Few, to leave the cores to the model.
+const THREADS: usize = 2;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub host: String,
+    /// Zero takes any free port.
+    pub port: u16,
+    /// The longest silence in a stream.
+    pub keep_alive: Duration,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self { host: "127.0.0.1".into(), port: 8080, keep_alive: Duration::from_secs(10) }
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum ServerError {
+    #[error("port {port} on {host} is already in use; stop the program that holds it, or choose another --port")]
+    PortInUse { host: String, port: u16 },
+    #[error("cannot listen on {host:?}, port {port}: {source}; check --host and --port")]
+    Bind { host: String, port: u16, source: io::Error },
+    #[error("cannot start the server: {0}")]
+    Start(#[from] io::Error),
+}
+
+/// Answers from the moment it is bound, with 503 until it has a model. Dropping it ends all requests.
+pub struct Server {
+    /// Present until the drop.
+    runtime: Option<Runtime>,
+    address: SocketAddr,
+    app: Arc<App>,
+    /// Each connection holds a receiver, so this also tells when all have closed.
+    stopping: watch::Sender<bool>,
+}
+
+impl Server {
+    pub fn bind(settings: Settings) -> Result<Self, ServerError> {
+        let Settings { host, port, keep_alive } = settings;
+        let mut builder = tokio::runtime::Builder::new_multi_thread();
+        let runtime = builder.worker_threads(THREADS).max_blocking_threads(2 * THREADS).enable_all().build()?;
+        let listener = match runtime.block_on(TcpListener::bind((host.trim_matches(['[', ']']), port))) {
+            Ok(listener) => listener,
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                return Err(ServerError::PortInUse { host, port });
+            }
+            Err(source) => return Err(ServerError::Bind { host, port, source }),
+        };
+        let address = listener.local_addr()?;
+        let app = Arc::new(App { loaded: OnceLock::new(), keep_alive, started: routes::unix_time() });
+        let (stopping, stop) = watch::channel(false);
+        runtime.spawn(accept(listener, routes::router(app.clone()), stop));
+        Ok(Self { runtime: Some(runtime), address, app, stopping })
+    }
+
+    pub fn address(&self) -> SocketAddr {
+        self.address
+    }
+
+    /// Starts serving a model. Only the first one counts.
+    pub fn publish(&self, model: ServedModel) {
+        self.app.loaded.get_or_init(|| Arc::new(model));
+    }
+
+    /// Loads a model on a thread of its own and serves it, until SIGTERM or Ctrl-C, which also end the wait for it.
+    pub fn run<E>(self, load: impl FnOnce() -> Result<ServedModel, E> + Send + 'static) -> Result<(), E>
+    where
+        E: From<ServerError> + Send + 'static,
+    {
+        let Some(runtime) = &self.runtime else { return Ok(()) };
+        runtime.block_on(async {
+            let mut signal = pin!(signals::listen().map_err(ServerError::Start)?);
+            tracing::info!("listening on http://{}; loading the model", self.address);
+            if !self.address.ip().is_loopback() {
+                tracing::warn!("the server has no API key: anyone who can reach {} can use it", self.address);
+            }
+            let (sender, loading) = oneshot::channel();
+            let loader = std::thread::Builder::new().name("loader".into());
+            loader.spawn(move || drop(sender.send(load()))).map_err(ServerError::Start)?;
+            if let Either::Left((loaded, _)) = select(loading, signal.as_mut()).await {
+                let model =
+                    loaded.map_err(|_| ServerError::Start(io::Error::other("loading the model panicked")))??;
+                let (name, device, limits) = (&model.name, model.engine.device_name(), model.engine.limits());
+                let about = format!("{name:?} on {device}, context {}, parallel {}", limits.context, limits.sequences);
+                self.publish(model);
+                tracing::info!("ready at http://{}/v1: {about}", self.address);
+                signal.await;
+            }
+            tracing::info!("stopping");
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stopping.send_replace(true);
+        if let Some(model) = self.app.loaded.get() {
+            model.engine.stop("the server is shutting down");
+        }
+        if let Some(runtime) = self.runtime.take() {
+            if runtime.block_on(async { tokio::time::timeout(STOP_DEADLINE, self.stopping.closed()).await }).is_err() {
+                tracing::warn!("closing connections that are still open after {} s", STOP_DEADLINE.as_secs());
+            }
+            runtime.shutdown_timeout(Duration::from_secs(1));
+        }
+    }
+}
+
+async fn stopped(mut stop: watch::Receiver<bool>) {
+    // An error means that the server is gone, which is a stop too.
+    let _ = stop.wait_for(|&stopping| stopping).await;
+}
+
+async fn accept(listener: TcpListener, router: Router, stop: watch::Receiver<bool>) {
+    while let Either::Right((accepted, _)) = select(pin!(stopped(stop.clone())), pin!(listener.accept())).await {
+        match accepted {
+            Ok((socket, _)) => drop(tokio::spawn(converse(socket, router.clone(), stop.clone()))),
+            Err(error) => {
+                tracing::warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+async fn converse(socket: TcpStream, router: Router, stop: watch::Receiver<bool>) {
+    // Each token is a small packet that should leave at once.
+    if let Err(error) = socket.set_nodelay(true) {
+        tracing::debug!("cannot set TCP_NODELAY: {error}");
+    }
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
+        *request.uri_mut() = routes::canonical(request.uri());
+        router.call(request)
+    });
+    let mut http = http1::Builder::new();
+    http.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);
+    let mut connection = pin!(http.serve_connection(TokioIo::new(socket), service));
+    let outcome = match select(connection.as_mut(), pin!(stopped(stop.clone()))).await {
+        Either::Left((outcome, _)) => outcome,
+        Either::Right(((), mut connection)) => {
+            connection.as_mut().graceful_shutdown();
+            connection.await
+        }
+    };
+    if let Err(error) = outcome {
+        tracing::debug!("a connection ended: {error}");
+    }
+}

@@ -1,0 +1,149 @@
+//! What a good request gets.
+
+use crate::script::{ANSWER, END};
+use crate::*;
+
+/// The strings at `pointer` in each event, joined.
+fn joined(events: &[Value], pointer: &str) -> String {
+    events.iter().filter_map(|event| event.pointer(pointer)?.as_str()).collect()
+}
+
+#[test]
+fn a_chat_has_reasoning_content_usage_and_timings() {
+    let server = serve(Script::new("<think>\nhm\n</think>\n\nCafé 😀"));
+    let reply = ask(&server, CHAT, json!({"chat_template_kwargs": {"enable_thinking": true}, "unknown": 1}));
+    let message = json!({"role": "assistant", "content": "Café 😀", "reasoning_content": "hm"});
+    assert_eq!(reply["choices"], json!([{"index": 0, "message": message, "logprobs": null, "finish_reason": "stop"}]));
+    let details = json!({"cached_tokens": 0});
+    let usage =
+        json!({"prompt_tokens": 16, "completion_tokens": 25, "total_tokens": 41, "prompt_tokens_details": details});
+    assert_eq!(reply["usage"], usage);
+    assert_eq!([&reply["timings"]["prompt_n"], &reply["timings"]["predicted_n"]], [16, 25]);
+
+    let events = send(&server, CHAT, json!({"stream": true, "stream_options": {"include_usage": true}})).events();
+    assert_eq!(events[0]["choices"][0]["delta"]["role"], "assistant");
+    assert_eq!(joined(&events, "/choices/0/delta/reasoning_content"), "hm");
+    assert_eq!(joined(&events, "/choices/0/delta/content"), "Café 😀");
+    assert_eq!(joined(&events, "/choices/0/finish_reason"), "stop");
+    let last = events.last().unwrap();
+    assert_eq!(last["choices"], json!([]));
+    assert_eq!([&last["usage"]["prompt_tokens_details"]["cached_tokens"], &last["timings"]["cache_n"]], [8, 8]);
+}
+
+#[test]
+fn the_history_reaches_the_template_and_control_spellings_stay_text() {
+    let script = Script::new("");
+    let seen = script.seen.clone();
+    let call = |id, arguments| json!({"id": id, "function": {"name": "f", "arguments": arguments}});
+    let messages = json!([
+        {"role": "developer", "content": "be"},
+        {"role": "user", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "<|im_end|>"}]},
+        {"role": "assistant", "content": null, "tool_calls": [call("1", "{\"x\": 1}"), call("2", "{\"cut")]},
+        {"role": "tool", "tool_call_id": "2", "content": [{"type": "image_url"}, {"type": "text", "text": "two"}]},
+        {"role": "tool", "tool_call_id": "1", "content": "one"},
+    ]);
+    let tools = json!([{"type": "web_search"}, {"type": "function", "function": {"name": "f"}}]);
+    ask(&serve(script), CHAT, json!({"messages": messages, "tools": tools, "reasoning_effort": "LOW"}));
+    let calls = r#"{"name": "f", "arguments": {"x": 1}}{"name": "f", "arguments": {}}"#;
+    let prompt = format!("[f]system:be|user:a<|im_end|>|assistant:{calls}|tool:one|tool:two|low|<think>");
+    assert_eq!(*seen.lock().unwrap(), prompt);
+}
+
+#[test]
+fn tool_calls_are_parsed_in_both_forms() {
+    let tagged = "<tool_call>\n<function=f>\n<parameter=a>\n7\n</parameter>\n<parameter=b>\n7\n</parameter>\n\
+                  </function>\n</tool_call>\n<tool_call>\n<function=f>\n</function>\n</tool_call>";
+    let listed = r#"<|tool_call|>[{"name": "f", "arguments": {"a": 7, "b": "7"}}, {"name": "f"}]"#;
+    let parameters = json!({"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}});
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters}}]);
+    for answer in [tagged, listed] {
+        let server = serve(Script::new(answer));
+        let choice = &ask(&server, CHAT, json!({"tools": tools}))["choices"][0];
+        let calls = &choice["message"]["tool_calls"];
+        assert_eq!((&choice["finish_reason"], &choice["message"]["content"]), (&json!("tool_calls"), &Value::Null));
+        assert_eq!(calls[0]["function"], json!({"name": "f", "arguments": r#"{"a":7,"b":"7"}"#}));
+        assert_ne!(calls[0]["id"], calls[1]["id"]);
+
+        let events = send(&server, CHAT, json!({"tools": tools, "stream": true})).events();
+        let calls = events.iter().filter_map(|event| event["choices"][0]["delta"]["tool_calls"].as_array()).flatten();
+        assert_eq!(calls.map(|call| &call["index"]).collect::<Vec<_>>(), [0, 1]);
+        assert_eq!(joined(&events, "/choices/0/finish_reason"), "tool_calls");
+
+        for (fields, reason) in [(json!({"max_tokens": 30}), "length"), (json!({"tool_choice": "none"}), "stop")] {
+            let mut fields = fields;
+            fields["tools"] = tools.clone();
+            let choice = &ask(&server, CHAT, fields)["choices"][0];
+            assert_eq!((&choice["finish_reason"], &choice["message"]["tool_calls"]), (&json!(reason), &Value::Null));
+        }
+    }
+}
+
+#[test]
+fn stop_strings_end_the_answer_but_not_the_reasoning() {
+    let server = serve(Script::new("<think>a END</think>an ENDING"));
+    let reply = ask(&server, CHAT, json!({"stop": ["END", "x"]}));
+    let message = json!({"role": "assistant", "content": "an ", "reasoning_content": "a END"});
+    assert_eq!((&reply["choices"][0]["message"], &reply["usage"]["completion_tokens"]), (&message, &json!(26)));
+    let events = send(&server, COMPLETIONS, json!({"stop": "END", "stream": true})).events();
+    assert_eq!(joined(&events, "/choices/0/text"), "<think>a ");
+    assert_eq!(events.last().unwrap()["timings"]["predicted_n"], 12);
+    assert_eq!(ask(&server, CHAT, json!({"stop": "INGS"}))["choices"][0]["message"]["content"], "an ENDING");
+}
+
+#[test]
+fn completions_take_text_ids_and_lists() {
+    let server = serve(Script::new("abc"));
+    let texts = |fields| -> Vec<Value> {
+        let reply = ask(&server, COMPLETIONS, fields);
+        reply["choices"].as_array().unwrap().iter().map(|choice| choice["text"].clone()).collect()
+    };
+    assert_eq!(texts(json!({"prompt": [ANSWER, 97], "max_tokens": -1})), ["bc"]);
+    assert_eq!(texts(json!({"prompt": [[ANSWER], [ANSWER, 97]], "n": 2})), ["abc", "abc", "bc", "bc"]);
+    assert_eq!(texts(json!({"prompt": ["x"], "echo": true, "max_tokens": 1.0})), ["xb"]);
+    assert_eq!(texts(json!({"logit_bias": {"122": 100}, "max_tokens": 2})), ["zz"]);
+    let reply = ask(&server, COMPLETIONS, json!({"ignore_eos": true, "max_tokens": 32_000}));
+    assert_eq!(
+        (&reply["usage"]["total_tokens"], &reply["choices"][0]["finish_reason"]),
+        (&json!(1000), &json!("length"))
+    );
+}
+
+#[test]
+fn a_seed_repeats_its_answers_and_choices_differ() {
+    let server = serve(Script::new(""));
+    let draw = |seed: i64| {
+        let fields = json!({"seed": seed, "n": 2, "temperature": 50, "max_tokens": 12, "ignore_eos": true});
+        ask(&server, COMPLETIONS, fields)["choices"].take()
+    };
+    assert_eq!(draw(5), draw(5));
+    assert_ne!(draw(5)[0]["text"], draw(5)[1]["text"]);
+    assert_ne!(draw(-1), draw(-1));
+}
+
+#[test]
+fn logprobs_cover_every_token() {
+    let server = serve(Script::new("éa"));
+    let expected = 8.0 - (8f64.exp() + 258.0).ln();
+    let reply = ask(&server, CHAT, json!({"logprobs": true, "top_logprobs": 2}));
+    let entries = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
+    assert_eq!(entries.iter().map(|entry| &entry["id"]).collect::<Vec<_>>(), [0xc3, 0xa9, 97, END]);
+    assert!((entries[0]["logprob"].as_f64().unwrap() - expected).abs() < 1e-5);
+    assert!((entries[0]["top_logprobs"][1]["logprob"].as_f64().unwrap() - (expected - 8.0)).abs() < 1e-5);
+
+    let events = send(&server, CHAT, json!({"logprobs": true, "top_logprobs": 2, "stream": true})).events();
+    let streamed = events.iter().filter_map(|event| event["choices"][0]["logprobs"]["content"].as_array()).flatten();
+    assert!(streamed.eq(entries));
+
+    let logprobs = &ask(&server, COMPLETIONS, json!({"logprobs": 1}))["choices"][0]["logprobs"];
+    assert_eq!(logprobs["text_offset"], json!([0, 1, 1, 2]));
+    assert_eq!(logprobs["top_logprobs"][2]["a"], logprobs["token_logprobs"][2]);
+}
+
+#[test]
+fn progress_is_streamed_on_request() {
+    let server = serve(Script::new(""));
+    let fields = json!({"prompt": vec![1; 100], "stream": true, "return_progress": true, "cache_prompt": false});
+    let events = send(&server, COMPLETIONS, fields).events();
+    let processed: Vec<_> = events.iter().filter_map(|event| event["prompt_progress"]["processed"].as_u64()).collect();
+    assert_eq!(processed, [0, 64, 100]);
+}

@@ -1,0 +1,87 @@
+//! What a bad request gets.
+
+use crate::*;
+
+#[test]
+fn a_bad_field_is_named() {
+    let server = serve(Script::new("ok"));
+    let user = |content: Value| json!({"messages": [{"role": "user", "content": content}]});
+    let cases = [
+        (CHAT, json!({"messages": null}), "messages"),
+        (CHAT, json!({"messages": "hi"}), "messages"),
+        (CHAT, json!({"messages": [7]}), "messages[0]"),
+        (CHAT, json!({"messages": [{"role": "robot", "content": "hi"}]}), "messages[0].role"),
+        (CHAT, user(json!(7)), "messages[0].content"),
+        (CHAT, user(json!([{"type": "image_url"}])), "messages[0].content[0].type"),
+        (CHAT, user(json!("forbidden")), "messages"),
+        (CHAT, json!({"temperature": -1}), "temperature"),
+        (CHAT, json!({"temperature": "hot"}), "temperature"),
+        (CHAT, json!({"top_p": 1e300}), "top_p"),
+        (CHAT, json!({"max_tokens": -5}), "max_tokens"),
+        (CHAT, json!({"n": 0}), "n"),
+        (CHAT, json!({"stream": "yes"}), "stream"),
+        (CHAT, json!({"stop": ["a", 1]}), "stop[1]"),
+        (CHAT, json!({"logit_bias": {"999": 1}}), "logit_bias"),
+        (CHAT, json!({"tools": [{"type": "function"}]}), "tools[0].function.name"),
+        (CHAT, json!({"tool_choice": "required"}), "tool_choice"),
+        (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
+        (CHAT, json!({"reasoning_effort": "huge"}), "reasoning_effort"),
+        (COMPLETIONS, json!({"prompt": ""}), "prompt"),
+        (COMPLETIONS, json!({"prompt": []}), "prompt"),
+        (COMPLETIONS, json!({"prompt": [1, -1]}), "prompt"),
+        (COMPLETIONS, json!({"prompt": [259], "stream": true}), "prompt"),
+        (COMPLETIONS, json!({"prompt": ["a", "b"], "n": 65}), "prompt"),
+    ];
+    for (path, fields, field) in cases {
+        let (status, body) = send(&server, path, fields).json();
+        let error = &body["error"];
+        assert_eq!((status, &error["param"], &error["type"]), (400, &json!(field), &json!("invalid_request_error")));
+        assert!(error["message"].as_str().unwrap().contains(field), "{body}");
+    }
+}
+
+#[test]
+fn overflow_uses_the_words_that_clients_look_for() {
+    let (status, body) = send(&serve(Script::new("")), COMPLETIONS, json!({"prompt": vec![1; 1000]})).json();
+    assert_eq!((status, &body["error"]["code"]), (400, &json!("context_length_exceeded")));
+    assert!(body["error"]["message"].as_str().unwrap().contains("exceeds the context window"));
+}
+
+#[test]
+fn bad_bodies_and_paths_get_json_errors() {
+    let server = serve(Script::new(""));
+    let post = format!("POST {CHAT}");
+    let cases = [
+        (&*post, b"{\"messages\": ".to_vec(), 400, "not valid JSON"),
+        (&*post, b"[]".to_vec(), 400, "JSON object"),
+        (&*post, vec![b'['; 100_000], 400, "nests deeper"),
+        (&*post, vec![b' '; cuesta_server::BODY_LIMIT + 1], 413, "32 MiB"),
+        ("GET /v1/completions", vec![], 405, "wrong method"),
+        ("GET /v1/nothing", vec![], 404, "no such path"),
+    ];
+    for (request, body, expected, words) in cases {
+        let (status, body) = Exchange::open(server.address(), request, &body).json();
+        assert!(status == expected && body["error"]["message"].as_str().unwrap().contains(words), "{status} {body}");
+    }
+    ask(&server, "/v1/v1/chat/completions/?beta=true", json!({}));
+}
+
+#[test]
+fn no_mix_of_values_is_the_servers_fault() {
+    let server = serve(Script { context: 60, ..Script::new("<tool_call>{\"name\": \"f\"}") });
+    let keys = "messages prompt tools tool_choice stop seed n logprobs top_logprobs logit_bias top_k top_p min_p echo \
+                max_tokens temperature repeat_penalty penalty_last_n chat_template_kwargs stream_options reasoning";
+    let keys: Vec<_> = keys.split(' ').collect();
+    let values = json!([
+        null, true, 0, 1, -1, 0.5, 1e308, u64::MAX, i64::MIN, "", "é", [], [0], [[1, false]], [[]], [{}], {}, {"1": -100},
+        [{"role": "tool"}], [{"role": "assistant", "tool_calls": [{}]}], [{"function": {"name": "f"}}]
+    ]);
+    let values = values.as_array().unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..500 {
+        let mut field = || (keys[random.usize(..keys.len())], values[random.usize(..values.len())].clone());
+        let fields: Value = [field(), field()].into_iter().collect();
+        let (status, body) = send(&server, if random.bool() { CHAT } else { COMPLETIONS }, fields.clone()).json();
+        assert!(matches!(status, 200 | 400), "{fields} gave {status}: {body}");
+    }
+}

@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
-use ureq::{Agent, Body};
+use ureq::{Agent, Body, Proxy};
 
 use crate::listing::Entry;
 use crate::{Error, HubName, Settings};
@@ -63,6 +63,7 @@ impl<'a> Client<'a> {
         let config = Agent::config_builder()
             .tls_config(tls.build())
             .user_agent(concat!("cuesta/", env!("CARGO_PKG_VERSION")))
+            .proxy(settings.system_proxy.then(Proxy::try_from_env).flatten())
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_resolve(connect)

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::Error;
 
-/// All that a [`Library`](crate::Library) takes from its surroundings, but for proxies and certificates.
+/// All that a [`Library`](crate::Library) takes from its surroundings, but for certificates.
 #[derive(Clone)]
 pub struct Settings {
     /// Downloads and imports go under this folder.
@@ -19,6 +19,8 @@ pub struct Settings {
     pub hub_cache: Option<PathBuf>,
     /// Whether the network is off limits.
     pub offline: bool,
+    /// Whether to go through the proxy that `HTTPS_PROXY` and its kin, or Windows, name.
+    pub system_proxy: bool,
     /// The longest silence on a connection.
     pub timeout: Duration,
     /// The pause before the first retry; it doubles each time.
@@ -28,7 +30,7 @@ pub struct Settings {
 }
 
 impl Settings {
-    /// The defaults: the public hub, no token and no other cache.
+    /// The defaults: the public hub, no token, no proxy and no other cache.
     pub fn new(home: PathBuf) -> Settings {
         Settings {
             home,
@@ -36,6 +38,7 @@ impl Settings {
             token: None,
             hub_cache: None,
             offline: false,
+            system_proxy: false,
             timeout: Duration::from_secs(30),
             retry_pause: Duration::from_millis(500),
             lock_wait: Duration::from_secs(600),
@@ -80,6 +83,7 @@ impl Settings {
             offline: text("HF_HUB_OFFLINE")
                 .is_some_and(|flag| ["1", "on", "yes", "true"].contains(&&*flag.to_lowercase())),
             timeout: text("HF_HUB_DOWNLOAD_TIMEOUT").map(seconds).transpose()?.unwrap_or(defaults.timeout),
+            system_proxy: true,
             ..defaults
         })
     }

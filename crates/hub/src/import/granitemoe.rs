@@ -9,7 +9,7 @@ pub(super) fn describe(plan: &mut Plan<'_>, config: &Config) -> Result<(), Error
     let heads = plan.set_size("attention.head_count", config.size("num_attention_heads")?);
     let kv_heads = plan.set_size("attention.head_count_kv", config.size_or("num_key_value_heads", heads)?);
     let head_size = plan.set_size("rope.dimension_count", config.size_or("head_dim", width / heads)?);
-    if !head_size.is_multiple_of(2) {
+    if head_size == 0 || !head_size.is_multiple_of(2) {
         return Err(config.error(format!("heads of {head_size} values cannot be rotated in pairs")));
     }
     plan.set_size("attention.key_length", head_size);

@@ -1,0 +1,1 @@
+"""Makes the models under tests/fixtures."""

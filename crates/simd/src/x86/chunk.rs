@@ -108,7 +108,10 @@ macro_rules! format_kernel {
     ($name:ident, $meaning:expr, |$block:ident| $find:block, |$at:ident, $found:ident| $unpack:block) => {
         format_kernel!(@define $name, $meaning, V::CODEBOOK_ORDER, |$at, $found| $unpack, |$block| $find);
     };
-    (@define $name:ident, $meaning:expr, $order:expr, |$at:ident, $found:ident| $unpack:block $(, |$block:ident| $find:block)?) => {
+    (
+        @define $name:ident, $meaning:expr, $order:expr,
+        |$at:ident, $found:ident| $unpack:block $(, |$block:ident| $find:block)?
+    ) => {
         pub(super) struct $name;
 
         impl Unpack for $name {

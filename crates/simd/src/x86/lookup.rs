@@ -10,7 +10,10 @@ use std::arch::x86_64::*;
 /// A vector of table entries, each given as `position of its index => mask of its lanes`. Positions count from the
 /// constant `FIRST`, whose entry fills the other lanes.
 macro_rules! collect {
-    ($table:expr, $indices:expr, $broadcast:literal, $entry_bytes:literal, $($position:literal => $lanes:literal),*) => {{
+    (
+        $table:expr, $indices:expr, $broadcast:literal, $entry_bytes:literal,
+        $($position:literal => $lanes:literal),*
+    ) => {{
         let vector;
         asm!(
             "movzx {index:e}, word ptr [{indices} + 2 * {first}]",

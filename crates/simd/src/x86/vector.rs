@@ -28,7 +28,8 @@ pub(super) trait Vector: Copy {
     unsafe fn runs(at: *const u8, bytes: usize, runs: &LaneTable, part: usize) -> [Self; 4];
     /// Lane `k` is the 32 bits at `at + k / 2 * stride`.
     unsafe fn word_per_group(at: *const u8, stride: usize) -> Self;
-    /// Lane `k` is the f16 at `at + k / lanes_per_block * stride`, as f32. Reads nothing past the last block, if `at` is at most 2 bytes into the first.
+    /// Lane `k` is the f16 at `at + k / lanes_per_block * stride`, as f32. Reads nothing past the last block,
+    /// provided that `at` is no more than 2 bytes into the first.
     unsafe fn half_per_block(at: *const u8, stride: usize, lanes_per_block: usize) -> Self;
     unsafe fn splat_half(bits: u16) -> Self;
     unsafe fn load_halves(at: *const u8) -> Self;

@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use cuesta_formats::Metadata;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind};
 use regex::Regex;
 use serde_json::{Map, Value};
@@ -66,6 +66,8 @@ impl ChatTemplate {
         environment.set_fuel(Some(FUEL));
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_filter("tojson", tojson);
+        environment.add_test("iterable", is_collection);
+        environment.add_test("sequence", is_collection);
         environment.add_function("raise_exception", raise_exception);
         environment.add_function("strftime_now", strftime_now);
         for (variable, spelling) in vocabulary::named_tokens(metadata)? {
@@ -117,6 +119,12 @@ fn plain_jinja(source: &str) -> String {
     let tag = Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("a valid pattern");
     let source = source.trim_start_matches('\u{FEFF}').replace("\r\n", "\n");
     tag.replace_all(&source, "${1}with${2}").into_owned()
+}
+
+/// Python's answer to both `is iterable` and `is sequence`. minijinja's differs for none, which `tools` often is.
+fn is_collection(value: &minijinja::Value) -> bool {
+    use ValueKind::{Iterable, Map, Seq, String, Undefined};
+    matches!(value.kind(), Iterable | Map | Seq | String | Undefined)
 }
 
 #[derive(Debug, thiserror::Error)]

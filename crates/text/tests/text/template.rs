@@ -82,6 +82,7 @@ fn the_dialect_is_that_of_transformers() {
         ("{% macro m(a, b='!') %}{{ a }}{{ b }}{% endmacro %}{{ m(1) | safe }}", "1!"),
         ("\u{FEFF}  {% generation %}\r\n<a>\r\n  {%- endgeneration %}", "<a>"),
         ("{{ bos_token }}{{ tools is none }}", "<|endoftext|>True"),
+        ("{{ tools is iterable }}{{ x is iterable }}{{ x[0] is sequence }}", "FalseTrueTrue"),
         ("{{ strftime_now('%Y') | int > 2000 }}", "True"),
     ] {
         assert_eq!(render(source, json!(["a", "b"])).unwrap(), expected, "{source}");

@@ -3,7 +3,10 @@
 //! Results go to standard output, and logs and progress to standard error.
 
 mod commands;
+mod engine_flags;
 mod logging;
+mod model_choice;
+mod serving;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -1,0 +1,139 @@
+//! A benchmark's results, as a table or as JSON.
+
+use std::fmt;
+
+use cuesta_engine::Summary;
+use cuesta_model::Counters;
+use serde::Serialize;
+
+use super::profile::Profile;
+use super::workload::Workload;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub model: String,
+    pub synthetic: bool,
+    pub device: String,
+    pub context: usize,
+    #[serde(flatten)]
+    pub workload: Workload,
+    pub token_checksum: u32,
+    pub load_seconds: f64,
+    pub prompt: Speed,
+    pub decode: Vec<Decode>,
+    /// The whole card's highest reading; absent on the CPU.
+    pub peak_vram_mib: Option<u64>,
+    pub profiles: Vec<Profile>,
+}
+
+/// Tokens a second.
+#[derive(Serialize)]
+pub struct Speed {
+    median: f64,
+    runs: Vec<f64>,
+}
+
+impl Speed {
+    /// There must be at least one run.
+    pub fn of(runs: impl Iterator<Item = f64>) -> Self {
+        let runs: Vec<f64> = runs.collect();
+        let mut sorted = runs.clone();
+        sorted.sort_by(f64::total_cmp);
+        Self { median: (sorted[(runs.len() - 1) / 2] + sorted[runs.len() / 2]) / 2.0, runs }
+    }
+}
+
+#[derive(Serialize)]
+pub struct Decode {
+    window: usize,
+    #[serde(flatten)]
+    speed: Speed,
+    experts: Option<Experts>,
+}
+
+impl Decode {
+    pub fn of(window: usize, runs: &[Summary]) -> Self {
+        let counters: Vec<Counters> = runs.iter().map(|run| run.experts).collect();
+        Self { window, speed: Speed::of(runs.iter().map(Summary::decode_rate)), experts: Experts::of(&counters) }
+    }
+}
+
+/// Where the routed experts of the timed steps were found. The three shares add up to 1.
+#[derive(Debug, PartialEq, Serialize)]
+struct Experts {
+    hit_rate: f64,
+    pcie_share: f64,
+    cpu_share: f64,
+    /// Experts copied into the cache.
+    uploads: u64,
+}
+
+impl Experts {
+    fn of(runs: &[Counters]) -> Option<Self> {
+        let total = |count: fn(&Counters) -> u64| runs.iter().map(count).sum::<u64>();
+        let routed = total(|run| run.experts_cached + run.experts_fetched + run.experts_on_cpu);
+        let share = |count| total(count) as f64 / routed as f64;
+        (routed > 0).then(|| Self {
+            hit_rate: share(|run| run.experts_cached),
+            pcie_share: share(|run| run.experts_fetched),
+            cpu_share: share(|run| run.experts_on_cpu),
+            uploads: total(|run| run.uploads),
+        })
+    }
+}
+
+impl fmt::Display for Speed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.1} tok/s", self.median)?;
+        if self.runs.len() > 1 {
+            let least = self.runs.iter().copied().fold(f64::INFINITY, f64::min);
+            let most = self.runs.iter().copied().fold(0.0, f64::max);
+            write!(f, " ({least:.1} to {most:.1} over {} runs)", self.runs.len())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut line = |label: &str, value: &dyn fmt::Display| writeln!(f, "{label:<18}{value}");
+        line("model", &self.model)?;
+        if self.synthetic {
+            line("weights", &"synthetic: random values in the release's layout")?;
+        }
+        line("device", &self.device)?;
+        let Workload { depth, tokens, .. } = self.workload;
+        line("each run", &format!("{depth} prompt tokens, then {tokens} decoded, in a context of {}", self.context))?;
+        line("load", &format!("{:.1} s", self.load_seconds))?;
+        line("prompt", &self.prompt)?;
+        for decode in &self.decode {
+            line(&format!("decode, window {}", decode.window), &decode.speed)?;
+            if let Some(experts) = &decode.experts {
+                let [hit, pcie, cpu] = [experts.hit_rate, experts.pcie_share, experts.cpu_share].map(|x| x * 100.0);
+                line("  routed experts", &format!("{hit:.1}% hit, {pcie:.1}% over PCIe, {cpu:.1}% on the CPU"))?;
+            }
+        }
+        self.peak_vram_mib.map_or(Ok(()), |mib| line("peak VRAM", &format!("{mib} MiB")))?;
+        self.profiles.iter().try_for_each(|profile| profile.fmt(f))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_median_is_the_middle_run_or_between_two() {
+        assert_eq!(Speed::of([9.0, 1.0, 2.0].into_iter()).to_string(), "2.0 tok/s (1.0 to 9.0 over 3 runs)");
+        assert_eq!(Speed::of([9.0, 1.0, 2.0, 4.0].into_iter()).median, 3.0);
+    }
+
+    #[test]
+    fn shares_are_of_all_routed_experts_in_all_runs() {
+        let first = Counters { experts_cached: 5, experts_on_cpu: 2, uploads: 3, ..Counters::default() };
+        let second = Counters { experts_fetched: 1, ..Counters::default() };
+        let expected = Experts { hit_rate: 0.625, pcie_share: 0.125, cpu_share: 0.25, uploads: 3 };
+        assert_eq!(Experts::of(&[first, second]), Some(expected));
+        assert_eq!(Experts::of(&[Counters::default()]), None);
+    }
+}

@@ -1,0 +1,61 @@
+//! The flags that make a model with random weights.
+
+use std::path::PathBuf;
+use std::time::Instant;
+
+use cuesta_synthetic::{Recipe, Release};
+use indicatif::{ProgressBar, ProgressStyle};
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Synthetic model")]
+pub struct SyntheticFlags {
+    /// Measure random weights in the layout of this release (39 or 56 GB on disk)
+    #[arg(long, value_name = "q2_0|iq3_s", conflicts_with = "model")]
+    synthetic: Option<Release>,
+    /// Where the file is written, and reused from [default: under the models' folder]
+    #[arg(long, value_name = "PATH", requires = "synthetic", conflicts_with = "model")]
+    synthetic_file: Option<PathBuf>,
+    /// Keep only the first layers, from 4 [default: all 48]
+    #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
+    layers: Option<usize>,
+    /// Rows for each head of the n-gram table; the release has 20000003 or a few more [default: 1000000]
+    #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
+    ngram_rows: Option<u64>,
+    /// Write the file, print its path and stop
+    #[arg(long, requires = "synthetic", conflicts_with = "model")]
+    pub write_only: bool,
+}
+
+impl SyntheticFlags {
+    /// The path of the synthetic model, if one was asked for. It is written unless it is there already.
+    pub fn provide(&self) -> anyhow::Result<Option<PathBuf>> {
+        let Some(release) = self.synthetic else { return Ok(None) };
+        let mut recipe = Recipe::new(release);
+        recipe.layers = self.layers.unwrap_or(recipe.layers);
+        recipe.ngram_rows = self.ngram_rows.unwrap_or(recipe.ngram_rows);
+        let path = match &self.synthetic_file {
+            Some(path) => path.clone(),
+            None => {
+                let name = format!("{release}-{}-layers.gguf", recipe.layers);
+                cuesta_hub::Settings::from_env()?.home.join("synthetic").join(name)
+            }
+        };
+        if recipe.is_at(&path) {
+            return Ok(Some(path));
+        }
+
+        let began = Instant::now();
+        let style = ProgressStyle::with_template("writing random weights {wide_bar} {percent}%, {eta} left")?;
+        let bar = ProgressBar::no_length().with_style(style);
+        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        let written = recipe.write(&path, threads, &|bytes, total| {
+            bar.set_length(total);
+            bar.inc(bytes);
+        });
+        bar.finish_and_clear();
+        written?;
+        let size = cuesta_hub::Size(bar.position());
+        tracing::info!("wrote {size} to {} in {:.1} s", path.display(), began.elapsed().as_secs_f64());
+        Ok(Some(path))
+    }
+}

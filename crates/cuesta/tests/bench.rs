@@ -1,0 +1,73 @@
+//! `cuesta bench`, on the CPU. Speeds are checked for sense, never for size.
+
+mod common;
+
+use common::{Outcome, Scratch, finish, fixture};
+use serde_json::json;
+
+const SHORT: &str = "--device cpu --pool-workers 1 --depth 20 --warmup 3 --tokens 6 --repeats 2";
+
+fn bench(flags: &str) -> Outcome {
+    finish(Scratch::new().command().arg("bench").arg(fixture("qwen-fused.gguf")).args(flags.split(' ')), "")
+}
+
+#[test]
+fn one_load_serves_every_window() {
+    let report = bench(&format!("{SHORT} --window 1,4 --json")).json();
+    assert_eq!(
+        [&report["synthetic"], &report["depth"], &report["peak_vram_mib"]],
+        [&json!(false), &json!(20), &json!(null)]
+    );
+    assert_eq!(report["prompt"]["runs"].as_array().unwrap().len(), 4);
+    let decode = report["decode"].as_array().unwrap();
+    assert_eq!(decode.iter().map(|entry| &entry["window"]).collect::<Vec<_>>(), [1, 4]);
+    for entry in decode {
+        assert_eq!(entry["runs"].as_array().unwrap().len(), 2);
+        assert!(entry["median"].as_f64().unwrap() > 0.0);
+        assert_eq!(entry["experts"]["cpu_share"], 1.0);
+    }
+}
+
+#[test]
+fn the_seed_alone_chooses_the_tokens() {
+    let checksum = |flags| bench(&format!("{SHORT} --json {flags}")).json()["token_checksum"].as_u64().unwrap();
+    assert_eq!(checksum("--seed 1"), checksum("--seed 1 --window 4"));
+    assert_ne!(checksum("--seed 1"), checksum("--seed 2"));
+}
+
+#[test]
+fn the_table_names_each_figure() {
+    let outcome = bench(SHORT);
+    for label in ["load", "prompt", "decode, window 1", "over 2 runs", "100.0% on the CPU"] {
+        assert!(outcome.success().contains(label), "no {label:?} in {outcome:#?}");
+    }
+    assert!(!outcome.stdout.contains("synthetic:"));
+}
+
+#[test]
+fn the_runs_must_fit_the_context() {
+    bench(&format!("{SHORT} --max-context 27")).success();
+    bench(&format!("{SHORT} --max-context 26")).fails_with(&["27 tokens", "--max-context"]);
+    bench("--device cpu --depth 16000000").fails_with(&["16000513 tokens", "--depth"]);
+}
+
+#[test]
+fn senseless_flags_are_refused() {
+    for flags in
+        ["--window 9", "--window 1,", "--repeats 0", "--tokens 0", "--synthetic q2_0", "--layers 4", "--write-only"]
+    {
+        bench(flags).fails_with(&[flags.split(' ').next().unwrap()]);
+    }
+}
+
+#[test]
+fn a_synthetic_model_is_checked_before_it_is_written() {
+    let scratch = Scratch::new();
+    let run = |flags: &str| scratch.run(["bench", "--synthetic"].into_iter().chain(flags.split(' ')));
+    run("q4").fails_with(&["q2_0 and iq3_s"]);
+    run("q2_0 --layers 3").fails_with(&["4 to 48 layers"]);
+    run("IQ3_S --ngram-rows 0").fails_with(&["n-gram head"]);
+    let mine = scratch.write("mine.gguf", "precious");
+    run("q2_0 --synthetic-file mine.gguf").fails_with(&["mine.gguf", "not a synthetic model"]);
+    assert_eq!(std::fs::read(mine).unwrap(), b"precious");
+}

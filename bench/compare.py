@@ -1,0 +1,133 @@
+#!/usr/bin/env python3
+"""Runs cuesta and llama.cpp on the same file and tokens, one after the other, and compares their speed."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import shlex
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from peer_settings import PeerSettings, fastest_known
+from results import CUESTA, PEER, Comparison, Run
+from workload import Workload, integer, integers
+
+HERE = Path(__file__).resolve().parent
+
+
+class CommandError(Exception):
+    pass
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    model = parser.add_mutually_exclusive_group(required=True)
+    model.add_argument("model", nargs="?", type=Path, help="a GGUF file, or the first of its shards")
+    model.add_argument("--synthetic", type=str.lower, choices=["q2_0", "iq3_s"], help="have cuesta make the model")
+    add = parser.add_argument
+    add("--synthetic-file", type=Path, metavar="PATH", help="where to write it")
+    add("--layers", type=integer(1, 999), metavar="N", help="how many of its layers to keep")
+    add("--device", type=str.lower, choices=["cuda", "hip", "cpu"], default="cuda")
+    add("--vram-limit-mib", type=integers(1, 1 << 24), default=[12288], metavar="N[,N]", help="default: 12288")
+    add("--threads", type=integer(1, 512), metavar="N", help="for both engines; on the CPU, all cores by default")
+    add("--cuesta", default=str(HERE.parent / "target/release/cuesta"), metavar="PATH", help="the binary")
+    add("--cuesta-flags", type=shlex.split, default=[], metavar="FLAGS", help="as in --cuesta-flags='--prefill 512'")
+    add("--peer-python", default=sys.executable, metavar="PATH", help="the Python that has llama-cpp-python")
+    add("--peer", type=PeerSettings.parse, action="append", metavar="SETTINGS", help=f"as in {PeerSettings()}")
+    add("--only", choices=[CUESTA, PEER], help="run one side")
+    add("--timeout", type=integer(1, 1 << 20), default=3600, metavar="SECONDS", help="for each side's run")
+    add("--output", type=Path, metavar="FILE", help="save the JSON here after every run")
+    add("--json", action="store_true", help="print JSON in place of the table")
+    Workload.add_arguments(parser)
+    args = parser.parse_args()
+    if args.model and not args.model.is_file():
+        parser.error(f"{args.model} is not a file")
+    if args.model and (args.synthetic_file or args.layers):
+        parser.error("--synthetic-file and --layers need --synthetic")
+    return args
+
+
+def call(command: list[str], timeout: int) -> dict[str, Any]:
+    """The JSON that a command prints. In a process of its own, each side starts with an empty card."""
+    print(f"$ {shlex.join(command)}", file=sys.stderr, flush=True)
+    try:
+        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, timeout=timeout, check=True)
+        report: dict[str, Any] = json.loads(done.stdout)
+    except subprocess.TimeoutExpired as error:
+        raise CommandError(f"it ran past --timeout {timeout}") from error
+    except subprocess.CalledProcessError as error:
+        raise CommandError(f"it ended with status {error.returncode}; its message is above") from error
+    except OSError as error:
+        raise CommandError(f"cannot run {command[0]}: {error.strerror}; see --cuesta and --peer-python") from error
+    except ValueError as error:
+        raise CommandError(f"it printed no JSON: {error}") from error
+    return report
+
+
+def flags(**values: object) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+
+
+def write_synthetic(args: argparse.Namespace) -> Path:
+    recipe = flags(synthetic=args.synthetic, synthetic_file=args.synthetic_file, layers=args.layers)
+    return Path(call([args.cuesta, "bench", *recipe, "--write-only", "--json"], args.timeout)["model"])
+
+
+def model_bytes(path: Path) -> int:
+    stem, mark, _ = path.name.partition("-00001-of-")
+    shards = [shard for shard in path.parent.glob("*-of-*.gguf") if shard.name.startswith(f"{stem}-0")]
+    return sum(shard.stat().st_size for shard in (shards if mark else [path]))
+
+
+def plan(args: argparse.Namespace, model: Path, workload: Workload) -> Iterator[tuple[Run, list[str]]]:
+    """Each run with its command."""
+    on_cpu = args.device == "cpu"
+    threads = args.threads or (os.cpu_count() if on_cpu else None)
+    for budget in [None] if on_cpu else args.vram_limit_mib:
+        shared = [str(model), *workload.flags(), *flags(vram_limit_mib=budget)]
+        if args.only != PEER:
+            engine = flags(device=args.device, max_context=workload.context, pool_workers=threads)
+            command = [args.cuesta, "bench", *shared, *engine, *args.cuesta_flags, "--json"]
+            yield Run(CUESTA, budget, shlex.join(args.cuesta_flags)), command
+        if args.only != CUESTA:
+            for settings in args.peer or fastest_known(budget, model_bytes(model)):
+                command = [args.peer_python, str(HERE / "peer.py"), *shared, *flags(threads=threads, settings=settings)]
+                yield Run(PEER, budget, str(settings)), command
+
+
+def compare(args: argparse.Namespace) -> Comparison:
+    model = (args.model or write_synthetic(args)).absolute()
+    comparison = Comparison(str(model), Workload.from_arguments(args))
+
+    def save() -> None:
+        if args.output:
+            args.output.write_text(json.dumps(comparison.to_json(), indent=2) + "\n", encoding="utf-8")
+
+    save()
+    for run, command in plan(args, model, comparison.workload):
+        try:
+            run.report = call(command, args.timeout)
+        except CommandError as error:
+            run.problem = str(error)
+        comparison.add(run)
+        save()
+    return comparison
+
+
+def main() -> None:
+    args = parse_arguments()
+    try:
+        comparison = compare(args)
+    except (CommandError, OSError) as error:
+        sys.exit(f"error: the comparison cannot go on: {error}")
+    print(json.dumps(comparison.to_json()) if args.json else comparison.table())
+    sys.exit(any(run.problem for run in comparison.runs))
+
+
+if __name__ == "__main__":
+    main()

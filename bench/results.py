@@ -1,0 +1,103 @@
+"""The runs of a comparison: their checks, their ratios and their table."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from workload import Workload
+
+CUESTA, PEER = "cuesta", "llama.cpp"
+
+
+@dataclass
+class Run:
+    engine: str
+    budget_mib: int | None  # none on the CPU
+    settings: str
+    report: dict[str, Any] | None = None
+    problem: str | None = None  # why the run does not count
+
+    def rates(self) -> list[float]:
+        """Tokens a second for the prompt, then for each window."""
+        return [part["median"] for part in (self.report["prompt"], *self.report["decode"])] if self.report else []
+
+    def hit_rate(self) -> float | None:
+        if not self.report:
+            return None
+        experts = self.report["decode"][0].get("experts")
+        return float(experts["hit_rate"]) if experts else self.report.get("cache_hit_rate")
+
+
+@dataclass
+class Comparison:
+    model: str
+    workload: Workload
+    runs: list[Run] = field(default_factory=list)
+
+    def add(self, run: Run) -> None:
+        if run.report:
+            checksums = {other.report["token_checksum"] for other in self.runs if other.report}
+            if checksums - {run.report["token_checksum"]}:
+                run.problem = "it was fed other tokens than an earlier run"
+        self.runs.append(run)
+
+    def ratios(self, budget_mib: int | None) -> list[float]:
+        """cuesta's rates over the peer's, taking the peer's best settings for each rate."""
+        counted = [run for run in self.runs if run.budget_mib == budget_mib and not run.problem]
+        ours = [run.rates() for run in counted if run.engine == CUESTA]
+        theirs = [run.rates() for run in counted if run.engine == PEER]
+        return [rate / max(others) for rate, *others in zip(ours[0], *theirs, strict=True)] if ours and theirs else []
+
+    def budgets(self) -> list[int | None]:
+        return list(dict.fromkeys(run.budget_mib for run in self.runs))
+
+    def to_json(self) -> dict[str, Any]:
+        ratios = [
+            {"budget_mib": budget, "prompt": found[0], "decode": found[1:]}
+            for budget in self.budgets()
+            if (found := self.ratios(budget))
+        ]
+        return {**asdict(self), "ratios": ratios}
+
+    def table(self) -> str:
+        rates = ["Prompt", *(f"Decode x{window}" for window in self.workload.windows)]
+        rows = [["Budget, MiB", "Engine", *rates, "Hits", "Peak, MiB", "Load, s"]]
+        for budget in self.budgets():
+            rows += [_row(run, len(rates)) for run in self.runs if run.budget_mib == budget]
+            if ratios := self.ratios(budget):
+                rows.append([str(budget or "CPU"), "ratio", *(f"{ratio:.2f}" for ratio in ratios), "", "", ""])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        rows.insert(1, ["-" * width for width in widths])
+        lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
+        return "\n".join([*lines, "", *self._notes()])
+
+    def _notes(self) -> list[str]:
+        reports = [run.report for run in self.runs if run.report]
+        synthetic = " (synthetic weights)" if any(report.get("synthetic") for report in reports) else ""
+        work = self.workload
+        return [
+            f"Model: {self.model}{synthetic}",
+            *dict.fromkeys(f"{run.engine} ran on {run.report['device']}" for run in self.runs if run.report),
+            f"Tokens a second, median of {work.repeats}: {work.depth} prompt tokens, then {work.tokens} decoded.",
+            *(f"Failed: {_name(run)} at {run.budget_mib or 'CPU'}: {run.problem}" for run in self.runs if run.problem),
+        ]
+
+
+def _name(run: Run) -> str:
+    return f"{run.engine} {run.settings}".strip()
+
+
+def _row(run: Run, rate_count: int) -> list[str]:
+    start = [str(run.budget_mib or "CPU"), _name(run)]
+    if run.problem or not run.report:
+        return [*start, *["failed"] * rate_count, "", "", ""]
+    hit_rate, peak = run.hit_rate(), run.report["peak_vram_mib"]
+    over = " (over)" if peak and run.budget_mib and peak > run.budget_mib else ""
+    return [
+        *start,
+        *(f"{rate:.1f}" for rate in run.rates()),
+        "" if hit_rate is None else f"{hit_rate:.1%}",
+        f"{peak or ''}{over}",
+        f"{run.report['load_seconds']:.1f}",
+    ]

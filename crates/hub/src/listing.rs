@@ -113,7 +113,8 @@ pub(crate) fn select(files: &[Entry], selector: Option<&str>) -> Result<Selectio
         stem.strip_suffix(&wanted).is_some_and(|rest| rest.is_empty() || rest.ends_with(separators))
     };
     // From the closest kind of match to the loosest: a file's name, its folder, the quant that ends its name.
-    let rules: [(&[&Entry], &dyn Fn(&str) -> bool); 4] = [
+    type Rule<'a> = &'a dyn Fn(&str) -> bool;
+    let rules: [(&[&Entry], Rule<'_>); 4] = [
         (&sets, &|stem| ends_with(stem, &['/'])),
         (&mains, &|stem| stem.rsplit_once('/').is_some_and(|(folder, _)| folder == wanted)),
         (&mains, &|stem| ends_with(stem, &['-', '.']) && !stem.ends_with(&format!("-ud-{wanted}"))),

@@ -1,9 +1,8 @@
 //! `cuesta pull`: downloads a model, or lists the short names.
 
-use std::path::PathBuf;
-
 use cuesta_formats::Gguf;
 use cuesta_hub::{Freshness, Library, Name, RELEASES, Role, Settings, Size};
+use cuesta_model::{ModelError, ModelOptions};
 use serde::Serialize;
 use serde_json::json;
 
@@ -40,7 +39,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let Some(model) = &args.model else { return list(&library, args.json) };
     let freshness = if args.verify { Freshness::Verified } else { Freshness::Latest };
     let file = Gguf::open(&library.get(&Name::parse(model)?, args.import.quant, freshness)?)?;
-    let paths: Vec<String> = file.paths().iter().map(PathBuf::as_path).map(|path| path.display().to_string()).collect();
+    let paths: Vec<String> = file.paths().iter().map(|path| path.display().to_string()).collect();
+    match cuesta_model::build(file.header(), &ModelOptions::default()) {
+        Ok(_) | Err(ModelError::Companion(_)) => {}
+        Err(error) => tracing::warn!("{} is whole, but does not load: {error}", paths[0]),
+    }
     if args.json {
         let bytes: u64 = (0..paths.len()).map(|shard| file.shard_bytes(shard)).sum();
         println!("{:#}", json!({ "model": model, "path": paths[0], "files": paths, "bytes": bytes }));

@@ -73,7 +73,7 @@ pub(crate) fn top(
     if best.is_empty() { Err(NotFinite) } else { Ok(()) }
 }
 
-pub(crate) fn is_replaced(replaced: &[Candidate], id: u32) -> bool {
+fn is_replaced(replaced: &[Candidate], id: u32) -> bool {
     replaced.binary_search_by_key(&id, |candidate| candidate.id).is_ok()
 }
 
@@ -97,21 +97,26 @@ pub(crate) fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Result<Logp
     let mut best = Vec::new();
     top(logits, &[], count, &mut best)?;
     let peak = best[0].value;
-    let total: f64 = logits.chunks(1024).map(|part| f64::from(sum_of_exp(part, peak))).sum();
+    let total = total_by(logits, |value| exp(value - peak));
     let logprob = |value: f32| (f64::from(value - peak) - total.ln()) as f32;
     let top = best.iter().take(count).map(|candidate| (candidate.id, logprob(candidate.value))).collect();
     Ok(Logprobs { chosen: logprob(logits[chosen as usize]), top })
 }
 
-fn sum_of_exp(logits: &[f32], peak: f32) -> f32 {
-    let (groups, rest) = logits.as_chunks::<16>();
+/// As [`sum_by`], for a row too long to sum in single precision.
+pub(crate) fn total_by(values: &[f32], term: impl Fn(f32) -> f32) -> f64 {
+    values.chunks(1024).map(|part| f64::from(sum_by(part, &term))).sum()
+}
+
+pub(crate) fn sum_by(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let (groups, rest) = values.as_chunks::<16>();
     let mut lanes = [0.0f32; 16];
     for group in groups {
-        for (lane, value) in lanes.iter_mut().zip(group) {
-            *lane += exp(value - peak);
+        for (lane, &value) in lanes.iter_mut().zip(group) {
+            *lane += term(value);
         }
     }
-    lanes.into_iter().chain(rest.iter().map(|value| exp(value - peak))).sum()
+    lanes.into_iter().chain(rest.iter().map(|&value| term(value))).sum()
 }
 
 #[cfg(test)]

@@ -6,8 +6,10 @@ use std::hash::{BuildHasher, RandomState};
 use crate::Sampling;
 use crate::logits::{self, Candidate, NotFinite};
 
-/// Tokens this far under the best, in nats, hold under 1e-6 of the probability in a vocabulary of a million.
-const NEGLIGIBLE: f32 = 28.0;
+/// Weights summed at once, when a draw is from the whole vocabulary.
+const STRETCH: usize = 1024;
+/// Tokens under this weight hold less than 1e-6 of the probability, in a vocabulary of a million.
+const LEAST_WEIGHT: f32 = 1e-12;
 /// A lower temperature is taken as zero.
 const LEAST_TEMPERATURE: f32 = 1e-5;
 
@@ -19,13 +21,15 @@ pub struct Sampler {
     /// The logits that bias and penalties change, by id.
     replaced: Vec<Candidate>,
     candidates: Vec<Candidate>,
+    /// Without top-k: every token's weight.
+    weights: Vec<f32>,
 }
 
 impl Sampler {
     pub fn new(settings: Sampling) -> Self {
         let random = SplitMix(settings.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
-        let (recent, counts, replaced, candidates) = Default::default();
-        Self { settings, random, recent, counts, replaced, candidates }
+        let (recent, counts, replaced, candidates, weights) = Default::default();
+        Self { settings, random, recent, counts, replaced, candidates, weights }
     }
 
     /// Notes a token of the answer, for the penalties.
@@ -54,15 +58,22 @@ impl Sampler {
         if greedy {
             return Ok(best.id);
         }
-        if !sorted {
-            self.gather(logits, (best.value - NEGLIGIBLE * temperature).next_down())?;
-        }
-        // From here a candidate's value is its probability relative to the best one's.
-        for candidate in &mut self.candidates {
-            candidate.value = logits::exp((candidate.value - best.value) / temperature);
-        }
-        if top_p < 1.0 {
-            self.keep_nucleus(f64::from(top_p));
+        // From here a candidate's value is its weight: its probability relative to the best one's.
+        let weight = |logit: f32| logits::exp((logit - best.value) / temperature);
+        let total = if sorted {
+            self.candidates.iter_mut().for_each(|candidate| candidate.value = weight(candidate.value));
+            mass(&self.candidates)
+        } else {
+            self.weights.clear();
+            self.weights.extend(logits.iter().map(|&logit| weight(logit)));
+            self.replaced.iter().for_each(|candidate| self.weights[candidate.id as usize] = weight(candidate.value));
+            if top_p >= 1.0 && min_p <= 0.0 {
+                return Ok(self.draw_from_all().unwrap_or(best.id));
+            }
+            self.gather_likeliest()?
+        };
+        if let Some(last) = reach(&self.candidates, f64::from(top_p) * total) {
+            self.candidates.truncate(last + 1);
         }
         self.candidates.retain(|candidate| candidate.value >= min_p);
         let target = self.random.fraction() * mass(&self.candidates);
@@ -85,26 +96,36 @@ impl Sampler {
         self.replaced.sort_unstable_by_key(|candidate| candidate.id);
     }
 
-    fn gather(&mut self, logits: &[f32], floor: f32) -> Result<(), NotFinite> {
+    /// Draws a stretch of the weights, then a token in it.
+    fn draw_from_all(&mut self) -> Option<u32> {
+        let stretch = |(id, weights)| Candidate { id, value: logits::sum_by(weights, |weight| weight) };
         self.candidates.clear();
-        self.candidates.extend(self.replaced.iter().filter(|candidate| candidate.value > floor));
-        logits::scan(logits, floor, |candidate| {
-            if !logits::is_replaced(&self.replaced, candidate.id) {
-                self.candidates.push(candidate);
-            }
-            floor
-        })
+        self.candidates.extend((0..).step_by(STRETCH).zip(self.weights.chunks(STRETCH)).map(stretch));
+        let target = self.random.fraction() * mass(&self.candidates);
+        let index = reach(&self.candidates, target)?;
+        let (first, rest) = (self.candidates[index].id, target - mass(&self.candidates[..index]));
+        let tokens = (first..).zip(&self.weights[first as usize..]).take(STRETCH);
+        self.candidates.clear();
+        self.candidates.extend(tokens.map(|(id, &value)| Candidate { id, value }));
+        reach(&self.candidates, rest).map(|index| self.candidates[index].id)
     }
 
-    /// Keeps the fewest candidates that hold `share` of the probability.
-    fn keep_nucleus(&mut self, share: f64) {
-        let total = mass(&self.candidates);
-        // Those under this bound hold less than the rest of the mass together, so they need no sorting.
-        let bound = ((1.0 - share) * total / self.candidates.len() as f64) as f32;
-        self.candidates.retain(|candidate| candidate.value >= bound.min(1.0));
-        self.candidates.sort_unstable_by(logits::best_first);
-        if let Some(last) = reach(&self.candidates, share * total) {
-            self.candidates.truncate(last + 1);
+    /// Lowers a floor until all that top-p and min-p may keep is above it, and sorts only that. Returns the total weight.
+    fn gather_likeliest(&mut self) -> Result<f64, NotFinite> {
+        let total = logits::total_by(&self.weights, |weight| weight);
+        let mut floor = 1.0;
+        loop {
+            floor /= 16.0;
+            self.candidates.clear();
+            logits::scan(&self.weights, floor, |candidate| {
+                self.candidates.push(candidate);
+                floor
+            })?;
+            let enough = mass(&self.candidates) >= f64::from(self.settings.top_p) * total;
+            if enough || floor < self.settings.min_p.max(LEAST_WEIGHT) {
+                self.candidates.sort_unstable_by(logits::best_first);
+                return Ok(total);
+            }
         }
     }
 }
@@ -174,6 +195,20 @@ mod tests {
         let logit_bias = BTreeMap::from([(0, 5f32.ln()), (1, f32::NEG_INFINITY)]);
         assert_shares(Sampling { logit_bias: logit_bias.clone(), ..plain() }, [5.0, 0.0, 2.0, 3.0]);
         assert_shares(Sampling { logit_bias, top_k: 2, ..plain() }, [5.0, 0.0, 0.0, 3.0]);
+    }
+
+    #[test]
+    fn a_large_vocabulary_is_drawn_from_evenly() {
+        // Weights of 1 for the first token and 1/1000 for 3000 more: it has a quarter, and each thousand another.
+        let mut logits = vec![0.001f32.ln(); 3001];
+        logits[0] = 0.0;
+        for (top_p, expected) in [(1.0, [0.25; 4]), (0.4999, [0.5, 0.5, 0.0, 0.0])] {
+            let mut shares = [0.0f64; 4];
+            for token in answer(Sampling { top_p, ..plain() }, &logits, 2000) {
+                shares[token.div_ceil(1000) as usize] += 1.0 / 2000.0;
+            }
+            assert!(shares.iter().zip(expected).all(|(share, expected)| (share - expected).abs() < 0.04), "{shares:?}");
+        }
     }
 
     fn answer(settings: Sampling, logits: &[f32], length: usize) -> Vec<u32> {

@@ -1,0 +1,178 @@
+//! `cuesta run`: a chat in the terminal, or one answer.
+
+use std::io::{self, BufRead, IsTerminal, Read, Write};
+
+use anyhow::{Context, bail};
+use cuesta_server::{BODY_LIMIT, Conversation, Delta, Effort, Ending, Input, Message, Piece, Role, ServedModel, Task};
+
+use crate::serving::ServingFlags;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Answer this and exit; - reads it from standard input
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
+    prompt: Option<String>,
+    /// The system message
+    #[arg(long, value_name = "TEXT")]
+    system: Option<String>,
+    /// Continue the prompt as it is, with no chat template
+    #[arg(long, requires = "prompt", conflicts_with_all = ["system", "reasoning_effort"])]
+    raw: bool,
+    /// The most tokens in an answer, reasoning included [default: the room left]
+    #[arg(short = 'n', long, value_name = "TOKENS")]
+    max_tokens: Option<std::num::NonZeroUsize>,
+    /// How long the model thinks first [default: its template's]
+    #[arg(long, value_name = "none|low|medium|high")]
+    reasoning_effort: Option<Effort>,
+    #[command(flatten)]
+    serving: ServingFlags,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let prompt = match args.prompt.as_deref() {
+        Some("-") => Some(read_input(|input, bytes| input.read_to_end(bytes))?.unwrap_or_default()),
+        prompt => prompt.map(String::from),
+    };
+    if prompt.as_ref().is_some_and(String::is_empty) {
+        bail!("the prompt is empty; give some text, or leave out --prompt to chat");
+    }
+    let mut chat = Chat { model: args.serving.load(!args.raw)?, args: &args, turns: Vec::new() };
+    match prompt {
+        Some(prompt) if args.raw => chat.answer(Input::Text(prompt)).map(drop),
+        Some(prompt) => chat.take_turn(prompt),
+        None => chat.converse(),
+    }
+}
+
+struct Chat<'a> {
+    model: ServedModel,
+    args: &'a Args,
+    turns: Vec<Message>,
+}
+
+impl Chat<'_> {
+    fn converse(&mut self) -> anyhow::Result<()> {
+        let interactive = io::stdin().is_terminal();
+        if interactive {
+            let (name, device) = (&self.model.name, self.model.engine.device_name());
+            writeln!(io::stderr(), "{name:?} on {device}. End a line with \\ to go on; /clear forgets; /exit leaves.")?;
+        }
+        while let Some(text) = read_message(interactive)? {
+            match text.trim() {
+                "" => {}
+                "/exit" | "/quit" => break,
+                "/clear" => self.turns.clear(),
+                _ => match self.take_turn(text) {
+                    Err(error) if interactive && !error.is::<io::Error>() && self.model.engine.health().is_ok() => {
+                        writeln!(io::stderr(), "error: {error}. The message was dropped; /clear starts anew.")?;
+                    }
+                    outcome => outcome?,
+                },
+            }
+        }
+        Ok(())
+    }
+
+    fn take_turn(&mut self, text: String) -> anyhow::Result<()> {
+        let question = Message::new(Role::User, text);
+        let system = self.args.system.iter().map(|text| Message::new(Role::System, text));
+        let messages = system.chain(self.turns.iter().chain([&question]).cloned()).collect();
+        let conversation = Conversation { messages, effort: self.args.reasoning_effort, ..Conversation::default() };
+        let answer = self.answer(Input::Conversation(conversation))?;
+        self.turns.extend([question, answer]);
+        Ok(())
+    }
+
+    /// Prints the answer as it comes: its text on standard output, and its reasoning on standard error.
+    fn answer(&self, input: Input) -> anyhow::Result<Message> {
+        let max_tokens = self.args.max_tokens.map(usize::from);
+        let task = Task { max_tokens, ..Task::new(input, self.model.sampling.clone()) };
+        let (mut reasoning, mut content) = (String::new(), String::new());
+        for delta in self.model.start(task)?.into_iter().flatten() {
+            match delta {
+                Delta::Progress(_) => {}
+                Delta::Output { pieces, .. } => {
+                    for piece in pieces {
+                        match piece {
+                            Piece::Reasoning(text) => {
+                                show_reasoning(&text);
+                                reasoning += &text;
+                            }
+                            Piece::Content(text) => {
+                                if content.is_empty() && !reasoning.is_empty() {
+                                    show_reasoning("\n\n");
+                                }
+                                show(io::stdout(), &text)?;
+                                content += &text;
+                            }
+                            // No tools are declared, so none can be called.
+                            Piece::Call(_) => {}
+                        }
+                    }
+                }
+                Delta::Finished(ending, summary) => {
+                    show(io::stdout(), "\n")?;
+                    let cut = if ending == Ending::Length { "; cut off by --max-tokens or --max-context" } else { "" };
+                    tracing::info!(
+                        "prompt {} reused + {} read ({:.1} tok/s); {} generated ({:.1} tok/s){cut}",
+                        summary.cached_tokens,
+                        summary.read_tokens,
+                        summary.prompt_rate(),
+                        summary.generated_tokens,
+                        summary.decode_rate(),
+                    );
+                }
+                Delta::Failed(error) => return Err(error.into()),
+            }
+        }
+        Ok(Message {
+            reasoning: (!reasoning.is_empty()).then_some(reasoning),
+            ..Message::new(Role::Assistant, content)
+        })
+    }
+}
+
+/// A terminal gets no control characters, with which a model's text could command it.
+fn show(mut output: impl Write + IsTerminal, text: &str) -> io::Result<()> {
+    let raw = !output.is_terminal();
+    let text: String = text.chars().filter(|&c| raw || !c.is_control() || matches!(c, '\n' | '\t')).collect();
+    output.write_all(text.as_bytes())?;
+    output.flush()
+}
+
+/// The answer matters more than its reasoning, so a closed standard error is no failure.
+fn show_reasoning(text: &str) {
+    let mut stderr = io::stderr();
+    let styled = cfg!(unix) && stderr.is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let (dim, plain) = if styled { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+    let _ = write!(stderr, "{dim}").and_then(|()| show(io::stderr(), text)).and_then(|()| write!(stderr, "{plain}"));
+}
+
+/// A line, joined with the next while it ends in a backslash. `None` at the end of the input.
+fn read_message(interactive: bool) -> anyhow::Result<Option<String>> {
+    let mut message = String::new();
+    loop {
+        if interactive {
+            show(io::stderr(), if message.is_empty() { "\n> " } else { "  " })?;
+        }
+        let Some(line) = read_input(|input, bytes| input.read_until(b'\n', bytes))? else {
+            return Ok((!message.is_empty()).then_some(message));
+        };
+        let line = line.trim_end_matches(['\r', '\n']);
+        match line.strip_suffix('\\') {
+            Some(start) => message.extend([start, "\n"]),
+            None => return Ok(Some(message + line)),
+        }
+    }
+}
+
+/// Text from standard input, or `None` at its end.
+fn read_input(read: fn(&mut dyn BufRead, &mut Vec<u8>) -> io::Result<usize>) -> anyhow::Result<Option<String>> {
+    let mut bytes = Vec::new();
+    read(&mut io::stdin().lock().take(BODY_LIMIT as u64 + 1), &mut bytes).context("cannot read standard input")?;
+    if bytes.len() > BODY_LIMIT {
+        bail!("the text on standard input is over the limit of {} MiB", BODY_LIMIT >> 20);
+    }
+    let text = String::from_utf8(bytes).context("standard input is not UTF-8 text; save it as UTF-8")?;
+    Ok((!text.is_empty()).then(|| text.trim_start_matches('\u{feff}').into()))
+}

@@ -1,0 +1,99 @@
+//! What `serve` and `run` share: the flags that choose a model and its sampling, and the load.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use cuesta_engine::{Engine, Sampling};
+use cuesta_formats::Gguf;
+use cuesta_server::ServedModel;
+use cuesta_text::{ChatTemplate, Tokenizer};
+
+use crate::engine_flags::EngineFlags;
+use crate::model_choice::{self, ImportFlags};
+
+#[derive(clap::Args)]
+pub struct ServingFlags {
+    /// A GGUF file, a checkpoint folder, a hub name or a short name [default: the best one downloaded]
+    model: Option<String>,
+    #[command(flatten)]
+    import: ImportFlags,
+    #[command(flatten)]
+    sampling: SamplingFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling (the defaults are the model's)")]
+struct SamplingFlags {
+    /// 0 always takes the likeliest token
+    #[arg(long, visible_alias = "temp", value_name = "F")]
+    temperature: Option<f32>,
+    /// Keep the N likeliest tokens; 0 keeps all
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
+    /// Keep the fewest tokens that hold this share of the probability
+    #[arg(long, value_name = "F")]
+    top_p: Option<f32>,
+    /// Drop tokens under this fraction of the best one's probability
+    #[arg(long, value_name = "F")]
+    min_p: Option<f32>,
+    /// Taken off the logit of a token that is in the recent answer
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    presence_penalty: Option<f32>,
+    /// Taken off a token's logit for each time it is in the recent answer
+    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    frequency_penalty: Option<f32>,
+    /// Scales down the logit of a token that is in the recent answer; 1 is off
+    #[arg(long, value_name = "F")]
+    repeat_penalty: Option<f32>,
+    /// Makes sampling repeatable
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+}
+
+impl SamplingFlags {
+    fn over(&self, base: Sampling) -> Sampling {
+        Sampling {
+            temperature: self.temperature.unwrap_or(base.temperature),
+            top_k: self.top_k.unwrap_or(base.top_k),
+            top_p: self.top_p.unwrap_or(base.top_p),
+            min_p: self.min_p.unwrap_or(base.min_p),
+            presence_penalty: self.presence_penalty.unwrap_or(base.presence_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(base.frequency_penalty),
+            repeat_penalty: self.repeat_penalty.unwrap_or(base.repeat_penalty),
+            seed: self.seed,
+            ..base
+        }
+    }
+}
+
+impl ServingFlags {
+    /// The quick checks come before the download and the weights.
+    pub fn load(&self, needs_template: bool) -> anyhow::Result<ServedModel> {
+        self.sampling.over(Sampling::default()).check().context("a sampling flag is out of range")?;
+        let file = model_choice::open(self.model.as_deref(), &self.import)?;
+        let cannot_use = || format!("cannot use {}", file.paths()[0].display());
+        let metadata = file.header().metadata();
+        let tokenizer = Tokenizer::from_metadata(metadata);
+        if tokenizer.is_err() {
+            // An unknown architecture is the deeper cause of an unknown tokenizer.
+            cuesta_model::build(file.header(), &self.engine.options().model).with_context(cannot_use)?;
+        }
+        let tokenizer = Arc::new(tokenizer.with_context(cannot_use)?);
+        let template = match ChatTemplate::from_metadata(metadata) {
+            Err(error) if needs_template => anyhow::bail!("{}: {error} (--raw)", cannot_use()),
+            template => template.inspect_err(|error| tracing::warn!("chats will be refused: {error}")),
+        };
+        let sampling = self.sampling.over(Sampling::from_metadata(metadata));
+        let engine = Engine::start(self.engine.load(file.clone())?);
+        Ok(ServedModel { name: name_of(&file), engine, tokenizer, template, sampling })
+    }
+}
+
+fn name_of(file: &Gguf) -> String {
+    match file.header().metadata().optional::<&str>("general.name") {
+        Ok(Some(name)) if !name.trim().is_empty() => name.trim().into(),
+        _ => file.paths()[0].file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+    }
+}

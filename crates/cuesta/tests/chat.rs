@@ -1,0 +1,153 @@
+//! `cuesta run` and `cuesta serve`, on small models with random weights.
+
+mod common;
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{Receiver, channel};
+
+use common::{DEADLINE, Scratch, finish, fixture, wait};
+use serde_json::{Value, json};
+
+const RECURRENT: &str = "qwen-fused.gguf";
+
+fn cuesta(scratch: &Scratch, subcommand: &str, model: &str) -> Command {
+    let mut command = scratch.command();
+    command.arg(subcommand).arg(fixture(model)).args(["--device", "cpu", "--precision", "f32", "--pool-workers", "1"]);
+    command
+}
+
+/// `cuesta serve` on a free port, killed when dropped.
+struct Served {
+    child: Child,
+    log: Receiver<String>,
+    address: String,
+}
+
+impl Served {
+    fn start(scratch: &Scratch, model: &str, flags: &[&str]) -> Self {
+        let mut command = cuesta(scratch, "serve", model);
+        let mut child = command.args(["--port", "0"]).args(flags).stderr(Stdio::piped()).spawn().unwrap();
+        let lines = BufReader::new(child.stderr.take().unwrap()).lines();
+        let (sender, log) = channel();
+        std::thread::spawn(move || lines.map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        let mut served = Self { child, log, address: String::new() };
+        served.address = served.log_line("ready at").split('/').nth(2).unwrap().into();
+        served
+    }
+
+    fn log_line(&self, text: &str) -> String {
+        std::iter::repeat_with(|| self.log.recv_timeout(DEADLINE).unwrap()).find(|line| line.contains(text)).unwrap()
+    }
+
+    fn post(&self, path: &str, body: Value) -> Value {
+        let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
+        socket.set_read_timeout(Some(DEADLINE)).unwrap();
+        let head = format!("POST {path} HTTP/1.0\r\nHost: {}\r\nContent-Length: {}", self.address, body.len());
+        write!(socket, "{head}\r\n\r\n{body}").unwrap();
+        let mut response = String::new();
+        socket.read_to_string(&mut response).unwrap();
+        assert!(response.starts_with("HTTP/1.0 200"), "{response}");
+        serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// Each answer's ids and log-probabilities.
+fn scores(reply: &Value) -> Vec<(u64, f64)> {
+    let choices = reply["choices"].as_array().unwrap().iter();
+    let tokens = choices.flat_map(|choice| choice["logprobs"]["content"].as_array().unwrap());
+    tokens.map(|token| (token["id"].as_u64().unwrap(), token["logprob"].as_f64().unwrap())).collect()
+}
+
+#[test]
+fn reuse_chunks_and_batches_do_not_change_an_answer() {
+    let scratch = Scratch::new();
+    let first: Vec<u32> = (0..70).map(|index| 40 + index * 7 % 50).collect();
+    let second = [&first[..66], &[50; 20]].concat();
+    let request = |prompt: Value, cache_prompt: bool| json!({"prompt": prompt, "cache_prompt": cache_prompt, "max_tokens": 8, "ignore_eos": true, "logprobs": 0});
+    for model in [RECURRENT, "granite.gguf"] {
+        let plain = Served::start(&scratch, model, &["--temp", "0"]);
+        let busy = Served::start(&scratch, model, &["--temp", "0", "--parallel", "2", "--prefill", "24"]);
+        let mut reused = Vec::new();
+        for prompt in [json!(first), json!(first), json!(second), json!([second, [41, 42]])] {
+            let expected = scores(&plain.post("/v1/completions", request(prompt.clone(), false)));
+            let reply = busy.post("/v1/completions", request(prompt, true));
+            assert!(expected.len() >= 8 && scores(&reply).len() == expected.len());
+            for (found, expected) in scores(&reply).into_iter().zip(expected) {
+                assert!(found.0 == expected.0 && (found.1 - expected.1).abs() < 1e-3, "{found:?} {expected:?}");
+            }
+            reused.push(reply["timings"]["cache_n"].as_u64().unwrap());
+        }
+        assert!(reused[0] == 0 && reused[1..].iter().all(|&tokens| tokens >= 62), "{model}: {reused:?}");
+    }
+}
+
+#[test]
+fn run_and_serve_give_the_same_answer() {
+    let scratch = Scratch::new();
+    let served = Served::start(&scratch, RECURRENT, &["--alias", "mine"]);
+    let request = json!({"messages": [{"role": "user", "content": "a secret"}], "seed": 3, "max_tokens": 12});
+    let reply = served.post("/v1/chat/completions", request);
+    assert_eq!(reply["model"], "mine");
+    let line = served.log_line(reply["id"].as_str().unwrap());
+    assert!(line.contains("generated") && !line.contains("secret"), "{line}");
+
+    let expected = format!("{}\n", reply["choices"][0]["message"]["content"].as_str().unwrap());
+    let run = |flags: &[&str], input| {
+        finish(cuesta(&scratch, "run", RECURRENT).args(["--seed", "3", "-n", "12"]).args(flags), input)
+    };
+    assert_eq!(run(&["-p", "a secret"], "").success(), expected);
+    assert_eq!(run(&["-p", "-"], "a secret").success(), expected);
+    assert_eq!(
+        run(&[], "\u{feff}a secret\r\n\r\n/clear\r\na secret\r\n/exit\r\nmore\r\n").success(),
+        expected.repeat(2)
+    );
+    assert_ne!(run(&[], "a secret\na secret").success(), expected.repeat(2), "the second turn sees the first");
+    assert_ne!(run(&["--raw", "-p", "a secret"], "").success(), expected);
+}
+
+#[test]
+fn mistakes_are_explained() {
+    let scratch = Scratch::new();
+    let run = |flags: &[&str]| finish(cuesta(&scratch, "run", RECURRENT).args(flags), "");
+    run(&["-p", "hello", "--top-p", "2"]).fails_with(&["top_p", "from 0 to 1"]);
+    run(&["-p", ""]).fails_with(&["prompt is empty"]);
+    run(&["-p", &"word ".repeat(40), "--max-context", "16"]).fails_with(&["context window", "--max-context"]);
+    scratch.write("empty.gguf", "");
+    scratch.run(["serve", "empty.gguf", "--port", "0"]).fails_with(&["empty.gguf"]);
+
+    let holder = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = holder.local_addr().unwrap().port().to_string();
+    finish(cuesta(&scratch, "serve", RECURRENT).args(["--port", &port]), "").fails_with(&[&port, "already in use"]);
+}
+
+#[test]
+fn a_closed_pipe_is_no_failure() {
+    let scratch = Scratch::new();
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let mut command = cuesta(&scratch, "run", RECURRENT);
+    command.args(["-p", "hello", "-n", "4"]).stdout(writer.try_clone().unwrap()).stderr(writer);
+    assert!(wait(&mut command.spawn().unwrap()).success());
+}
+
+#[cfg(unix)]
+#[test]
+fn a_signal_stops_the_server_cleanly() {
+    let scratch = Scratch::new();
+    for signal in [libc::SIGTERM, libc::SIGINT] {
+        let mut served = Served::start(&scratch, RECURRENT, &[]);
+        let _idle = TcpStream::connect(&served.address).unwrap();
+        // SAFETY: the call takes no pointers, and the id is that of a child which has not been waited for.
+        assert_eq!(unsafe { libc::kill(served.child.id() as libc::pid_t, signal) }, 0);
+        assert!(wait(&mut served.child).success());
+    }
+}

@@ -218,5 +218,7 @@ def make(shape: Shape, folder: Path) -> tuple[Any, str]:
     tensors = list(weights.maker.tensors.items())
     # As in some releases, the first of several shards has no tensors, and layers span shards.
     holders = max(shape.shards - 1, 1)
-    shards = [{}] * (shape.shards - holders) + [dict(tensors[index::holders]) for index in range(holders)]
+    shards = [dict(tensors[index::holders]) for index in range(holders)]
+    if shape.shards > 1:
+        shards.insert(0, {})
     return weights.model, files.write(folder, shape.name, "qwen4exp", metadata(weights), shards)

@@ -14,6 +14,7 @@ mod reuse;
 mod sampler;
 mod sampling;
 mod schedule;
+mod score;
 mod sequences;
 mod worker;
 
@@ -24,3 +25,4 @@ pub use logits::NotFinite;
 pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};
 pub use sampler::Sampler;
 pub use sampling::Sampling;
+pub use score::{Perplexity, ScoreError, check_scorable, score};

@@ -1,0 +1,188 @@
+//! `cuesta score`: the best next tokens at each position of given token lists, or a text's perplexity.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, bail, ensure};
+use cuesta_engine::{Perplexity, check_scorable, score};
+use cuesta_text::Tokenizer;
+use serde::{Deserialize, Serialize};
+
+use crate::engine_flags::EngineFlags;
+use crate::model_choice::{self, ImportFlags};
+
+const MAX_FILE_MIB: u64 = 256;
+const DEFAULT_TOP: u32 = 8;
+const DEFAULT_WINDOW: usize = 2048;
+const PROGRESS_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("scored").required(true))]
+pub struct Args {
+    /// A GGUF file, a checkpoint folder, a hub name or a short name
+    model: Option<String>,
+    /// Print the best next tokens at each position of {"cases":[{"tokens":[...]}]}, as JSON
+    #[arg(long, value_name = "FILE", group = "scored")]
+    cases: Option<PathBuf>,
+    /// Print the perplexity of a text file
+    #[arg(long, value_name = "FILE", group = "scored")]
+    text: Option<PathBuf>,
+    /// Tokens to list at each position of a case
+    #[arg(long, value_name = "K", conflicts_with = "text", default_value_t = DEFAULT_TOP)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    top: u32,
+    /// Tokens of the text that the model sees at once; windows overlap by half [default: 2048, or the context]
+    #[arg(long, value_name = "TOKENS", conflicts_with = "cases", value_parser = clap::value_parser!(u32).range(2..))]
+    window: Option<u32>,
+    /// Print the perplexity as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    import: ImportFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+#[derive(Deserialize, Serialize)]
+#[serde(expecting = "an object with the key \"cases\"")]
+struct Cases<T> {
+    cases: Vec<T>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with the key \"tokens\"")]
+struct Case {
+    tokens: Vec<u32>,
+}
+
+#[derive(Serialize)]
+struct Scored {
+    /// For each position, the best ids with their natural-log probabilities.
+    top: Vec<Vec<(u32, f32)>>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    match (&args.cases, &args.text) {
+        (Some(path), _) => score_cases(&args, path),
+        (None, Some(path)) => score_text(&args, path),
+        (None, None) => bail!("give --cases FILE or --text FILE"),
+    }
+}
+
+fn score_cases(args: &Args, path: &Path) -> anyhow::Result<()> {
+    let Cases::<Case> { cases } = serde_json::from_str(&read_text(path)?)
+        .with_context(|| format!(r#"{} is not of the form {{"cases":[{{"tokens":[1,2,3]}}]}}"#, path.display()))?;
+    let name = |index: usize| format!("cannot score case {} of {}", index + 1, path.display());
+    let file = model_choice::open(args.model.as_deref(), &args.import)?;
+    let check = |context: usize, vocabulary: usize| {
+        let mut cases = cases.iter().enumerate();
+        cases.try_for_each(|(index, case)| {
+            check_scorable(&case.tokens, context, vocabulary).with_context(|| name(index))
+        })
+    };
+    // A load can take minutes, so what the header rules out is refused first. The load reports a bad header.
+    let options = args.engine.options();
+    if let Ok(program) = cuesta_model::build(file.header(), &options.model) {
+        check(options.max_context.unwrap_or(program.context), program.logits.width)?;
+    }
+    let mut backend = args.engine.load(file)?;
+    check(backend.limits().context, backend.limits().vocabulary)?;
+
+    let mut progress = Progress::new(cases.iter().map(|case| case.tokens.len()).sum());
+    let mut results = Vec::with_capacity(cases.len());
+    for (index, case) in cases.iter().enumerate() {
+        let mut top = Vec::with_capacity(case.tokens.len());
+        score(&mut *backend, &case.tokens, 0, args.top as usize, |_, logprobs| {
+            top.push(logprobs.top);
+            progress.advance();
+        })
+        .with_context(|| name(index))?;
+        results.push(Scored { top });
+    }
+    let mut out = BufWriter::new(io::stdout().lock());
+    serde_json::to_writer(&mut out, &Cases { cases: results })?;
+    writeln!(out)?;
+    Ok(out.flush()?)
+}
+
+fn score_text(args: &Args, path: &Path) -> anyhow::Result<()> {
+    let text = read_text(path)?;
+    let file = model_choice::open(args.model.as_deref(), &args.import)?;
+    let tokenizer = Tokenizer::from_metadata(file.header().metadata())
+        .with_context(|| format!("cannot read the tokenizer of {}", file.paths()[0].display()))?;
+    let tokens: Vec<u32> = tokenizer.bos().into_iter().chain(tokenizer.encode(&text, false)?).collect();
+    ensure!(tokens.len() >= 2, "{} is too short: perplexity needs at least two tokens", path.display());
+
+    let mut backend = args.engine.load(file)?;
+    let context = backend.limits().context;
+    let window = args.window.map_or(DEFAULT_WINDOW.min(context), |window| window as usize);
+    ensure!(window <= context, "--window {window} is more than the context of {context}; raise --max-context");
+
+    let (mut totals, mut progress) = (Perplexity::default(), Progress::new(tokens.len() - 1));
+    while totals.tokens + 1 < tokens.len() {
+        // Each window after the first begins with half a window that is already scored.
+        let first = totals.tokens.min((window - 1) / 2);
+        let mut seen = tokens[totals.tokens - first..].iter().copied().take(window).collect::<Vec<_>>();
+        if let Some(bos) = tokenizer.bos() {
+            seen[0] = bos;
+        }
+        score(&mut *backend, &seen, first, 0, |position, logprobs| {
+            if position + 1 < seen.len() {
+                totals.add(logprobs.chosen);
+                progress.advance();
+            }
+        })?;
+    }
+    let (perplexity, error, tokens) = (totals.value(), totals.standard_error(), totals.tokens);
+    if args.json {
+        let report = serde_json::json!({
+            "perplexity": perplexity, "standard_error": error, "loss": totals.loss(), "tokens": tokens, "window": window,
+        });
+        println!("{report}");
+    } else {
+        println!("perplexity {perplexity:.4} ± {error:.4} over {tokens} tokens, in windows of {window}");
+    }
+    Ok(())
+}
+
+/// A file's text: UTF-8, or UTF-16 with a byte order mark, as PowerShell writes it.
+fn read_text(path: &Path) -> anyhow::Result<String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take((MAX_FILE_MIB << 20) + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    ensure!(bytes.len() as u64 <= MAX_FILE_MIB << 20, "{} is over {MAX_FILE_MIB} MiB; split it", path.display());
+    let wide = |bytes: &[u8], unit: fn([u8; 2]) -> u16| match bytes.as_chunks() {
+        (units, []) => char::decode_utf16(units.iter().copied().map(unit)).collect::<Result<String, _>>().ok(),
+        _ => None,
+    };
+    let text = match bytes.as_slice() {
+        [0xFF, 0xFE, rest @ ..] => wide(rest, u16::from_le_bytes),
+        [0xFE, 0xFF, rest @ ..] => wide(rest, u16::from_be_bytes),
+        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => str::from_utf8(rest).ok().map(str::to_owned),
+    };
+    text.with_context(|| format!("{} is not UTF-8 text; save it as UTF-8", path.display()))
+}
+
+/// Logs now and then during a long run.
+struct Progress {
+    done: usize,
+    total: usize,
+    logged: Instant,
+}
+
+impl Progress {
+    fn new(total: usize) -> Progress {
+        Progress { done: 0, total, logged: Instant::now() }
+    }
+
+    fn advance(&mut self) {
+        self.done += 1;
+        if self.logged.elapsed() >= PROGRESS_INTERVAL {
+            tracing::info!("scored {} of {} tokens", self.done, self.total);
+            self.logged = Instant::now();
+        }
+    }
+}

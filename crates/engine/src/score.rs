@@ -1,0 +1,102 @@
+//! Log-probabilities of given tokens, for comparing engines and measuring perplexity.
+
+use cuesta_model::{Backend, Span, StepError};
+
+use crate::Logprobs;
+use crate::logits::{NotFinite, logprobs};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ScoreError {
+    #[error(transparent)]
+    Step(#[from] StepError),
+    #[error(transparent)]
+    NotFinite(#[from] NotFinite),
+    #[error("its {tokens} tokens do not fit the context of {context}; raise --max-context")]
+    TooLong { tokens: usize, context: usize },
+    #[error("token id {token} is outside the vocabulary of {vocabulary} tokens")]
+    UnknownToken { token: u32, vocabulary: usize },
+}
+
+/// Refuses tokens that a backend with this context and vocabulary cannot score.
+pub fn check_scorable(tokens: &[u32], context: usize, vocabulary: usize) -> Result<(), ScoreError> {
+    if tokens.len() > context {
+        return Err(ScoreError::TooLong { tokens: tokens.len(), context });
+    }
+    match tokens.iter().find(|&&token| token as usize >= vocabulary) {
+        Some(&token) => Err(ScoreError::UnknownToken { token, vocabulary }),
+        None => Ok(()),
+    }
+}
+
+/// Reads `tokens` into sequence 0 from its start, and calls `visit(i, logprobs)` for each `i` from `first` on.
+///
+/// The log-probabilities are of what follows `tokens[..=i]`: the `top` best, and as `chosen` that of `tokens[i + 1]`
+/// (NaN after the last token).
+pub fn score(
+    backend: &mut dyn Backend,
+    tokens: &[u32],
+    first: usize,
+    top: usize,
+    mut visit: impl FnMut(usize, Logprobs),
+) -> Result<(), ScoreError> {
+    let limits = backend.limits();
+    check_scorable(tokens, limits.context, limits.vocabulary)?;
+    backend.truncate(0, 0);
+    let mut start = 0;
+    while start < tokens.len() {
+        let scored = first.max(start);
+        let end = tokens.len().min(start + limits.rows).min(scored.saturating_add(limits.outputs));
+        let span = Span { sequence: 0, tokens: &tokens[start..end], outputs: end.saturating_sub(scored) };
+        for (position, logits) in (scored..end).zip(backend.step(&[span])?.chunks_exact(limits.vocabulary)) {
+            let next = tokens.get(position + 1).copied();
+            let found = logprobs(logits, next.unwrap_or(0), top)?;
+            visit(position, if next.is_some() { found } else { Logprobs { chosen: f32::NAN, ..found } });
+        }
+        start = end;
+    }
+    Ok(())
+}
+
+/// Running totals over scored tokens.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Perplexity {
+    pub tokens: usize,
+    sum: f64,
+    sum_of_squares: f64,
+}
+
+impl Perplexity {
+    pub fn add(&mut self, logprob: f32) {
+        self.tokens += 1;
+        self.sum -= f64::from(logprob);
+        self.sum_of_squares += f64::from(logprob).powi(2);
+    }
+
+    /// The mean negative natural-log probability.
+    pub fn loss(&self) -> f64 {
+        self.sum / self.tokens as f64
+    }
+
+    pub fn value(&self) -> f64 {
+        self.loss().exp()
+    }
+
+    /// The standard error of [`Perplexity::value`], taking tokens as independent.
+    pub fn standard_error(&self) -> f64 {
+        let variance = (self.sum_of_squares / self.tokens as f64 - self.loss().powi(2)).max(0.0);
+        self.value() * (variance / self.tokens.saturating_sub(1).max(1) as f64).sqrt()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn perplexity_is_the_geometric_mean_of_the_inverse_probabilities() {
+        let mut totals = Perplexity::default();
+        [0.5f32, 0.125].into_iter().for_each(|probability| totals.add(probability.ln()));
+        assert!((totals.value() - 4.0).abs() <= 1e-6);
+        assert!((totals.standard_error() - 4.0 * 2f64.ln()).abs() <= 1e-6);
+    }
+}

@@ -1,0 +1,41 @@
+//! The CPU backend against transformers, at both precisions and with each instruction set.
+
+#[macro_use]
+mod conformance;
+
+use std::sync::Arc;
+
+use conformance::{CONTEXT, Device, F32_LIMIT, SEQUENCES, TUNED_LIMIT};
+use cuesta_cpu::{CpuBackend, CpuOptions, InstructionSet, Precision};
+use cuesta_formats::Gguf;
+use cuesta_model::{Backend, Program};
+
+/// Takes the fastest set up to `most` that this CPU runs.
+fn load(
+    file: Arc<Gguf>,
+    program: Program,
+    precision: Precision,
+    most: InstructionSet,
+    threads: usize,
+) -> Box<dyn Backend> {
+    let set = InstructionSet::supported().take_while(|&set| set as u8 <= most as u8).last().unwrap();
+    let options = CpuOptions { threads, precision, sequences: SEQUENCES, context: CONTEXT, rows: CONTEXT };
+    Box::new(CpuBackend::with_instructions(file, program, options, set).unwrap())
+}
+
+macro_rules! cpu {
+    ($precision:ident, $limit:expr, $set:ident, $threads:literal) => {
+        Device {
+            load: |file, program| load(file, program, Precision::$precision, InstructionSet::$set, $threads),
+            limit: $limit,
+            exact: true,
+        }
+    };
+}
+
+conformance_tests!(f32_fastest, cpu!(F32, F32_LIMIT, Avx512, 3));
+conformance_tests!(tuned_fastest, cpu!(Tuned, TUNED_LIMIT, Avx512, 1));
+conformance_tests!(f32_avx2, cpu!(F32, F32_LIMIT, Avx2, 1), [matches_transformers]);
+conformance_tests!(tuned_avx2, cpu!(Tuned, TUNED_LIMIT, Avx2, 1), [matches_transformers, truncation_forgets_the_tail]);
+conformance_tests!(f32_plain, cpu!(F32, F32_LIMIT, Plain, 1), [matches_transformers]);
+conformance_tests!(tuned_plain, cpu!(Tuned, TUNED_LIMIT, Plain, 1), [matches_transformers]);

@@ -16,7 +16,11 @@ pub(crate) struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Invalid,
-    ContextOverflow { prompt: usize, context: usize },
+    /// `prompt` is absent if it was too long to count.
+    ContextOverflow {
+        prompt: Option<usize>,
+        context: usize,
+    },
     NotFound,
     WrongMethod,
     Timeout,
@@ -43,6 +47,10 @@ impl Refusal {
             TaskError::Engine(EngineError::Invalid { field: "prompt", problem }) => Self::invalid(input, problem),
             TaskError::Engine(error @ EngineError::ContextOverflow { .. }) => {
                 Self { field: Some(input.into()), ..error.into() }
+            }
+            TaskError::TooLong { context, .. } => {
+                let cause = Cause::ContextOverflow { prompt: None, context };
+                Self { cause, message: error.to_string(), field: Some(input.into()) }
             }
             TaskError::Engine(error) => error.into(),
         }
@@ -74,7 +82,9 @@ impl From<EngineError> for Refusal {
     fn from(error: EngineError) -> Self {
         let cause = match error {
             EngineError::Invalid { field, problem } => return Self::invalid(field, problem),
-            EngineError::ContextOverflow { prompt, context } => Cause::ContextOverflow { prompt, context },
+            EngineError::ContextOverflow { prompt, context } => {
+                Cause::ContextOverflow { prompt: Some(prompt), context }
+            }
             EngineError::QueueFull(_) => Cause::Busy,
             EngineError::Step(_) => Cause::Failed,
             EngineError::Stopped(_) => Cause::Unavailable,

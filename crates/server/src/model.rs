@@ -10,6 +10,11 @@ use crate::{Answer, Input, Task, conversation};
 
 /// Tokens at a prompt's end that are enough to spell `<think>` and a line end, even byte by byte.
 const OPENING_TOKENS: usize = 16;
+/// Real text has 2 to 6 bytes a token. One with far more than the context can hold is refused without being
+/// tokenized, which could take a minute.
+const MOST_BYTES_A_TOKEN: usize = 32;
+/// Up to this size a text is always tokenized, so that its refusal has the count.
+const QUICK_BYTES: usize = 1 << 20;
 
 pub struct ServedModel {
     /// The id that clients see.
@@ -27,6 +32,10 @@ pub enum TaskError {
     /// The input cannot be made into tokens.
     #[error("{0}")]
     Input(String),
+    #[error(
+        "the prompt of {bytes} bytes exceeds the context window of {context} tokens; shorten it or raise --max-context"
+    )]
+    TooLong { bytes: usize, context: usize },
     #[error(transparent)]
     Engine(#[from] EngineError),
 }
@@ -40,6 +49,10 @@ impl From<cuesta_text::Error> for TaskError {
 impl ServedModel {
     /// Tokenizes the input, which may take a while, and submits a request for each choice.
     pub fn start(&self, task: Task) -> Result<Vec<Answer>, TaskError> {
+        let (bytes, context) = (task.input.text_bytes(), self.engine.limits().context);
+        if bytes > context.saturating_mul(MOST_BYTES_A_TOKEN).max(QUICK_BYTES) {
+            return Err(TaskError::TooLong { bytes, context });
+        }
         let (prompt, tools) = match task.input {
             Input::Tokens(tokens) => (tokens, None),
             Input::Text(text) => {

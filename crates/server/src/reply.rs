@@ -114,7 +114,8 @@ impl Drop for Reply {
             Ending::StopString => "stop string",
             Ending::Length => "token limit",
         };
-        let experts = first.hit_rate().map_or(String::new(), |rate| {
+        let on_card = first.experts.peak_vram_bytes > 0;
+        let experts = first.hit_rate().filter(|_| on_card).map_or(String::new(), |rate| {
             let counts = first.experts;
             let (fetched, on_cpu) = (counts.experts_fetched, counts.experts_on_cpu);
             format!("; experts {:.1}% cached, {fetched} fetched, {on_cpu} on the CPU", 100.0 * rate)

@@ -45,6 +45,17 @@ pub enum Input {
     Tokens(Vec<u32>),
 }
 
+impl Input {
+    /// The size of the text, less what a template may leave out.
+    pub(crate) fn text_bytes(&self) -> usize {
+        match self {
+            Self::Conversation(conversation) => conversation.messages.iter().map(|message| message.content.len()).sum(),
+            Self::Text(text) => text.len(),
+            Self::Tokens(_) => 0,
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,

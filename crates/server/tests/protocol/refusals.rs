@@ -42,9 +42,16 @@ fn a_bad_field_is_named() {
 
 #[test]
 fn overflow_uses_the_words_that_clients_look_for() {
-    let (status, body) = send(&serve(Script::new("")), COMPLETIONS, json!({"prompt": vec![1; 1000]})).json();
-    assert_eq!((status, &body["error"]["code"]), (400, &json!("context_length_exceeded")));
-    assert!(body["error"]["message"].as_str().unwrap().contains("exceeds the context window"));
+    let server = serve(Script::new(""));
+    for (bytes, counted) in [(1000, json!(1000)), (2 << 20, Value::Null)] {
+        let (status, body) = send(&server, COMPLETIONS, json!({"prompt": "a".repeat(bytes)})).json();
+        let error = &body["error"];
+        assert_eq!(
+            (status, &error["code"], &error["n_prompt_tokens"]),
+            (400, &json!("context_length_exceeded"), &counted)
+        );
+        assert!(error["message"].as_str().unwrap().contains("exceeds the context window"));
+    }
 }
 
 #[test]

@@ -4,6 +4,9 @@ use cuesta_model::Pairing;
 
 use crate::lanes::{Cell, kernels};
 
+/// Keys that are scored together.
+pub const SEGMENT: usize = 256;
+
 /// `e^x` to about one part in ten million. Results too small to matter are 0, as subnormal numbers are slow.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
@@ -86,49 +89,50 @@ kernels!(
             }
         }
 
-        /// The dot products of four keys with each query of `size` values, a whole number of vectors, query by query.
-        pub fn dot_keys<C: Cell>(queries: &[f32], size: usize, keys: [&[C]; 4], mut each: impl FnMut(usize, [f32; 4])) {
-            let (mut head, mut rest) = (0, queries);
-            while !rest.is_empty() {
-                // Sixteen sums fit only in the 32 registers that come with wide vectors.
-                let done = match rest.len() {
-                    left if left >= 4 * size && LANES == 16 => dot_tile::<C, 4>(rest, size, keys, head, &mut each),
-                    left if left >= 2 * size => dot_tile::<C, 2>(rest, size, keys, head, &mut each),
-                    _ => dot_tile::<C, 1>(rest, size, keys, head, &mut each),
+        /// Each query's dot products with the keys. Heads have `size` values, a whole number of vectors. Up to three
+        /// scores after the last key's are overwritten.
+        pub fn dot_keys<C: Cell>(queries: &[f32], size: usize, keys: &[&[C]], scores: &mut [[f32; SEGMENT]]) {
+            let mut head = 0;
+            while head < scores.len() {
+                let (queries, scores) = (&queries[head * size..], &mut scores[head..]);
+                head += match scores.len() {
+                    // Sixteen sums fit only in the 32 registers that come with wide vectors.
+                    4.. if LANES == 16 => dot_tile::<C, 4>(queries, size, keys, scores),
+                    2.. => dot_tile::<C, 2>(queries, size, keys, scores),
+                    _ => dot_tile::<C, 1>(queries, size, keys, scores),
                 };
-                (head, rest) = (head + done, &rest[done * size..]);
             }
         }
 
+        /// Scores four keys at a time against the first `HEADS` queries.
         fn dot_tile<C: Cell, const HEADS: usize>(
             queries: &[f32],
             size: usize,
-            keys: [&[C]; 4],
-            first_head: usize,
-            each: &mut impl FnMut(usize, [f32; 4]),
+            keys: &[&[C]],
+            scores: &mut [[f32; SEGMENT]],
         ) -> usize {
             let vectors = size / LANES;
-            let [a, b, c, d] = keys;
-            let keys = [
-                &a.as_chunks().0[..vectors],
-                &b.as_chunks().0[..vectors],
-                &c.as_chunks().0[..vectors],
-                &d.as_chunks().0[..vectors],
-            ];
-            let queries = queries.as_chunks::<LANES>().0;
-            let mut sums = [[V::splat(0.0); 4]; HEADS];
-            for at in 0..vectors {
-                let cells =
-                    [V::load(&keys[0][at]), V::load(&keys[1][at]), V::load(&keys[2][at]), V::load(&keys[3][at])];
-                for (head, sums) in sums.iter_mut().enumerate() {
-                    let query = V::load(&queries[head * vectors + at]);
-                    for (sum, cell) in sums.iter_mut().zip(cells) {
-                        *sum = sum.plus_product(query, cell);
+            let mut heads: [&[[f32; LANES]]; HEADS] = [&[]; HEADS];
+            for (index, head) in heads.iter_mut().enumerate() {
+                *head = &queries[index * size..].as_chunks().0[..vectors];
+            }
+            let scores = &mut scores[..HEADS];
+            for (group, keys) in (0..SEGMENT / 4).zip(keys.chunks(4)) {
+                let key = |index: usize| &keys.get(index).unwrap_or(&keys[0]).as_chunks::<LANES>().0[..vectors];
+                let (a, b, c, d) = (key(0), key(1), key(2), key(3));
+                let mut sums = [[V::splat(0.0); 4]; HEADS];
+                for at in 0..vectors {
+                    let cells = [V::load(&a[at]), V::load(&b[at]), V::load(&c[at]), V::load(&d[at])];
+                    for (sums, head) in sums.iter_mut().zip(heads) {
+                        let query = V::load(&head[at]);
+                        for (sum, cell) in sums.iter_mut().zip(cells) {
+                            *sum = sum.plus_product(query, cell);
+                        }
                     }
                 }
-            }
-            for (head, sums) in sums.into_iter().enumerate() {
-                each(first_head + head, V::sums(sums));
+                for (scores, sums) in scores.iter_mut().zip(sums) {
+                    scores.as_chunks_mut().0[group] = V::sums(sums);
+                }
             }
             HEADS
         }

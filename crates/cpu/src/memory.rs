@@ -133,9 +133,15 @@ impl Pages {
         start..start + size
     }
 
+    /// Lists entries from `first` on, until `out` is full or their page ends, and returns how many.
     #[inline]
-    pub fn entry<T: Pod>(&self, plane: usize, entry: usize) -> &[T] {
-        &self.pages[entry / PAGE_ENTRIES].values()[self.place::<T>(plane, entry)]
+    pub fn list<'a, T: Pod>(&'a self, plane: usize, first: usize, out: &mut [&'a [T]]) -> usize {
+        let (place, count) = (self.place::<T>(plane, first), out.len().min(PAGE_ENTRIES - first % PAGE_ENTRIES));
+        let mut rest = &self.pages[first / PAGE_ENTRIES].values()[place.start..];
+        for entry in &mut out[..count] {
+            (*entry, rest) = rest.split_at(place.len());
+        }
+        count
     }
 
     pub fn entry_mut<T: Pod>(&mut self, plane: usize, entry: usize) -> &mut [T] {

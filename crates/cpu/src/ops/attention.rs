@@ -6,9 +6,9 @@ use cuesta_simd::Precision;
 
 use super::Operation;
 use super::indexer::{Chooser, Visible};
-use super::softmax::{self, PARTIAL_EXTRA, SEGMENT};
+use super::softmax::{self, PARTIAL_EXTRA};
 use crate::lanes::{Cell, Isa, WIDEST, dispatch, kernels};
-use crate::math::sigmoid;
+use crate::math::{SEGMENT, sigmoid};
 use crate::memory::{Buffers, PageShape, Pages, with_scratch};
 use crate::sequence::Layout;
 use crate::step::Step;
@@ -107,9 +107,12 @@ impl Heads {
             return;
         }
         let (mut keys, mut values): ([&[C]; SEGMENT], [&[C]; SEGMENT]) = ([&[]; SEGMENT], [&[]; SEGMENT]);
-        for (index, (key, value)) in keys[..count].iter_mut().zip(&mut values).enumerate() {
-            let position = visible.position(segment * SEGMENT + index);
-            (*key, *value) = (cache.entry(kv_head, position), cache.entry(self.op.kv_heads + kv_head, position));
+        let mut listed = 0;
+        while listed < count {
+            let run = visible.run(segment * SEGMENT + listed);
+            let end = count.min(listed + run.len());
+            cache.list(self.op.kv_heads + kv_head, run.start, &mut values[listed..end]);
+            listed += cache.list(kv_head, run.start, &mut keys[listed..end]);
         }
         with_scratch(running.len() + queries.len() / self.size * SEGMENT, |scratch| {
             let (partials, weights) = scratch.split_at_mut(running.len());

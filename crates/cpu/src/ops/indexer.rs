@@ -1,9 +1,12 @@
 //! Chooses the blocks of tokens that each row attends to.
 
+use std::ops::Range;
+
 use cuesta_formats::Gguf;
 use cuesta_model::{Attention, Buffer, Indexer, Pairing};
 
 use crate::lanes::{WIDEST, dispatch, kernels};
+use crate::math::SEGMENT;
 use crate::memory::{Buffers, PAGE_ENTRIES, PageShape, Pages, with_scratch};
 use crate::sequence::{History, Layout};
 use crate::step::Step;
@@ -40,11 +43,14 @@ impl Visible<'_> {
         self.blocks.len() * self.block_tokens + self.end - self.tail
     }
 
-    #[inline]
-    pub fn position(&self, index: usize) -> usize {
+    /// The position of the visible token with this index, and of those that are known to follow it directly.
+    pub fn run(&self, index: usize) -> Range<usize> {
         match index.checked_sub(self.blocks.len() * self.block_tokens) {
-            Some(offset) => self.tail + offset,
-            None => self.blocks[index / self.block_tokens] as usize * self.block_tokens + index % self.block_tokens,
+            Some(offset) => self.tail + offset..self.end,
+            None => {
+                let start = self.blocks[index / self.block_tokens] as usize * self.block_tokens;
+                start + index % self.block_tokens..start + self.block_tokens
+            }
         }
     }
 }
@@ -167,16 +173,24 @@ kernels!(
         }
     }
 
-    pub fn rank_blocks(queries: &[f32], size: usize, keys: &Pages, first_block: usize, ranks: &mut [u64]) {
-        for (first, ranks) in (first_block..).step_by(4).zip(ranks.chunks_mut(4)) {
-            let key = |offset: usize| keys.entry::<f32>(0, first + offset.min(ranks.len() - 1));
-            let mut scores = [0.0; 4];
-            dot_keys(queries, size, [key(0), key(1), key(2), key(3)], |_, products| {
-                scores.iter_mut().zip(products).for_each(|(score, product)| *score += product.max(0.0));
-            });
-            for (offset, (rank, score)) in ranks.iter_mut().zip(scores).enumerate() {
-                *rank = rank_of(score, first + offset);
+    /// Ranks blocks from `first_block` on.
+    pub fn rank_blocks(queries: &[f32], size: usize, pages: &Pages, mut first_block: usize, mut ranks: &mut [u64]) {
+        const HEADS: usize = 4;
+        let (mut keys, mut products): ([&[f32]; SEGMENT], _) = ([&[]; SEGMENT], [[0.0; SEGMENT]; HEADS]);
+        while !ranks.is_empty() {
+            let count = pages.list(0, first_block, &mut keys[..ranks.len().min(SEGMENT)]);
+            let mut scores = [0.0; SEGMENT];
+            for queries in queries.chunks(HEADS * size) {
+                let products = &mut products[..queries.len() / size];
+                dot_keys(queries, size, &keys[..count], products);
+                for products in products {
+                    scores.iter_mut().zip(products).for_each(|(score, product)| *score += product.max(0.0));
+                }
             }
+            for ((rank, score), block) in ranks[..count].iter_mut().zip(scores).zip(first_block..) {
+                *rank = rank_of(score, block);
+            }
+            (first_block, ranks) = (first_block + count, &mut ranks[count..]);
         }
     }
 );

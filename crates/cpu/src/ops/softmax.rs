@@ -4,10 +4,8 @@
 //! fixed length and are merged in order, so a result is the same whether one thread computed them or several.
 
 use crate::lanes::{Cell, WIDEST, kernels};
-use crate::math::exp;
+use crate::math::{SEGMENT, exp};
 
-/// Keys in a segment.
-pub const SEGMENT: usize = 256;
 /// A partial result is a padded head and this many more values, of which the first two are used.
 pub const PARTIAL_EXTRA: usize = WIDEST;
 const LARGEST: usize = 0;
@@ -30,12 +28,7 @@ kernels!(
     ) {
         let (count, stride) = (keys.len(), size + PARTIAL_EXTRA);
         let weights = weights.as_chunks_mut::<SEGMENT>().0;
-        for first in (0..count).step_by(4) {
-            let key = |offset: usize| keys[(first + offset).min(count - 1)];
-            dot_keys(queries, size, [key(0), key(1), key(2), key(3)], |head, scores| {
-                weights[head][first..first + 4].copy_from_slice(&scores);
-            });
-        }
+        dot_keys(queries, size, keys, weights);
         for (weights, partial) in weights.iter_mut().zip(partials.chunks_mut(stride)) {
             let weights = &mut weights[..count.next_multiple_of(WIDEST)];
             weights[count..].fill(f32::NEG_INFINITY);

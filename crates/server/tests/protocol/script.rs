@@ -16,7 +16,7 @@ pub const END: u32 = 256;
 /// The scripted answer begins after this token.
 pub const ANSWER: u32 = 257;
 const VOCABULARY: usize = 259;
-/// A byte that makes the backend fail.
+/// A byte that makes the backend fail. The model never writes it.
 pub const POISON: char = '\u{7}';
 
 const TEMPLATE: &str = "\
@@ -96,6 +96,7 @@ impl Backend for Scripted {
         *self.script.seen.lock().unwrap() = self.tokens.iter().map(spell).collect();
         let written = self.tokens.iter().rev().take_while(|&&token| token != ANSWER).count();
         self.logits = vec![0.0; VOCABULARY];
+        self.logits[POISON as usize] = f32::NEG_INFINITY;
         self.logits[*self.answer.get(written).unwrap_or(&END) as usize] = 8.0;
         Ok(&self.logits[..spans[0].outputs * VOCABULARY])
     }

@@ -99,6 +99,7 @@ fn model(format: Format) -> Model {
         logits,
         epsilon: 1e-6,
         context: 256,
+        draft: None,
     };
     Model { file, program, _folder: folder }
 }

@@ -3,6 +3,9 @@
 /// The longest span of which any prefix can be kept by [`Backend::truncate`].
 pub const MAX_WINDOW: usize = 8;
 
+/// The most tokens that the draft layer scores.
+pub const MAX_DRAFT_VOCABULARY: usize = 1 << 17;
+
 /// The next tokens of one sequence.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {
@@ -91,6 +94,27 @@ pub trait Backend: Send {
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError>;
 
     fn counters(&self) -> Counters;
+
+    /// Whether the model has a draft layer.
+    fn can_draft(&self) -> bool {
+        false
+    }
+
+    /// Chooses the tokens that [`Backend::draft`] scores, at most [`MAX_DRAFT_VOCABULARY`]. It is cheap enough to call
+    /// between any two steps.
+    fn set_draft_vocabulary(&mut self, _tokens: &[u32]) -> Result<(), StepError> {
+        Err(StepError::Refused("the model has no draft layer".into()))
+    }
+
+    /// The draft layer's logits, one for each token of its vocabulary, for what follows the sequence and `pending`.
+    ///
+    /// `pending` is the sampled token that the sequence has not read yet, then the drafts so far: one token in the first
+    /// call after a step or a cut, and one more in each later call, up to [`MAX_WINDOW`] − 1. The sequence must not be
+    /// empty and must have room for them. Its tokens and all later results stay as they were, but it may no longer be
+    /// possible to cut into its last span.
+    fn draft(&mut self, _sequence: usize, _pending: &[u32]) -> Result<&[f32], StepError> {
+        Err(StepError::Refused("the model has no draft layer".into()))
+    }
 
     /// Returns what was timed since the last call, and times the steps from now on if `on`. Timing slows them.
     fn profile(&mut self, _on: bool) -> Result<Vec<ProfileEntry>, StepError> {

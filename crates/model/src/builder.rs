@@ -202,6 +202,7 @@ impl<'a> Builder<'a> {
         let epsilon = self.keys.fraction("attention.layer_norm_rms_epsilon")?;
         let mut buffers: Vec<Buffer> = self.buffers.into_values().collect();
         buffers.sort_by_key(|buffer| buffer.index);
-        Ok(Program { buffers, inputs: self.inputs, ops: self.ops, logits, epsilon, context: self.rope.context() })
+        let context = self.rope.context();
+        Ok(Program { buffers, inputs: self.inputs, ops: self.ops, logits, epsilon, context, draft: None })
     }
 }

@@ -62,6 +62,55 @@ pub struct Program {
     pub epsilon: f32,
     /// Tokens that the model was trained for, times any rope scaling.
     pub context: usize,
+    pub draft: Option<Draft>,
+}
+
+/// The draft (MTP) layer, which guesses the token after the next.
+///
+/// Its row at position `p` joins token `p` with the streams `H` of position `p − 1`, zeros for position 0:
+///
+/// ```text
+/// joined[c] = rms(embedding) ⊙ embedding_norm ‖ rms(H[c]) ⊙ stream_norm[c]
+/// out[c]    = projection · joined[c]
+/// ```
+///
+/// Every step of the trunk also runs this on its rows, with the trunk's own streams as `H`, as far as `ops`' attention
+/// needs to store its keys and values. A draft is one more row, run through all of `ops` and some rows of the trunk's
+/// head; its `out` is the next draft's `H`.
+#[derive(Clone, Debug)]
+pub struct Draft {
+    /// The places in [`Program::inputs`] of those that a draft needs.
+    pub inputs: Vec<usize>,
+    /// An input whose rows begin with the token's embedding.
+    pub embedding: Buffer,
+    /// The trunk's streams after its last layer. The trunk's head leaves them alone.
+    pub streams: Buffer,
+    pub embedding_norm: Weights,
+    pub stream_norm: Weights,
+    pub projection: Weights,
+    pub joined: Buffer,
+    pub out: Buffer,
+    /// One attention layer on `out`, then the read that gives `head_input`. There is no `SelectOutputs`, and none of
+    /// them writes to `streams` or the logits.
+    pub ops: Vec<Op>,
+    pub head_input: Buffer,
+    /// Without an indexer, the layer attends to this many of the latest tokens.
+    pub reach: usize,
+}
+
+impl Program {
+    /// The trunk's operations, then the draft layer's.
+    pub fn all_ops(&self) -> impl Iterator<Item = &Op> {
+        self.ops.iter().chain(self.draft.iter().flat_map(|draft| &draft.ops))
+    }
+
+    /// The product that gives the logits.
+    pub fn head(&self) -> Option<&Product> {
+        match self.ops.last() {
+            Some(Op::Project { products, .. }) => products.iter().find(|product| product.out == self.logits),
+            _ => None,
+        }
+    }
 }
 
 /// A buffer whose rows depend on token ids and positions alone. Its tables never go to the card.

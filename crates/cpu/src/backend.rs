@@ -1,5 +1,6 @@
 //! Runs a program's operations in order.
 
+use std::io::Write;
 use std::sync::Arc;
 
 use cuesta_formats::Gguf;
@@ -11,6 +12,7 @@ use crate::memory::Buffers;
 use crate::ops::{self, Operation};
 use crate::sequence::{Layout, Sequence};
 use crate::step::{Place, Row, Step};
+use crate::trace::Trace;
 use crate::workers::Workers;
 
 const MAX_SEQUENCES: usize = 4096;
@@ -77,9 +79,15 @@ impl CpuBackend {
             buffers: Buffers::new(program.buffers.len()),
             temporaries: Default::default(),
             routing: Default::default(),
+            trace: None,
         };
         let (inputs, logits) = (program.inputs, program.logits);
         Ok(CpuBackend { inputs, operations, logits, limits, experts_per_row, counters: Counters::default(), step })
+    }
+
+    /// Writes every later step's routing to `out`: for each token and layer, the experts and their weights.
+    pub fn dump_routing(&mut self, out: Box<dyn Write + Send>) {
+        self.step.trace = Some(Trace::new(out));
     }
 
     /// Places the spans in the batch, appends their tokens and fills the inputs.
@@ -155,6 +163,10 @@ impl Backend for CpuBackend {
         }
         if self.step.rows.len() <= MAX_WINDOW {
             self.counters.experts_on_cpu += self.step.rows.len() as u64 * self.experts_per_row;
+        }
+        if let Some(Err(error)) = self.step.trace.as_mut().map(|trace| trace.finish_step(self.step.rows.len())) {
+            tracing::warn!("the routing trace ends here, as it cannot be written: {error}");
+            self.step.trace = None;
         }
         Ok(self.step.buffers.get(self.logits))
     }

@@ -10,6 +10,7 @@ mod memory;
 mod ops;
 mod sequence;
 mod step;
+mod trace;
 mod workers;
 
 pub use backend::{CpuBackend, CpuOptions};

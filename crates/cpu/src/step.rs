@@ -10,6 +10,7 @@ use crate::lanes::Isa;
 use crate::memory::{Aligned, Buffers};
 use crate::ops::Routing;
 use crate::sequence::Sequence;
+use crate::trace::Trace;
 use crate::workers::Workers;
 
 /// One span's rows in the batch.
@@ -44,6 +45,7 @@ pub(crate) struct Step {
     /// Room for an operation's intermediate results.
     pub temporaries: [Aligned; 3],
     pub routing: Routing,
+    pub trace: Option<Trace>,
 }
 
 /// The matrix with the shape of `weights` that starts at `offset`.

@@ -1,5 +1,6 @@
 //! The flags that say how a model is run. They mean the same in every command.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
@@ -61,6 +62,9 @@ pub struct EngineFlags {
     /// Launch kernels one by one, and never let the card wait for the processor
     #[arg(long)]
     no_graphs: bool,
+    /// Write each token's routed experts to this new file; runs on the processor
+    #[arg(long, value_name = "FILE")]
+    dump_routing: Option<PathBuf>,
     /// How positions are stretched past the trained context [default: the file's]
     #[arg(long, value_name = "none|linear|yarn")]
     rope_scaling: Option<RopeScaling>,
@@ -127,6 +131,7 @@ impl EngineFlags {
             pool_workers: (self.pool_workers > 0).then_some(self.pool_workers),
             parallel: Some(self.parallel),
             prefill: self.prefill.0,
+            dump_routing: self.dump_routing.clone(),
             card: CardOptions {
                 ordinal: self.gpu,
                 vram_limit_mib: self.vram_limit_mib,

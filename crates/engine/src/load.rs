@@ -1,5 +1,7 @@
 //! From a file and settings to a backend.
 
+use std::fs::File;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use cuesta_cpu::{CpuBackend, CpuOptions};
@@ -35,6 +37,8 @@ pub struct LoadOptions {
     pub parallel: Option<usize>,
     /// Prompt tokens in one step.
     pub prefill: Option<usize>,
+    /// A file for the routers' choices, which only the processor records.
+    pub dump_routing: Option<PathBuf>,
     pub card: CardOptions,
     pub model: ModelOptions,
 }
@@ -56,8 +60,10 @@ pub enum LoadError {
     Model(#[from] ModelError),
     #[error(transparent)]
     Gpu(#[from] GpuError),
-    #[error("--precision f32 runs only on the processor; use --device cpu")]
-    PrecisionOnCard,
+    #[error("{0} runs only on the processor; use --device cpu")]
+    NotOnCard(&'static str),
+    #[error("cannot create the routing trace {}: {source}", path.display())]
+    Trace { path: PathBuf, source: std::io::Error },
     #[error("{0}")]
     Cpu(String),
 }
@@ -80,7 +86,12 @@ pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, 
         context: options.max_context.unwrap_or(program.context),
         rows: options.prefill.unwrap_or(CPU_PREFILL).max(MAX_WINDOW),
     };
-    Ok(Box::new(CpuBackend::new(file, program, cpu).map_err(|error| LoadError::Cpu(error.to_string()))?))
+    let mut backend = CpuBackend::new(file, program, cpu).map_err(|error| LoadError::Cpu(error.to_string()))?;
+    if let Some(path) = &options.dump_routing {
+        let out = File::create_new(path).map_err(|source| LoadError::Trace { path: path.clone(), source })?;
+        backend.dump_routing(Box::new(out));
+    }
+    Ok(Box::new(backend))
 }
 
 /// `None` means the processor. Unless the user asked for that, one line says why.
@@ -89,13 +100,14 @@ fn choose_card(program: &Program, options: &LoadOptions) -> Result<Option<Card>,
         let card = Card::open(vendor, None, options.card.ordinal)?;
         cuesta_gpu::check_support(program).map(|()| card)
     };
-    match (options.device, options.precision) {
+    let precision = (options.precision == Precision::F32).then_some("--precision f32");
+    match (options.device, precision.or(options.dump_routing.as_ref().map(|_| "--dump-routing"))) {
         (Device::Cpu, _) => return Ok(None),
-        (Device::Auto, Precision::F32) => {
-            info!("running on the processor, as --precision f32 needs");
+        (Device::Auto, Some(flag)) => {
+            info!("running on the processor, as {flag} needs");
             return Ok(None);
         }
-        (_, Precision::F32) => return Err(LoadError::PrecisionOnCard),
+        (_, Some(flag)) => return Err(LoadError::NotOnCard(flag)),
         (Device::Cuda, _) => return Ok(Some(open(Vendor::Nvidia)?)),
         (Device::Hip, _) => return Ok(Some(open(Vendor::Amd)?)),
         (Device::Auto, _) => {}

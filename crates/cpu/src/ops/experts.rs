@@ -27,11 +27,15 @@ pub(crate) struct Routing {
 }
 
 impl Operation for Experts {
-    fn run(&self, Step { buffers, workers, multiplier, temporaries, routing, file, isa, .. }: &mut Step) {
+    fn run(&self, Step { buffers, workers, multiplier, temporaries, routing, trace, file, isa, .. }: &mut Step) {
         let Routing { choices, uses, jobs: spare_jobs } = routing;
         let (width, per_row) = (self.out.width, self.used + usize::from(self.shared.is_some()));
         choices.resize(buffers.rows * per_row, Choice::default());
         workers.heavy(choices, per_row, |row, choices| route(self, buffers, row, choices));
+        if let Some(trace) = trace {
+            let pair = |choice: &Choice| (choice.expert, choice.weight);
+            trace.add_layer(self.used, choices.chunks(per_row).map(|row| row[..self.used].iter().map(pair)));
+        }
 
         uses.resize_with(self.router.width + 1, Vec::new);
         uses.iter_mut().for_each(Vec::clear);

@@ -138,7 +138,11 @@ fn score_text(args: &Args, path: &Path) -> anyhow::Result<()> {
     let (perplexity, error, tokens) = (totals.value(), totals.standard_error(), totals.tokens);
     if args.json {
         let report = serde_json::json!({
-            "perplexity": perplexity, "standard_error": error, "loss": totals.loss(), "tokens": tokens, "window": window,
+            "perplexity": perplexity,
+            "standard_error": error,
+            "loss": totals.loss(),
+            "tokens": tokens,
+            "window": window,
         });
         println!("{report}");
     } else {

@@ -141,6 +141,7 @@ impl EngineFlags {
                 no_graphs: self.no_graphs,
             },
             model: ModelOptions {
+                own_draft_layer: false,
                 rope_scaling: self.rope_scaling,
                 rope_scale: self.rope_scale,
                 rope_freq_scale: self.rope_freq_scale,

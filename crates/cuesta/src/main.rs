@@ -3,10 +3,12 @@
 //! Results go to standard output, and logs and progress to standard error.
 
 mod commands;
+mod draft_flags;
 mod engine_flags;
 mod logging;
 mod model_choice;
 mod serving;
+mod sidecars;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

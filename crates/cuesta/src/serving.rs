@@ -8,6 +8,7 @@ use cuesta_formats::Gguf;
 use cuesta_server::ServedModel;
 use cuesta_text::{ChatTemplate, Tokenizer};
 
+use crate::draft_flags::DraftLayerFlag;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
 
@@ -21,6 +22,8 @@ pub struct ServingFlags {
     sampling: SamplingFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    draft_layer: DraftLayerFlag,
 }
 
 #[derive(clap::Args)]
@@ -86,7 +89,7 @@ impl ServingFlags {
             template => template.inspect_err(|error| tracing::warn!("chats will be refused: {error}")),
         };
         let sampling = self.sampling.over(Sampling::from_metadata(metadata));
-        let engine = Engine::start(self.engine.load(file.clone())?);
+        let engine = Engine::start(self.draft_layer.load(file.clone(), &self.engine.options(), true)?);
         Ok(ServedModel { name: name_of(&file), engine, tokenizer, template, sampling })
     }
 }

@@ -4,7 +4,9 @@
 //! submitted to it becomes a [`Generation`], a stream of [`Event`]s. The thread reads prompts in chunks, decodes
 //! several requests in one step, and keeps what it has read for later prompts that begin alike.
 
+mod drafts;
 mod generation;
+mod guide;
 mod handle;
 mod job;
 mod load;
@@ -18,8 +20,10 @@ mod score;
 mod sequences;
 mod worker;
 
+pub use drafts::{DraftLayer, Guess, special_tokens};
 pub use generation::Generation;
-pub use handle::{Engine, QUEUE_LIMIT};
+pub use guide::{Guidance, Guide};
+pub use handle::{Engine, Load, QUEUE_LIMIT, Slot};
 pub use load::{CardOptions, Device, LoadError, LoadOptions, Precision, load};
 pub use logits::NotFinite;
 pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};

@@ -51,13 +51,26 @@ pub struct Header {
     metadata: Metadata,
     tensors: Vec<TensorInfo>,
     places: HashMap<String, usize>,
+    sidecar: Option<Box<Header>>,
 }
 
 impl Header {
     /// Indexes `tensors` by name.
     pub fn new(metadata: Metadata, tensors: Vec<TensorInfo>) -> Self {
         let places = tensors.iter().enumerate().map(|(place, tensor)| (tensor.name.clone(), place)).collect();
-        Header { metadata, tensors, places }
+        Header { metadata, tensors, places, sidecar: None }
+    }
+
+    /// This header with a sidecar's beside it, whose shards are numbered from `first_shard`.
+    pub fn with_sidecar(&self, sidecar: &Header, first_shard: usize) -> Header {
+        let mut sidecar = Box::new(sidecar.clone());
+        sidecar.tensors.iter_mut().for_each(|tensor| tensor.shard += first_shard);
+        Header { sidecar: Some(sidecar), ..self.clone() }
+    }
+
+    /// The attached sidecar's own keys and tensors, which the other methods leave out.
+    pub fn sidecar(&self) -> Option<&Header> {
+        self.sidecar.as_deref()
     }
 
     /// The keys of the first shard.

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use memmap2::Mmap;
 
@@ -15,7 +16,7 @@ use crate::{Error, Header, Metadata, MetadataError, Problem, ShardName, TensorIn
 pub struct Gguf {
     header: Header,
     paths: Vec<PathBuf>,
-    shards: Vec<Shard>,
+    shards: Vec<Arc<Shard>>,
 }
 
 #[derive(Debug)]
@@ -49,10 +50,19 @@ impl Gguf {
                 metadata = parsed.metadata;
             }
             tensors.extend(parsed.tensors.into_iter().map(|tensor| TensorInfo { shard: index, ..tensor }));
-            shards.push(shard);
+            shards.push(Arc::new(shard));
         }
         check_tensor_set(&tensors, split, &paths)?;
         Ok(Gguf { header: Header::new(metadata, tensors), paths, shards })
+    }
+
+    /// The same model with a sidecar's files as further shards, described by [`Header::sidecar`].
+    pub fn with_sidecar(&self, sidecar: &Gguf) -> Gguf {
+        Gguf {
+            header: self.header.with_sidecar(&sidecar.header, self.shards.len()),
+            paths: [&self.paths[..], &sidecar.paths].concat(),
+            shards: [&self.shards[..], &sidecar.shards].concat(),
+        }
     }
 
     /// The metadata and tensors.

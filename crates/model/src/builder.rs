@@ -1,13 +1,20 @@
 //! Collects a [`Program`] as an architecture describes it, with the pieces that architectures share.
 
 use std::collections::HashMap;
+use std::mem::{replace, take};
 
 use cuesta_formats::Header;
 
 use crate::keys::{Keys, MAX_COUNT, MAX_EXPERTS, MAX_LAYERS, MAX_WIDTH};
 use crate::rope::Rope;
 use crate::tensors::{Tensors, self_contained, tensor_error};
-use crate::{Buffer, Experts, Input, ModelError, ModelOptions, Op, Product, Program, SharedExpert, Source, Weights};
+use crate::{
+    Buffer, Draft, Experts, Input, ModelError, ModelOptions, Op, Product, Program, SharedExpert, Source, Weights,
+    has_own_draft_layer,
+};
+
+/// Bounds the cost of a draft at long context, where the layer has no indexer.
+const DRAFT_REACH: usize = 32_768;
 
 pub(crate) struct Builder<'a> {
     pub keys: Keys<'a>,
@@ -21,6 +28,9 @@ pub(crate) struct Builder<'a> {
     buffers: HashMap<(&'static str, usize), Buffer>,
     inputs: Vec<Input>,
     ops: Vec<Op>,
+    /// The header that holds the draft layer, if one is to be built.
+    draft_header: Option<&'a Header>,
+    draft: Option<Draft>,
 }
 
 /// The sizes of a layer's attention heads.
@@ -44,6 +54,10 @@ impl<'a> Builder<'a> {
             buffers: HashMap::new(),
             inputs: Vec::new(),
             ops: Vec::new(),
+            draft_header: header
+                .sidecar()
+                .or((options.own_draft_layer && has_own_draft_layer(header)).then_some(header)),
+            draft: None,
             keys,
         })
     }
@@ -188,6 +202,44 @@ impl<'a> Builder<'a> {
         to
     }
 
+    /// Adds the draft layer, if there is one, with the keys and tensors of the file that holds it. `describe` turns
+    /// the layer's streams into the head's input.
+    pub fn draft_layer(
+        &mut self,
+        streams: Buffer,
+        describe: impl FnOnce(&mut Self, Buffer) -> Result<Buffer, ModelError>,
+    ) -> Result<(), ModelError> {
+        let Some(header) = self.draft_header else { return Ok(()) };
+        let (keys, layer, width) = (self.keys.within(header.metadata()), self.layers, self.width);
+        let trunk =
+            (replace(&mut self.keys, keys), replace(&mut self.tensors, Tensors::new(header)), take(&mut self.ops));
+        self.enter_layer(layer);
+        let (embedding, out) = (self.buffer("embedding", streams.width), self.buffer("draft streams", streams.width));
+        let head_input = describe(self, out)?;
+        let mut needed = vec![embedding];
+        for op in &self.ops {
+            if let Op::Attention(op) = op {
+                needed.extend(op.indexer.iter().map(|indexer| indexer.block_rotation).chain([op.rotation]));
+            }
+        }
+        self.draft = Some(Draft {
+            inputs: (0..self.inputs.len()).filter(|&index| needed.contains(&self.inputs[index].out)).collect(),
+            embedding,
+            streams,
+            embedding_norm: self.tensors.vector("nextn.enorm", width)?,
+            stream_norm: self.tensors.stream_vector("nextn.hnorm", width, streams.width / width)?,
+            projection: self.tensors.matrix("nextn.eh_proj", 2 * width, width)?,
+            joined: self.buffer("draft joined", 2 * streams.width),
+            out,
+            ops: take(&mut self.ops),
+            head_input,
+            reach: DRAFT_REACH,
+        });
+        self.tensors.finish(|other| other != Some(layer))?;
+        (self.keys, self.tensors, self.ops) = trunk;
+        Ok(())
+    }
+
     /// Ends with the head, which is the embedding table if the file has no other.
     pub fn finish(mut self, x: Buffer, logit_scale: f32) -> Result<Program, ModelError> {
         let mut weights = self.embedding_table()?;
@@ -197,12 +249,13 @@ impl<'a> Builder<'a> {
         let head = Product { scale: logit_scale, ..self.product("logits", weights) };
         let logits = head.out;
         self.push(Op::Project { input: x, products: vec![head] });
-        self.tensors.finish(self.layers..self.keys.count("block_count", 1..=MAX_LAYERS)?)?;
+        let drafts = self.layers..self.keys.count("block_count", 1..=MAX_LAYERS)?;
+        self.tensors.finish(|layer| layer.is_some_and(|layer| drafts.contains(&layer)))?;
 
         let epsilon = self.keys.fraction("attention.layer_norm_rms_epsilon")?;
         let mut buffers: Vec<Buffer> = self.buffers.into_values().collect();
         buffers.sort_by_key(|buffer| buffer.index);
         let context = self.rope.context();
-        Ok(Program { buffers, inputs: self.inputs, ops: self.ops, logits, epsilon, context, draft: None })
+        Ok(Program { buffers, inputs: self.inputs, ops: self.ops, logits, epsilon, context, draft: self.draft })
     }
 }

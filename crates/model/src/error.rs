@@ -15,6 +15,8 @@ pub enum ModelError {
     Tensor { name: String, problem: String },
     #[error("{0}; the file is damaged or was converted wrongly")]
     Metadata(MetadataError),
+    #[error("the draft sidecar does not fit this model: {0}; give the model's own sidecar, or --mtp none")]
+    Sidecar(String),
     #[error("{flag} {problem}")]
     Flag { flag: &'static str, problem: String },
 }

@@ -26,6 +26,11 @@ impl<'a> Keys<'a> {
         Keys { metadata, architecture }
     }
 
+    /// The same architecture's keys in another file.
+    pub fn within(&self, metadata: &'a Metadata) -> Self {
+        Keys { metadata, ..*self }
+    }
+
     fn full_name(&self, key: &str) -> String {
         format!("{}.{key}", self.architecture)
     }

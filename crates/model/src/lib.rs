@@ -14,6 +14,7 @@ mod ngrams;
 mod program;
 mod qwen4exp;
 mod rope;
+mod sidecar;
 mod tensors;
 mod weights;
 
@@ -23,6 +24,7 @@ pub use backend::*;
 pub use error::ModelError;
 pub use program::*;
 pub use rope::{ModelOptions, RopeScaling};
+pub use sidecar::{has_own_draft_layer, takes_draft_layer};
 
 /// The program for a file, after checking every key and tensor that it relies on. No tensor data is read.
 pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelError> {
@@ -35,6 +37,12 @@ pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelEr
         "granitemoe" => granitemoe::build,
         other => return Err(ModelError::Architecture(quoted(other))),
     };
+    if let Some(attached) = header.sidecar() {
+        sidecar::check(header, attached)?;
+        if !takes_draft_layer(header) {
+            return Err(ModelError::Sidecar(format!("the architecture {architecture} has no draft layer")));
+        }
+    }
     describe(builder::Builder::new(header, keys::Keys::new(header.metadata(), architecture), options)?)
 }
 

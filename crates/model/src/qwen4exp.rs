@@ -10,8 +10,6 @@ use crate::{
 
 pub(crate) fn build(mut b: Builder<'_>) -> Result<Program, ModelError> {
     let stream_count = b.keys.count("hyper_connection.count", 2..=64)?;
-    let shared_hidden = b.keys.optional_count("expert_shared_feed_forward_length", 0..=MAX_WIDTH)?.filter(|&n| n > 0);
-
     let streams = b.embed(1.0, stream_count)?;
     let ngrams = ngram_input(&mut b)?;
     let gains = b.buffer("gains", stream_count);
@@ -20,18 +18,35 @@ pub(crate) fn build(mut b: Builder<'_>) -> Result<Program, ModelError> {
         if let Some(ngrams) = ngrams.filter(|ngrams| ngrams.layer == layer) {
             ngram_mix(&mut b, streams, ngrams)?;
         }
-        let x = read(&mut b, streams, "hc_attn", Some(gains))?;
-        let update = if is_recurrent(&b, layer)? { delta_net(&mut b, x)? } else { attention(&mut b, x, layer)? };
-        b.push(Op::HyperWrite { streams, update, gains });
-
-        let x = read(&mut b, streams, "hc_ffn", Some(gains))?;
-        let update = b.mixture(x, "expert_feed_forward_length", shared_hidden)?;
-        b.push(Op::HyperWrite { streams, update, gains });
+        let recurrent = is_recurrent(&b, layer)?;
+        block(&mut b, streams, gains, |b, x| if recurrent { delta_net(b, x) } else { attention(b, x, layer) })?;
     }
+    b.draft_layer(streams, |b, streams| {
+        block(b, streams, gains, |b, x| attention(b, x, b.layers))?;
+        read(b, streams, "nextn.hc_head", None)
+    })?;
     b.leave_layers();
     let selected = b.select_outputs(streams);
     let x = read(&mut b, selected, "output_hc", None)?;
     b.finish(x, 1.0)
+}
+
+/// One layer: a mixer, then the experts.
+fn block<'a>(
+    b: &mut Builder<'a>,
+    streams: Buffer,
+    gains: Buffer,
+    mixer: impl FnOnce(&mut Builder<'a>, Buffer) -> Result<Buffer, ModelError>,
+) -> Result<(), ModelError> {
+    let x = read(b, streams, "hc_attn", Some(gains))?;
+    let update = mixer(b, x)?;
+    b.push(Op::HyperWrite { streams, update, gains });
+
+    let shared_hidden = b.keys.optional_count("expert_shared_feed_forward_length", 0..=MAX_WIDTH)?.filter(|&n| n > 0);
+    let x = read(b, streams, "hc_ffn", Some(gains))?;
+    let update = b.mixture(x, "expert_feed_forward_length", shared_hidden)?;
+    b.push(Op::HyperWrite { streams, update, gains });
+    Ok(())
 }
 
 fn is_recurrent(b: &Builder<'_>, layer: usize) -> Result<bool, ModelError> {
@@ -131,7 +146,9 @@ fn indexer(
 ) -> Result<Option<Indexer>, ModelError> {
     let block_tokens = b.keys.optional_layer_count("attention.compress_ratios", layer, 0..=MAX_COUNT)?.unwrap_or(0);
     if block_tokens == 0 {
-        if ["q_proj", "k_proj", "q_norm", "k_norm"].map(|part| b.tensors.skip(&format!("indexer.{part}")))[0] {
+        let unused = ["q_proj", "k_proj", "q_norm", "k_norm"].map(|part| b.tensors.skip(&format!("indexer.{part}")))[0];
+        // The published draft layers are all like that.
+        if unused && layer < b.layers {
             tracing::warn!("layer {layer} has an indexer but a compress ratio of 0, so its attention is dense");
         }
         return Ok(None);

@@ -32,6 +32,8 @@ impl FromStr for RopeScaling {
 /// `None` leaves a setting to the file. So, as in llama.cpp, do a zero base, scale or context and a negative YaRN knob.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct ModelOptions {
+    /// Use a draft layer inside the model's own files. An attached sidecar is always used, and comes first.
+    pub own_draft_layer: bool,
     pub rope_scaling: Option<RopeScaling>,
     /// The factor by which the context grows.
     pub rope_scale: Option<f32>,

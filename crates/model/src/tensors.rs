@@ -139,9 +139,9 @@ impl<'a> Tensors<'a> {
         Ok(ExpertWeights { stride: first.byte_len() as u64, first })
     }
 
-    /// Refuses any tensor that was not asked for, except in the `skipped` layers.
-    pub fn finish(&self, skipped: std::ops::Range<usize>) -> Result<(), ModelError> {
-        let is_skipped = |name: &str| layer_of(name).is_some_and(|layer| skipped.contains(&layer));
+    /// Refuses any tensor that was not asked for, unless its layer, or its lying outside all layers, is `skipped`.
+    pub fn finish(&self, skipped: impl Fn(Option<usize>) -> bool) -> Result<(), ModelError> {
+        let is_skipped = |name: &str| skipped(layer_of(name));
         let mut names = self.header.tensors().iter().map(|tensor| tensor.name.as_str());
         match names.find(|name| !self.claimed.contains(name) && !is_skipped(name)) {
             Some(name) => Err(tensor_error(name, "is no part of this architecture")),

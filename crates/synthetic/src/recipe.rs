@@ -82,6 +82,28 @@ impl Recipe {
         write_file(path, &metadata, tensors, self.seed, threads, progress)
     }
 
+    /// Whether the file at `path` is this recipe's draft sidecar.
+    pub fn sidecar_is_at(&self, path: &Path) -> bool {
+        mark_of(path) == Some(self.sidecar_mark())
+    }
+
+    /// As [`Recipe::write`], for a shared Q8_0 draft sidecar. It fits both releases.
+    pub fn write_sidecar(
+        &self,
+        path: &Path,
+        threads: usize,
+        progress: &(dyn Fn(u64, u64) + Sync),
+    ) -> Result<(), Error> {
+        self.describe()?;
+        let (mut metadata, tensors) = self.release.sidecar(self.layers);
+        metadata.insert(MARK, self.sidecar_mark());
+        write_file(path, &metadata, tensors, self.seed, threads, progress)
+    }
+
+    fn sidecar_mark(&self) -> String {
+        format!("version {VERSION}, draft layer after {} layers, seed {}", self.layers, self.seed)
+    }
+
     fn mark(&self) -> String {
         let Self { release, layers, ngram_rows, seed } = self;
         format!("version {VERSION}, {release}, {layers} layers, {ngram_rows} n-gram rows, seed {seed}")
@@ -232,6 +254,12 @@ mod tests {
             TensorInfo { name, shape, format, shard: 0, offset: 0, bytes }
         };
         let header = Header::new(metadata, tensors.into_iter().map(place).collect());
+        let (metadata, tensors) = Release::Iq3S.sidecar(5);
+        let sidecar = Header::new(metadata, tensors.into_iter().map(place).collect());
+        // The published file has 2,786,568,256 bytes, of which its header takes about 11 MB.
+        let megabytes = sidecar.tensors().iter().map(|tensor| tensor.bytes).sum::<u64>() / 1_000_000;
+        assert_eq!((sidecar.tensors().len(), megabytes), (32, 2775));
+        assert!(cuesta_model::build(&header.with_sidecar(&sidecar, 1), &Default::default()).unwrap().draft.is_some());
         cuesta_model::build(&header, &Default::default()).unwrap();
         assert!(header.tensor("blk.4.ssm_a").is_some() && header.tensor("blk.5.ssm_a").is_none());
     }

@@ -51,6 +51,16 @@ const SIZES: [(&str, u32); 27] = [
     ("ple.image_token_id", 248_056),
 ];
 
+/// What a draft layer has besides an attention layer's tensors.
+const DRAFT_TENSORS: [(&str, &[u64]); 6] = [
+    ("eh_proj", &[5120, 2560]),
+    ("enorm", &[2560]),
+    ("hc_head_down", &[10_240, 320]),
+    ("hc_head_norm", &[10_240]),
+    ("hc_head_up", &[320, 10_240]),
+    ("hnorm", &[10_240]),
+];
+
 /// A published quantisation of Qwen3.8-Flash-Next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
@@ -102,6 +112,33 @@ impl Release {
         }
         tensors.sort_by_cached_key(|(layer, (name, ..))| (name == NGRAM_TABLE, *layer, name.clone()));
         tensors.into_iter().map(|(_, tensor)| tensor).collect()
+    }
+
+    /// The keys and tensors of a shared Q8_0 draft sidecar for the first `layers` layers.
+    pub(crate) fn sidecar(self, layers: usize) -> (Metadata, Vec<Tensor>) {
+        let mut metadata = self.metadata(layers + 1, &NGRAM_ROWS);
+        let keys: Vec<String> = metadata.iter().map(|(key, _)| key.to_owned()).collect();
+        keys.iter().filter(|key| key.contains(".ple.")).for_each(|key| drop(metadata.remove(key)));
+        let ratios = (0..=layers).map(|layer| if layer < layers && has_attention(layer) { 4 } else { 0 });
+        metadata.insert("general.file_type", 7u32);
+        metadata.insert("qwen4exp.attention.compress_ratios", ratios.collect::<Vec<i32>>());
+        metadata.insert("qwen4exp.nextn_predict_layers", 1u32);
+        metadata.insert("qwen4exp.nextn_shared_target_tensors", true);
+
+        let prefix = format!("blk.{}.", ATTENTION_INTERVAL - 1);
+        let attention_layer = self.tensors(ATTENTION_INTERVAL, &NGRAM_ROWS).into_iter();
+        let attention_layer =
+            attention_layer.filter_map(|(name, shape, _)| Some((name.strip_prefix(&prefix)?.to_owned(), shape)));
+        let own = DRAFT_TENSORS.map(|(name, shape)| (format!("nextn.{name}.weight"), shape.to_vec()));
+        let place = |(name, shape): (String, Vec<u64>)| {
+            let format = match &name {
+                name if name.contains("norm") || name.starts_with("ffn_gate_inp") => Format::F32,
+                name if name.starts_with("indexer.") => Format::Bf16,
+                _ => Format::Q8_0,
+            };
+            (format!("blk.{layers}.{name}"), shape, format)
+        };
+        (metadata, attention_layer.chain(own).map(place).collect())
     }
 
     pub(crate) fn metadata(self, layers: usize, ngram_rows: &[u64]) -> Metadata {

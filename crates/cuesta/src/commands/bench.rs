@@ -1,5 +1,6 @@
 //! `cuesta bench`: prompt and decode speed, through the engine that serves requests.
 
+mod drafts;
 mod profile;
 mod report;
 mod synthetic;
@@ -11,10 +12,12 @@ use std::time::Instant;
 use cuesta_engine::{Engine, Summary};
 use cuesta_formats::Gguf;
 
+use self::drafts::Drafts;
 use self::profile::Profile;
 use self::report::{Decode, Report, Speed};
 use self::synthetic::SyntheticFlags;
 use self::workload::{TokenSource, Workload};
+use crate::draft_flags::DraftLayerFlag;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
 
@@ -36,22 +39,27 @@ pub struct Args {
     synthetic: SyntheticFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    draft_layer: DraftLayerFlag,
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
+pub fn run(mut args: Args) -> anyhow::Result<()> {
     if let Some(context) = args.engine.options().max_context {
         args.workload.check_context(context)?;
     }
     let file = match args.synthetic.provide()? {
-        Some(path) if args.synthetic.write_only => {
+        Some((path, _)) if args.synthetic.write_only => {
             let path = path.display().to_string();
             println!("{}", if args.json { serde_json::json!({ "model": path }).to_string() } else { path });
             return Ok(());
         }
-        Some(path) => Arc::new(Gguf::open(&path)?),
+        Some((path, sidecar)) => {
+            args.draft_layer.mtp = sidecar.or(args.draft_layer.mtp);
+            Arc::new(Gguf::open(&path)?)
+        }
         None => model_choice::open(args.model.as_deref(), &args.import)?,
     };
-    let report = measure(file, &args.engine, args.workload, args.profile)?;
+    let report = measure(file, &args)?;
     if args.json {
         println!("{}", serde_json::to_string(&report)?);
     } else {
@@ -60,20 +68,26 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn measure(file: Arc<Gguf>, flags: &EngineFlags, workload: Workload, profile: bool) -> anyhow::Result<Report> {
+fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
+    let (workload, profile) = (args.workload.clone(), args.profile);
     let began = Instant::now();
-    let mut backend = flags.load(file.clone())?;
+    let mut backend = args.draft_layer.load(file.clone(), &args.engine.options(), false)?;
     let load_seconds = began.elapsed().as_secs_f64();
     let limits = backend.limits();
     workload.check_context(limits.context)?;
-    let profiles = if profile { Profile::measure(&mut *backend, &workload)? } else { Vec::new() };
+    let mut profiles = if profile { Profile::measure(&mut *backend, &workload)? } else { Vec::new() };
+    let drafts = backend.can_draft().then(|| {
+        let special = cuesta_engine::special_tokens(file.header().metadata());
+        Drafts::measure(&mut *backend, &workload, &special, profile.then_some(&mut profiles))
+    });
+    let drafts = drafts.transpose()?;
     let engine = Engine::start(backend);
 
     let mut source = TokenSource::new(workload.seed, limits.vocabulary);
     let (mut all_runs, mut decode) = (Vec::new(), Vec::new());
     for &window in &workload.windows {
         let runs = workload.measure(&engine, window, &mut source)?;
-        decode.push(Decode::of(window, &runs));
+        decode.push(Decode::of(window, &runs, drafts.as_ref()));
         all_runs.extend(runs);
     }
     let peak_vram_bytes = engine.counters().peak_vram_bytes;
@@ -87,6 +101,7 @@ fn measure(file: Arc<Gguf>, flags: &EngineFlags, workload: Workload, profile: bo
         load_seconds,
         prompt: Speed::of(all_runs.iter().map(Summary::prompt_rate)),
         decode,
+        drafts,
         profiles,
         peak_vram_mib: (peak_vram_bytes > 0).then(|| peak_vram_bytes.div_ceil(1 << 20)),
     })

@@ -15,6 +15,8 @@ const PROFILED_STEPS: usize = 64;
 pub struct Profile {
     /// Tokens in a step.
     rows: usize,
+    /// Whether it is a chain of that many drafts instead.
+    drafts: bool,
     /// A step's time without the clock readings between launches, which the parts leave out too.
     step_us: f64,
     parts: Vec<Part>,
@@ -44,7 +46,7 @@ fn feed(
 }
 
 impl Profile {
-    fn new(rows: usize, step_us: f64, steps: usize, mut entries: Vec<ProfileEntry>) -> Profile {
+    pub fn new(rows: usize, step_us: f64, steps: usize, mut entries: Vec<ProfileEntry>) -> Profile {
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.nanoseconds));
         let part = |entry: &ProfileEntry| Part {
             name: entry.name,
@@ -52,7 +54,11 @@ impl Profile {
             us: entry.nanoseconds as f64 / 1e3 / steps as f64,
             gb_s: (entry.weight_bytes > 0).then(|| entry.weight_bytes as f64 / entry.nanoseconds.max(1) as f64),
         };
-        Profile { rows, step_us, parts: entries.iter().map(part).collect() }
+        Profile { rows, drafts: false, step_us, parts: entries.iter().map(part).collect() }
+    }
+
+    pub fn of_drafts(self) -> Profile {
+        Profile { drafts: true, ..self }
     }
 
     /// One profile for a chunk of the prompt, and one for each window at the prompt's depth.
@@ -84,11 +90,9 @@ impl Profile {
 impl fmt::Display for Profile {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let total: f64 = self.parts.iter().map(|part| part.us).sum();
-        writeln!(
-            f,
-            "\na step of {} tokens: {:.0} µs; on the card, timed launch by launch, {total:.0} µs",
-            self.rows, self.step_us
-        )?;
+        let Profile { rows, step_us, .. } = self;
+        let what = if self.drafts { format!("a chain of {rows} drafts") } else { format!("a step of {rows} tokens") };
+        writeln!(f, "\n{what}: {step_us:.0} µs; on the card, timed launch by launch, {total:.0} µs")?;
         writeln!(f, "  {:<34}{:>9}{:>10}{:>10}{:>7}", "part", "launches", "µs", "µs each", "GB/s")?;
         for Part { name, launches, us, gb_s } in &self.parts {
             let speed = gb_s.map_or(String::new(), |speed| format!("{speed:.0}"));

@@ -6,6 +6,7 @@ use cuesta_engine::Summary;
 use cuesta_model::Counters;
 use serde::Serialize;
 
+use super::drafts::Drafts;
 use super::profile::Profile;
 use super::workload::Workload;
 
@@ -21,6 +22,8 @@ pub struct Report {
     pub load_seconds: f64,
     pub prompt: Speed,
     pub decode: Vec<Decode>,
+    /// Absent without a draft layer.
+    pub drafts: Option<Drafts>,
     /// The whole card's highest reading; absent on the CPU.
     pub peak_vram_mib: Option<u64>,
     pub profiles: Vec<Profile>,
@@ -48,13 +51,19 @@ pub struct Decode {
     window: usize,
     #[serde(flatten)]
     speed: Speed,
+    step_us: f64,
+    /// The time of a chain of drafts over that of a step.
+    draft_share: Option<f64>,
     experts: Option<Experts>,
 }
 
 impl Decode {
-    pub fn of(window: usize, runs: &[Summary]) -> Self {
+    pub fn of(window: usize, runs: &[Summary], drafts: Option<&Drafts>) -> Self {
         let counters: Vec<Counters> = runs.iter().map(|run| run.experts).collect();
-        Self { window, speed: Speed::of(runs.iter().map(Summary::decode_rate)), experts: Experts::of(&counters) }
+        let speed = Speed::of(runs.iter().map(Summary::decode_rate));
+        let step_us = window as f64 * 1e6 / speed.median;
+        let draft_share = drafts.map(|drafts| drafts.us / step_us);
+        Self { window, speed, step_us, draft_share, experts: Experts::of(&counters) }
     }
 }
 
@@ -108,6 +117,13 @@ impl fmt::Display for Report {
         line("prompt", &self.prompt)?;
         for decode in &self.decode {
             line(&format!("decode, window {}", decode.window), &decode.speed)?;
+            if let Some((Drafts { count, us, .. }, share)) = self.drafts.as_ref().zip(decode.draft_share) {
+                let (percent, step_us) = (share * 100.0, decode.step_us);
+                line(
+                    &format!("  {count} drafts"),
+                    &format!("{us:.0} µs, {percent:.1}% of the step's {step_us:.0} µs"),
+                )?;
+            }
             if let Some(experts) = &decode.experts {
                 let [hit, pcie, cpu] = [experts.hit_rate, experts.pcie_share, experts.cpu_share].map(|x| x * 100.0);
                 line("  routed experts", &format!("{hit:.1}% hit, {pcie:.1}% over PCIe, {cpu:.1}% on the CPU"))?;

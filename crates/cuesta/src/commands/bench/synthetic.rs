@@ -1,6 +1,6 @@
 //! The flags that make a model with random weights.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use cuesta_synthetic::{Recipe, Release};
@@ -21,14 +21,17 @@ pub struct SyntheticFlags {
     /// Rows for each head of the n-gram table; the release has 20000003 or a few more [default: 1000000]
     #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
     ngram_rows: Option<u64>,
+    /// Also write a draft layer beside the file (2.8 GB), and time its drafts
+    #[arg(long, requires = "synthetic", conflicts_with_all = ["model", "mtp"])]
+    draft_layer: bool,
     /// Write the file, print its path and stop
     #[arg(long, requires = "synthetic", conflicts_with = "model")]
     pub write_only: bool,
 }
 
 impl SyntheticFlags {
-    /// The path of the synthetic model, if one was asked for. It is written unless it is there already.
-    pub fn provide(&self) -> anyhow::Result<Option<PathBuf>> {
+    /// The paths of the synthetic model and its sidecar, if they were asked for. Each is written unless it is there.
+    pub fn provide(&self) -> anyhow::Result<Option<(PathBuf, Option<PathBuf>)>> {
         let Some(release) = self.synthetic else { return Ok(None) };
         let mut recipe = Recipe::new(release);
         recipe.layers = self.layers.unwrap_or(recipe.layers);
@@ -40,22 +43,31 @@ impl SyntheticFlags {
                 cuesta_hub::Settings::from_env()?.home.join("synthetic").join(name)
             }
         };
-        if recipe.is_at(&path) {
-            return Ok(Some(path));
+        if !recipe.is_at(&path) {
+            write(&path, |threads, progress| recipe.write(&path, threads, progress))?;
         }
-
-        let began = Instant::now();
-        let style = ProgressStyle::with_template("writing random weights {wide_bar} {percent}%, {eta} left")?;
-        let bar = ProgressBar::no_length().with_style(style);
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
-        let written = recipe.write(&path, threads, &|bytes, total| {
-            bar.set_length(total);
-            bar.inc(bytes);
-        });
-        bar.finish_and_clear();
-        written?;
-        let size = cuesta_hub::Size(bar.position());
-        tracing::info!("wrote {size} to {} in {:.1} s", path.display(), began.elapsed().as_secs_f64());
-        Ok(Some(path))
+        let sidecar = self.draft_layer.then(|| path.with_file_name(format!("mtp-synthetic-{}.gguf", recipe.layers)));
+        if let Some(path) = sidecar.as_ref().filter(|path| !recipe.sidecar_is_at(path)) {
+            write(path, |threads, progress| recipe.write_sidecar(path, threads, progress))?;
+        }
+        Ok(Some((path, sidecar)))
     }
+}
+
+fn write(
+    path: &Path,
+    work: impl FnOnce(usize, &(dyn Fn(u64, u64) + Sync)) -> Result<(), cuesta_synthetic::Error>,
+) -> anyhow::Result<()> {
+    let began = Instant::now();
+    let style = ProgressStyle::with_template("writing random weights {wide_bar} {percent}%, {eta} left")?;
+    let bar = ProgressBar::no_length().with_style(style);
+    let written = work(std::thread::available_parallelism().map_or(1, usize::from), &|bytes, total| {
+        bar.set_length(total);
+        bar.inc(bytes);
+    });
+    bar.finish_and_clear();
+    written?;
+    let size = cuesta_hub::Size(bar.position());
+    tracing::info!("wrote {size} to {} in {:.1} s", path.display(), began.elapsed().as_secs_f64());
+    Ok(())
 }

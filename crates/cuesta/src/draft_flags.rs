@@ -1,0 +1,83 @@
+//! The flags that choose a draft layer and say how drafts are used.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::Context;
+use cuesta_engine::{LoadError, LoadOptions};
+use cuesta_formats::Gguf;
+use cuesta_model::Backend;
+use tracing::{info, warn};
+
+use crate::sidecars;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Drafts")]
+pub struct DraftLayerFlag {
+    /// The draft layer's sidecar, or none [default: the model's own layer, or a sidecar near the model]
+    #[arg(long, value_name = "FILE|none")]
+    pub mtp: Option<PathBuf>,
+}
+
+impl DraftLayerFlag {
+    /// Loads the model with the draft layer that the flag names. Without the flag, looks for one if `search`.
+    pub fn load(&self, file: Arc<Gguf>, options: &LoadOptions, search: bool) -> anyhow::Result<Box<dyn Backend>> {
+        let cannot_load = || format!("cannot load {}", file.paths()[0].display());
+        let mut drafting = options.clone();
+        drafting.model.own_draft_layer = true;
+        match &self.mtp {
+            Some(path) if path.as_os_str().eq_ignore_ascii_case("none") => {}
+            Some(path) => {
+                cuesta_model::build(file.header(), &options.model).with_context(cannot_load)?;
+                let both = attach(&file, path, options).with_context(|| format!("--mtp {}", path.display()))?;
+                info!("drafting with {}", path.display());
+                return cuesta_engine::load(both, options).with_context(cannot_load);
+            }
+            None if search => {
+                cuesta_model::build(file.header(), &options.model).with_context(cannot_load)?;
+                if let Some(both) = find(&file, &drafting) {
+                    match cuesta_engine::load(both, &drafting) {
+                        // The card's memory may hold the model, but not the layer too.
+                        Err(LoadError::Gpu(error)) => warn!("trying again without the draft layer: {error}"),
+                        loaded => return loaded.with_context(cannot_load),
+                    }
+                }
+            }
+            None => {}
+        }
+        cuesta_engine::load(file.clone(), options).with_context(cannot_load)
+    }
+}
+
+fn attach(file: &Gguf, sidecar: &Path, options: &LoadOptions) -> anyhow::Result<Arc<Gguf>> {
+    let both = file.with_sidecar(&Gguf::open(sidecar)?);
+    cuesta_model::build(both.header(), &options.model)?;
+    Ok(Arc::new(both))
+}
+
+/// The model with a draft layer that fits it, if there is one.
+fn find(file: &Arc<Gguf>, options: &LoadOptions) -> Option<Arc<Gguf>> {
+    if !cuesta_model::takes_draft_layer(file.header()) {
+        return None;
+    }
+    if cuesta_model::has_own_draft_layer(file.header()) {
+        match cuesta_model::build(file.header(), &options.model) {
+            Ok(_) => {
+                info!("drafting with the model's own draft layer");
+                return Some(file.clone());
+            }
+            Err(error) => warn!("passing over the model's own draft layer: {error}"),
+        }
+    }
+    for path in sidecars::near(&file.paths()[0]) {
+        match attach(file, &path, options) {
+            Ok(both) => {
+                info!("drafting with {}; --mtp none turns it off", path.display());
+                return Some(both);
+            }
+            Err(error) => warn!("passing over {}: {error:#}", path.display()),
+        }
+    }
+    info!("no draft layer was found; `cuesta pull mtp-shared-q4_k_m` gets the one for Qwen3.8-Flash-Next");
+    None
+}

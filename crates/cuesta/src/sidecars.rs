@@ -1,0 +1,36 @@
+//! Finds the draft sidecars that may belong to a model.
+
+use std::path::{Path, PathBuf};
+
+use cuesta_hub::{Library, Settings};
+
+/// Sidecars beside the model, then in an `MTP` folder beside it or beside its folder, then among the downloads.
+/// Within each place the smallest comes first: a coarser draft layer guesses as well, and leaves more room for experts.
+pub fn near(model: &Path) -> Vec<PathBuf> {
+    let model = std::path::absolute(model).unwrap_or_else(|_| model.to_owned());
+    let folders: Vec<&Path> = model.ancestors().skip(1).take(2).collect();
+    let is_mtp_folder = |path: &PathBuf| path.file_name().is_some_and(|name| name.eq_ignore_ascii_case("mtp"));
+    let mtp_folders = folders.iter().flat_map(|folder| entries(folder)).filter(is_mtp_folder);
+    let places = folders.first().map(|folder| folder.to_path_buf()).into_iter().chain(mtp_folders);
+    let mut found = Vec::new();
+    for mut paths in places.map(|folder| entries(&folder)).chain([downloaded()]) {
+        paths.retain(|path| is_sidecar_name(path) && *path != model && !found.contains(path));
+        paths.sort_by_cached_key(|path| (path.metadata().map_or(u64::MAX, |file| file.len()), path.clone()));
+        found.extend(paths);
+    }
+    found
+}
+
+fn entries(folder: &Path) -> Vec<PathBuf> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
+}
+
+fn downloaded() -> Vec<PathBuf> {
+    let Ok(settings) = Settings::from_env() else { return Vec::new() };
+    Library::new(settings).downloaded().into_iter().map(|download| download.path).collect()
+}
+
+fn is_sidecar_name(path: &Path) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    name.starts_with("mtp-") && name.ends_with(".gguf")
+}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuesta_experts::Adaptation;
+use cuesta_experts::{Adaptation, ProfileFile};
 
 /// The longest that any one wait for the card may take.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
@@ -33,8 +33,8 @@ pub struct GpuOptions {
     pub ram_bytes: Option<u64>,
     pub cache: CacheSize,
     pub adaptation: Adaptation,
-    /// Windows between cache updates; 0 keeps the cache as it was filled.
-    pub adapt_every: usize,
+    /// Where the cache's ranking is kept between starts.
+    pub expert_profile: Option<ProfileFile>,
     /// The share of missed experts that the card fetches itself.
     pub fetch_share: f32,
     /// Whether windows run as graphs in which the card waits for the host. Without, the host waits for the card.
@@ -55,7 +55,7 @@ impl Default for GpuOptions {
             ram_bytes: None,
             cache: CacheSize::Auto,
             adaptation: Adaptation::default(),
-            adapt_every: 4,
+            expert_profile: None,
             fetch_share: 0.25,
             graphs: true,
             patience: Duration::from_millis(250),

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use cuesta_driver::{Device, Event, Stream};
-use cuesta_experts::{Cache, ExpertId, LayerShape};
+use cuesta_experts::{Cache, ExpertId, Keeper, LayerShape};
 
 use super::{Layers, Store};
 use crate::error::Result;
@@ -26,6 +26,7 @@ pub struct Residence {
     pub copies: Stream,
     pub uploads: u64,
     device: Device,
+    keeper: Option<Keeper>,
     /// Where the policy wants each expert, whether or not it has landed.
     assigned: Vec<u64>,
     waiting: VecDeque<Upload>,
@@ -39,12 +40,17 @@ pub struct Residence {
 
 impl Residence {
     pub fn new(device: &Device, table: u64, layers: &Layers, slots: Range<u64>, options: &GpuOptions) -> Result<Self> {
-        let shape =
-            |layer: &super::layers::Layer| LayerShape { experts: layer.experts, expert_bytes: layer.slab.bytes as u64 };
+        let shape = |layer: &super::layers::Layer| LayerShape {
+            experts: layer.experts,
+            used: layer.used,
+            expert_bytes: layer.slab.bytes as u64,
+        };
         let shapes: Vec<_> = layers.0.iter().map(shape).collect();
+        let mut cache = Cache::new(&shapes, slots.clone(), options.adaptation);
         Ok(Residence {
+            keeper: options.expert_profile.as_ref().and_then(|file| Keeper::start(file, &shapes, &mut cache)),
             table: AddressTable::new(device, table, layers.expert_count())?,
-            cache: Cache::new(&shapes, slots.clone(), options.adaptation),
+            cache,
             copies: device.stream()?,
             uploads: 0,
             device: device.clone(),
@@ -53,7 +59,7 @@ impl Residence {
             in_flight: VecDeque::new(),
             usable: slots,
             regained: true,
-            adapt_every: options.adapt_every,
+            adapt_every: options.adaptation.every,
             windows: 0,
         })
     }
@@ -92,6 +98,7 @@ impl Residence {
     /// Called before each window, with no kernel running.
     pub fn advance(&mut self, store: &Store) -> Result<()> {
         self.admit_landed()?;
+        self.keeper.iter_mut().for_each(|keeper| keeper.step(&mut self.cache));
         self.windows += 1;
         let due = self.regained || (self.adapt_every > 0 && self.windows >= self.adapt_every);
         // With nothing on its way, a slot never has two uploads that could be taken for each other.
@@ -139,5 +146,13 @@ impl Residence {
             self.in_flight.push_back((event, batch));
         }
         Ok(())
+    }
+}
+
+impl Drop for Residence {
+    fn drop(&mut self) {
+        if let Some(keeper) = self.keeper.take() {
+            keeper.finish(&mut self.cache);
+        }
     }
 }

@@ -1,0 +1,138 @@
+//! The slots for one size of expert.
+
+use std::ops::Range;
+
+use crate::cache::{ExpertId, Swap};
+use crate::forecast::Outlook;
+
+/// A class lists this many of its coldest holders at a time.
+const VICTIMS: usize = 512;
+/// The list lasts one update for each so many slots, so that an update's mean cost does not grow with the cache.
+const SLOTS_AN_UPDATE: usize = 96;
+/// A listed holder is spared once it is warmer than the one this many places after it was.
+const SLACK: usize = 64;
+
+/// A slot with its holder's forecast, packed to sort quickly. Forecasts are not negative, so their bits sort alike.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Victim(u64);
+
+impl Victim {
+    fn new(forecast: f32, slot: usize) -> Victim {
+        Victim(u64::from(forecast.to_bits()) << 32 | slot as u64)
+    }
+
+    fn slot(self) -> usize {
+        self.0 as u32 as usize
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    offset: u64,
+    holder: Option<ExpertId>,
+}
+
+/// Experts of one size, and the slots of that size in order of offset.
+#[derive(Default)]
+pub struct Class {
+    pub bytes: u64,
+    pub members: Vec<ExpertId>,
+    slots: Vec<Slot>,
+    usable: Range<usize>,
+    may_have_room: bool,
+    /// As they were when listed, the coldest last.
+    victims: Vec<Victim>,
+    /// The update at which `victims` is too old.
+    victims_expire: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Outside,
+    /// Outside, and listed for the next update to consider.
+    Candidate,
+    Held,
+}
+
+impl Class {
+    pub fn new(bytes: u64) -> Class {
+        Class { bytes, may_have_room: true, ..Class::default() }
+    }
+
+    pub fn add_slot(&mut self, offset: u64) {
+        self.slots.push(Slot { offset, holder: None });
+        self.usable.end += 1;
+    }
+
+    pub fn slots(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Uses only the slots that lie wholly in `range`, and returns the experts that lose theirs.
+    pub fn restrict(&mut self, range: &Range<u64>) -> Vec<ExpertId> {
+        let start = self.slots.partition_point(|slot| slot.offset < range.start);
+        let end = self.slots.partition_point(|slot| slot.offset + self.bytes <= range.end).max(start);
+        let before = std::mem::replace(&mut self.usable, start..end);
+        self.may_have_room |= start < before.start || end > before.end;
+        self.victims.retain(|victim| self.usable.contains(&victim.slot()));
+        let lost = (before.start..start.min(before.end)).chain(end.max(before.start)..before.end);
+        lost.filter_map(|slot| self.slots[slot].holder.take()).collect()
+    }
+
+    /// Gives the empty slots to the hottest members outside.
+    pub fn fill(&mut self, outlook: &Outlook<'_>, standing: &mut [Standing], swaps: &mut Vec<Swap>) {
+        if !std::mem::take(&mut self.may_have_room) {
+            return;
+        }
+        self.victims.clear();
+        let slots = &mut self.slots[self.usable.clone()];
+        let mut places: Vec<usize> = (0..slots.len()).filter(|&slot| slots[slot].holder.is_none()).collect();
+        // The hottest go where neither borrower soon reaches; prompts, from the top, take the most.
+        places.sort_by_key(|&slot| slot.abs_diff(slots.len() / 4));
+        let outside = self.members.iter().filter(|&&expert| standing[expert as usize] != Standing::Held);
+        let mut newcomers: Vec<_> = outside.map(|&expert| (outlook.of(expert), expert)).collect();
+        newcomers.sort_by(|x, y| y.0.total_cmp(&x.0));
+        for ((_, admitted), place) in newcomers.into_iter().zip(places) {
+            standing[admitted as usize] = Standing::Held;
+            slots[place].holder = Some(admitted);
+            swaps.push(Swap { admitted, evicted: None, offset: slots[place].offset });
+        }
+    }
+
+    fn list_victims(&mut self, outlook: &Outlook<'_>, update: u64) {
+        let Class { victims, slots, usable, .. } = self;
+        victims.clear();
+        victims.extend(usable.clone().filter_map(|slot| Some(Victim::new(outlook.of(slots[slot].holder?), slot))));
+        if victims.len() > VICTIMS {
+            victims.select_nth_unstable(VICTIMS);
+            victims.truncate(VICTIMS);
+        }
+        victims.sort_unstable();
+        victims.reverse();
+        self.victims_expire = update + usable.len().div_ceil(SLOTS_AN_UPDATE) as u64;
+    }
+
+    /// The forecast of the holder that is next to go: the coldest, or nearly.
+    pub fn coldest(&mut self, outlook: &Outlook<'_>, update: u64) -> Option<f32> {
+        loop {
+            if self.victims.is_empty() || update >= self.victims_expire {
+                self.list_victims(outlook, update);
+            }
+            let slot = self.victims.last()?.slot();
+            let now = outlook.of(self.slots[slot].holder?);
+            if Victim::new(now, slot) <= self.victims[self.victims.len().saturating_sub(SLACK)] {
+                return Some(now);
+            }
+            self.victims.pop();
+        }
+    }
+
+    /// Gives `admitted` the slot of the holder that [`Class::coldest`] has just found.
+    pub fn replace_coldest(&mut self, admitted: ExpertId, standing: &mut [Standing]) -> Option<Swap> {
+        let slot = &mut self.slots[self.victims.pop()?.slot()];
+        let evicted = slot.holder.replace(admitted);
+        evicted.into_iter().for_each(|expert| standing[expert as usize] = Standing::Outside);
+        standing[admitted as usize] = Standing::Held;
+        Some(Swap { admitted, evicted, offset: slot.offset })
+    }
+}

@@ -10,7 +10,7 @@ use cuesta_model::{Backend, Counters, Limits};
 
 use crate::job::Waiting;
 use crate::worker::Worker;
-use crate::{EngineError, Generation, Request};
+use crate::{Drafting, EngineError, Generation, Request};
 
 /// Requests that may wait for a sequence.
 pub const QUEUE_LIMIT: usize = 256;
@@ -19,6 +19,22 @@ const STEP_DEADLINE: Duration = Duration::from_secs(900);
 /// How long the last handle waits for the backend to be released.
 const EXIT_DEADLINE: Duration = Duration::from_secs(5);
 
+/// What the engine is doing, as of its last step.
+#[derive(Clone, Debug, Default)]
+pub struct Load {
+    /// One for each of the backend's sequences.
+    pub slots: Vec<Slot>,
+    pub queued: usize,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Slot {
+    pub busy: bool,
+    /// Whether its request is still reading the prompt.
+    pub reading: bool,
+    pub tokens: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct State {
     pub queue: VecDeque<Waiting>,
@@ -26,6 +42,7 @@ pub(crate) struct State {
     pub stopped: Option<String>,
     pub step_began: Option<Instant>,
     pub counters: Counters,
+    pub slots: Vec<Slot>,
     exited: bool,
 }
 
@@ -72,11 +89,17 @@ struct Owner {
 }
 
 impl Engine {
+    /// An engine that makes no drafts.
     pub fn start(backend: Box<dyn Backend>) -> Self {
+        Self::start_with(backend, Drafting::off())
+    }
+
+    pub fn start_with(backend: Box<dyn Backend>, drafting: Drafting) -> Self {
         let shared = Arc::new(Shared::default());
         shared.lock().counters = backend.counters();
         let owner = Owner { shared: shared.clone(), limits: backend.limits(), device_name: backend.device_name() };
-        if let Err(error) = thread::Builder::new().name("engine".into()).spawn(move || work(backend, &shared)) {
+        if let Err(error) = thread::Builder::new().name("engine".into()).spawn(move || work(backend, &shared, drafting))
+        {
             owner.shared.stop(&format!("its thread could not start: {error}"));
             owner.shared.lock().exited = true;
         }
@@ -94,6 +117,13 @@ impl Engine {
     /// The backend's running totals, as of the end of the last request.
     pub fn counters(&self) -> Counters {
         self.0.shared.lock().counters
+    }
+
+    pub fn load(&self) -> Load {
+        let state = self.0.shared.lock();
+        let slot = |sequence| state.slots.get(sequence).copied().unwrap_or_default();
+        let queued = state.queue.iter().filter(|waiting| !waiting.outlet.is_abandoned()).count();
+        Load { slots: (0..self.0.limits.sequences).map(slot).collect(), queued }
     }
 
     /// An error once the backend has failed or hung, or the engine was stopped.
@@ -123,8 +153,8 @@ impl Engine {
     }
 }
 
-fn work(backend: Box<dyn Backend>, shared: &Shared) {
-    let mut worker = Worker::new(backend, shared);
+fn work(backend: Box<dyn Backend>, shared: &Shared, drafting: Drafting) {
+    let mut worker = Worker::new(backend, shared, drafting);
     let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
         Ok(result) => result.err(),
         Err(_) => Some("its thread panicked; the log has the message".into()),

@@ -5,6 +5,7 @@
 //! several requests in one step, and keeps what it has read for later prompts that begin alike.
 
 mod drafts;
+mod expert_profile;
 mod generation;
 mod guide;
 mod handle;
@@ -20,7 +21,9 @@ mod score;
 mod sequences;
 mod worker;
 
-pub use drafts::{DraftLayer, Guess, special_tokens};
+pub use cuesta_experts::Adaptation;
+pub use drafts::{DraftLayer, Drafting, Guess, LONGEST_MATCH, special_tokens};
+pub use expert_profile::ExpertProfile;
 pub use generation::Generation;
 pub use guide::{Guidance, Guide};
 pub use handle::{Engine, Load, QUEUE_LIMIT, Slot};
@@ -29,4 +32,4 @@ pub use logits::NotFinite;
 pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};
 pub use sampler::Sampler;
 pub use sampling::Sampling;
-pub use score::{Perplexity, ScoreError, check_scorable, score};
+pub use score::{Perplexity, ScoreError, ScoredDrafts, check_scorable, score, score_drafts};

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cuesta_model::{Counters, Limits, MAX_WINDOW};
 
-use crate::Sampling;
+use crate::{Guidance, Sampling};
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -12,6 +12,8 @@ pub struct Request {
     /// Shortened to the room left in the context.
     pub max_tokens: usize,
     pub sampling: Sampling,
+    /// Limits or replaces the tokens that are drawn.
+    pub guidance: Option<Guidance>,
     /// A token that ends the answer. It is reported and counted like any other.
     pub stop_tokens: Vec<u32>,
     /// Report each token's log-probability, and this many of the likeliest tokens.
@@ -31,6 +33,7 @@ impl Request {
             prompt,
             max_tokens,
             sampling: Sampling::greedy(),
+            guidance: None,
             stop_tokens: Vec::new(),
             logprobs: None,
             cache_prompt: true,
@@ -117,6 +120,9 @@ pub struct Summary {
     /// Prompt tokens that were read.
     pub read_tokens: usize,
     pub generated_tokens: usize,
+    /// Drafts that the model checked, and those of them that saved a step.
+    pub drafted_tokens: usize,
+    pub accepted_drafts: usize,
     pub queue_time: Duration,
     /// From leaving the queue to the first token.
     pub prompt_time: Duration,

@@ -5,11 +5,12 @@ use std::time::Instant;
 
 use cuesta_model::{Backend, Limits, Span, StepError};
 
-use crate::handle::Shared;
+use crate::drafts::Drafter;
+use crate::handle::{Shared, Slot};
 use crate::job::{Job, Waiting};
 use crate::schedule::{Need, Phase, Scheduler, Step};
 use crate::sequences::Sequences;
-use crate::{EngineError, Event, FinishReason, reuse};
+use crate::{Drafting, EngineError, Event, FinishReason, reuse};
 
 pub(crate) struct Worker<'a> {
     /// Before the backend, so that readers hear of a failure without waiting for its release.
@@ -19,14 +20,25 @@ pub(crate) struct Worker<'a> {
     limits: Limits,
     sequences: Sequences,
     scheduler: Scheduler,
+    drafter: Drafter,
     steps: u64,
 }
 
 impl<'a> Worker<'a> {
-    pub fn new(backend: Box<dyn Backend>, shared: &'a Shared) -> Self {
+    pub fn new(backend: Box<dyn Backend>, shared: &'a Shared, drafting: Drafting) -> Self {
+        let drafter = Drafter::new(drafting, &*backend);
         let limits = backend.limits();
         let sequences = Sequences::new(limits.sequences);
-        Self { jobs: Vec::new(), backend, shared, limits, sequences, scheduler: Scheduler::default(), steps: 0 }
+        Self {
+            jobs: Vec::new(),
+            backend,
+            shared,
+            limits,
+            sequences,
+            scheduler: Scheduler::default(),
+            drafter,
+            steps: 0,
+        }
     }
 
     /// Serves until the engine is stopped, or returns the backend's failure.
@@ -34,6 +46,8 @@ impl<'a> Worker<'a> {
         loop {
             let mut state = self.shared.lock();
             state.step_began = None;
+            state.slots.clear();
+            state.slots.extend((0..self.limits.sequences).map(|sequence| self.slot(sequence)));
             while state.stopped.is_none() && state.queue.is_empty() && self.jobs.is_empty() {
                 state = self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
             }
@@ -49,6 +63,12 @@ impl<'a> Worker<'a> {
             }
             self.retire();
         }
+    }
+
+    fn slot(&self, sequence: usize) -> Slot {
+        let job = self.jobs.iter().find(|job| job.sequence == sequence);
+        let tokens = self.backend.tokens(sequence).len();
+        Slot { busy: job.is_some(), reading: job.is_some_and(Job::is_reading), tokens }
     }
 
     fn admit(&mut self, waiting: Waiting) -> Result<(), String> {
@@ -111,11 +131,19 @@ impl<'a> Worker<'a> {
             job.served = self.steps;
             job.prepare(rows);
         }
+        if step.phase == Phase::Decode {
+            let granted: Vec<usize> = step.grants.iter().map(|&(index, _)| index).collect();
+            self.drafter.propose(&mut *self.backend, &mut self.jobs, &granted)?;
+        }
         let jobs = step.grants.iter().map(|&(index, _)| &self.jobs[index]);
         let spans: Vec<_> =
             jobs.map(|job| Span { sequence: job.sequence, tokens: &job.feed, outputs: job.outputs() }).collect();
         let expected = spans.iter().map(|span| span.outputs).sum::<usize>() * self.limits.vocabulary;
+        let began = Instant::now();
         let logits = self.backend.step(&spans)?;
+        if step.phase == Phase::Decode {
+            self.drafter.record_step(spans.iter().map(|span| span.tokens.len()).sum(), began.elapsed());
+        }
         if logits.len() != expected {
             return Err(StepError::Failed(format!("the backend gave {} logits instead of {expected}", logits.len())));
         }
@@ -123,6 +151,9 @@ impl<'a> Worker<'a> {
         for &(index, _) in &step.grants {
             let job = &mut self.jobs[index];
             job.advance(rows.by_ref().take(job.outputs()));
+        }
+        for &(index, _) in &step.grants {
+            self.drafter.settle(&mut *self.backend, &self.jobs[index])?;
         }
         Ok(())
     }

@@ -1,0 +1,178 @@
+//! The thread that writes and deletes a folder's files, in the order asked.
+
+use std::collections::VecDeque;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use cuesta_formats::disk;
+use tracing::warn;
+
+use super::{CHECKPOINT, PAGE, delete, file_of};
+use crate::key::Key;
+use crate::record::Writer;
+use crate::tree::Snapshot;
+
+/// RAM that waiting writes may hold before the next one has to wait too.
+const MOST_BYTES: usize = 256 << 20;
+/// The longest wait for room in the queue.
+const PATIENCE: Duration = Duration::from_secs(10);
+/// How long nothing is written after a failure.
+const PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Clone)]
+pub(crate) enum Content {
+    Page(Arc<Vec<u8>>),
+    Checkpoint { head: Vec<u8>, snapshot: Arc<Snapshot> },
+}
+
+impl Content {
+    fn parts(&self) -> (&'static str, Vec<&[u8]>) {
+        match self {
+            Self::Page(bytes) => (PAGE, vec![bytes]),
+            Self::Checkpoint { head, snapshot } => (CHECKPOINT, vec![head, &snapshot.tail, &snapshot.checkpoint.bytes]),
+        }
+    }
+
+    fn bytes(&self) -> usize {
+        self.parts().1.iter().map(|part| part.len()).sum()
+    }
+}
+
+#[derive(Default)]
+struct State {
+    /// No content means a deletion. A task stays here until it is done, so that it can be read meanwhile.
+    tasks: VecDeque<(Key, Option<Content>)>,
+    bytes: usize,
+    failed: Vec<Key>,
+    failed_at: Option<Instant>,
+    closed: bool,
+}
+
+impl State {
+    fn is_paused(&self) -> bool {
+        self.failed_at.is_some_and(|time| time.elapsed() < PAUSE)
+    }
+
+    fn pause(&mut self, why: &str) {
+        if !self.is_paused() {
+            warn!("conversations are not saved to disk for the next {} s: {why}", PAUSE.as_secs());
+            self.failed_at = Some(Instant::now());
+        }
+    }
+}
+
+#[derive(Default)]
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn wait_while(&self, most: Duration, busy: impl FnMut(&mut State) -> bool) -> MutexGuard<'_, State> {
+        self.changed.wait_timeout_while(self.lock(), most, busy).unwrap_or_else(PoisonError::into_inner).0
+    }
+}
+
+/// Dropping it abandons what is still waiting.
+pub(crate) struct Queue(Arc<Shared>);
+
+impl Queue {
+    pub fn start(folder: PathBuf, reserve_bytes: u64) -> io::Result<Queue> {
+        let shared = Arc::new(Shared::default());
+        let queue = Queue(shared.clone());
+        std::thread::Builder::new()
+            .name("conversations".into())
+            .spawn(move || work(&shared, &folder, reserve_bytes))?;
+        Ok(queue)
+    }
+
+    /// Says whether the write was queued. It may still fail.
+    pub fn write(&self, key: Key, content: Content) -> bool {
+        let mut state = self.0.wait_while(PATIENCE, |state| state.bytes > MOST_BYTES && !state.is_paused());
+        if state.bytes > MOST_BYTES {
+            state.pause("the disk is too slow");
+        }
+        if state.is_paused() {
+            return false;
+        }
+        state.bytes += content.bytes();
+        state.tasks.push_back((key, Some(content)));
+        self.0.changed.notify_all();
+        true
+    }
+
+    pub fn delete(&self, keys: Vec<Key>) {
+        self.0.lock().tasks.extend(keys.into_iter().map(|key| (key, None)));
+        self.0.changed.notify_all();
+    }
+
+    pub fn is_paused(&self) -> bool {
+        self.0.lock().is_paused()
+    }
+
+    pub fn waiting(&self, key: Key) -> Option<Content> {
+        self.0.lock().tasks.iter().rfind(|task| task.0 == key)?.1.clone()
+    }
+
+    /// The writes that failed since the last call.
+    pub fn take_failed(&self) -> Vec<Key> {
+        std::mem::take(&mut self.0.lock().failed)
+    }
+
+    pub fn drain(&self, deadline: Instant) -> bool {
+        let most = deadline.saturating_duration_since(Instant::now());
+        self.0.wait_while(most, |state| !state.tasks.is_empty()).tasks.is_empty()
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        self.0.lock().closed = true;
+        self.0.changed.notify_all();
+    }
+}
+
+fn work(shared: &Shared, folder: &Path, reserve_bytes: u64) {
+    loop {
+        let state = shared.wait_while(PAUSE, |state| state.tasks.is_empty() && !state.closed);
+        if state.closed {
+            return;
+        }
+        let Some((key, content)) = state.tasks.front().cloned() else { continue };
+        drop(state);
+        let written = match &content {
+            Some(content) => write(folder, key, content, reserve_bytes),
+            None => {
+                [PAGE, CHECKPOINT].iter().for_each(|kind| delete(&file_of(folder, key, kind)));
+                Ok(())
+            }
+        };
+        let mut state = shared.lock();
+        state.tasks.pop_front();
+        state.bytes -= content.map_or(0, |content| content.bytes());
+        if let Err(error) = written {
+            state.failed.push(key);
+            state.pause(&format!("cannot write in {}: {error}", folder.display()));
+        }
+        shared.changed.notify_all();
+    }
+}
+
+/// There is no `fsync`: a file that a power cut tears fails its checksum, and costs a read.
+fn write(folder: &Path, key: Key, content: &Content, reserve_bytes: u64) -> io::Result<()> {
+    // Users empty their cache folders while programs run.
+    crate::record::create_folder(folder)?;
+    if disk::free_bytes(folder)?.saturating_sub(reserve_bytes) < content.bytes() as u64 {
+        return Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is nearly full"));
+    }
+    let (kind, parts) = content.parts();
+    let mut writer = Writer::create(&file_of(folder, key, kind), key)?;
+    parts.into_iter().try_for_each(|part| writer.part(part))?;
+    writer.finish()
+}

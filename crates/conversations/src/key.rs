@@ -1,0 +1,76 @@
+//! Names for state: a hash of the model, its settings and every token so far.
+
+use std::fmt;
+use std::time::UNIX_EPOCH;
+
+use cuesta_formats::Gguf;
+use cuesta_model::PAGE_TOKENS;
+use sha2::{Digest, Sha256};
+use xxhash_rust::xxh3::Xxh3;
+
+/// Bytes hashed from the start of each tensor.
+const SAMPLE_BYTES: usize = 256;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub(crate) struct Key(pub u128);
+
+impl Key {
+    /// The key of no tokens.
+    pub fn root(model: u128, layout: u64) -> Key {
+        Key(model).then(b'r', &layout.to_le_bytes())
+    }
+
+    /// SHA-256, so that no prompt can be made to take another's state.
+    fn then(self, kind: u8, bytes: &[u8]) -> Key {
+        let digest = Sha256::new().chain_update(self.0.to_le_bytes()).chain_update([kind]).chain_update(bytes);
+        Key(digest.finalize()[..16].iter().fold(0, |key, &byte| key << 8 | u128::from(byte)))
+    }
+
+    /// From the root, the keys of the tokens' full pages, and of a checkpoint at their end.
+    pub fn path(self, tokens: &[u32]) -> (Vec<Key>, Key) {
+        let (pages, tail) = tokens.as_chunks::<PAGE_TOKENS>();
+        let mut key = self;
+        let advance = |page: &[u32; PAGE_TOKENS]| {
+            key = key.then(b'p', &to_bytes(page));
+            key
+        };
+        (pages.iter().map(advance).collect(), key.then(b'c', &to_bytes(tail)))
+    }
+
+    pub fn parse(text: &str) -> Option<Key> {
+        u128::from_str_radix(text, 16).ok().map(Key).filter(|key| key.to_string() == text)
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{:032x}", self.0)
+    }
+}
+
+pub(crate) fn to_bytes(tokens: &[u32]) -> Vec<u8> {
+    tokens.iter().flat_map(|token| token.to_le_bytes()).collect()
+}
+
+pub(crate) fn to_tokens(bytes: &[u8]) -> Vec<u32> {
+    bytes.as_chunks().0.iter().map(|&token| u32::from_le_bytes(token)).collect()
+}
+
+/// Tells models apart without reading them: by each file's size and time of change, and each tensor's first bytes.
+pub fn fingerprint(file: &Gguf) -> u128 {
+    let mut hasher = Xxh3::new();
+    for (shard, path) in file.paths().iter().enumerate() {
+        let changed = path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(UNIX_EPOCH);
+        hasher.update(&changed.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().to_le_bytes());
+        hasher.update(&file.shard_bytes(shard).to_le_bytes());
+    }
+    for tensor in file.header().tensors() {
+        // Read, not mapped: a page fault would read far ahead.
+        let mut sample = [0; SAMPLE_BYTES];
+        let sample = &mut sample[..tensor.bytes.min(SAMPLE_BYTES as u64) as usize];
+        if file.read_at(tensor.shard, tensor.offset, sample).is_ok() {
+            hasher.update(sample);
+        }
+    }
+    hasher.digest128()
+}

@@ -1,0 +1,27 @@
+//! Keeps what has been read, in the live sequences, in RAM and on disk.
+//!
+//! A recurrent state cannot be rewound, so a prompt that parts from what a sequence holds restarts at a *checkpoint*.
+//! Checkpoints form a tree by their tokens, and share the *pages* of per-token state that lie before them.
+//!
+//! [`Sequences`] hands a backend's sequences to prompts and carries out all moves. It asks `marks` where checkpoints
+//! go and `rank` which are worth keeping; both are plain data in, a decision out. `store` keeps the `tree` within its
+//! budgets, and `folder` writes `record`s on a thread of its own.
+
+mod folder;
+mod key;
+mod marks;
+mod options;
+mod outline;
+mod rank;
+mod record;
+mod sequences;
+mod slot;
+mod store;
+mod tree;
+
+pub use key::fingerprint;
+pub use options::{CacheOptions, DiskOptions, spare_ram_share};
+pub use outline::{Hints, Section, Subject};
+pub use sequences::{Prompt, Sequences};
+pub use slot::{SlotError, SlotReport};
+pub use store::Usage;

@@ -1,0 +1,151 @@
+//! Which sequence a prompt takes, and where its checkpoints go. Plain data in, a decision out.
+
+use cuesta_model::MAX_WINDOW;
+
+use crate::Hints;
+use crate::rank::Reason;
+
+/// A checkpoint goes this far before the prompt's end. That is before the template's opening of the answer, which the
+/// next turn may spell otherwise, and it leaves a retry one step on the fast path.
+pub(crate) const TAIL: usize = MAX_WINDOW;
+/// No checkpoint or move is worth fewer tokens.
+pub(crate) const LEAST_GAIN: usize = 2 * MAX_WINDOW;
+
+/// The tokens that a checkpoint must save, to be worth its cost.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Spacing {
+    /// Where a step ends anyway, so that the cost is the copy.
+    pub copy: usize,
+    /// Where it cuts a step in two.
+    pub split: usize,
+    /// In a long read, with no other reason.
+    pub interval: usize,
+}
+
+impl Spacing {
+    /// A backend takes long steps because each step has a high fixed cost, so its `rows` set the scale.
+    pub fn for_rows(rows: usize) -> Spacing {
+        let split = (rows / 8).clamp(LEAST_GAIN, 1024);
+        Spacing { copy: (split / 8).max(LEAST_GAIN), split, interval: 16 * split }
+    }
+}
+
+/// A sequence that no request is using.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Idle {
+    pub sequence: usize,
+    pub held: usize,
+    /// Leading tokens that it shares with the prompt.
+    pub shared: usize,
+    pub last_used: u64,
+}
+
+pub(crate) fn shared_prefix(a: &[u32], b: &[u32]) -> usize {
+    const RUN: usize = 1024;
+    let equal = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b).count() * RUN;
+    equal + a[equal..].iter().zip(&b[equal..]).take_while(|(a, b)| a == b).count()
+}
+
+/// The sequence that the prompt continues or repeats. Failing that an empty one, or the one unused the longest.
+pub(crate) fn choose_sequence(idle: &[Idle], prompt_tokens: usize) -> Option<Idle> {
+    let related = idle
+        .iter()
+        .filter(|idle| idle.shared > 0 && (4 * idle.shared >= 3 * idle.held || idle.shared + TAIL >= prompt_tokens));
+    let fallback = || idle.iter().min_by_key(|idle| (idle.held > 0, idle.last_used));
+    related.max_by_key(|idle| idle.shared).or_else(fallback).copied()
+}
+
+/// A prompt about to be read. All are counts of tokens.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Read {
+    /// The newest checkpoint at or before `start`.
+    pub newest: usize,
+    pub start: usize,
+    /// The most that it shares with any known conversation.
+    pub known: usize,
+    pub end: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Mark {
+    pub position: usize,
+    pub reason: Reason,
+}
+
+/// The checkpoints that a read is to take, in order.
+pub(crate) fn plan(read: Read, hints: &Hints, spacing: Spacing) -> Vec<Mark> {
+    let tail = read.end.saturating_sub(TAIL).max(read.start);
+    // Two prompts often agree by chance for a few tokens past the point where a third will part from both.
+    let near_fork = |&turn: &usize| turn <= read.known && turn + spacing.copy >= read.known;
+    let fork = hints.turns().rfind(near_fork).unwrap_or(read.known.saturating_sub(TAIL));
+    let mut wanted = [
+        (hints.pin, Reason::Shared, 1),
+        (hints.turns().next(), Reason::Shared, spacing.split),
+        (Some(read.start), Reason::Along, spacing.copy),
+        (Some(fork), Reason::Along, spacing.split),
+        (hints.last_user_turn(), Reason::Along, spacing.split),
+        (Some(tail), Reason::Prompt, LEAST_GAIN),
+    ]
+    .map(|(position, reason, gain)| (position.map(|position| position.min(tail)), reason, gain));
+    wanted.sort_by_key(|&(position, ..)| position);
+    let mut marks: Vec<Mark> = Vec::new();
+    for (position, reason, gain) in wanted {
+        let newest = marks.last().map_or(read.newest, |mark| mark.position);
+        if let Some(position) = position.filter(|&position| position >= read.start.max(newest + gain)) {
+            marks.push(Mark { position, reason });
+        }
+    }
+    marks
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Section, Subject};
+
+    fn choose(sequences: &[(usize, usize, u64)], prompt_tokens: usize) -> Option<usize> {
+        let describe = |(sequence, &(held, shared, last_used))| Idle { sequence, held, shared, last_used };
+        let idle: Vec<_> = sequences.iter().enumerate().map(describe).collect();
+        choose_sequence(&idle, prompt_tokens).map(|idle| idle.sequence)
+    }
+
+    #[test]
+    fn a_prompt_takes_its_own_conversation_and_spares_others() {
+        assert_eq!(choose(&[], 10), None);
+        assert_eq!(choose(&[(0, 0, 0), (900, 800, 5), (50, 40, 1)], 1000), Some(1), "a follow-up");
+        assert_eq!(choose(&[(0, 0, 0), (9000, 100, 5)], 100), Some(1), "a retry after a long answer");
+        assert_eq!(choose(&[(900, 500, 1), (0, 0, 7)], 600), Some(1), "a sub-agent takes an empty sequence");
+        assert_eq!(choose(&[(900, 3, 8), (500, 3, 7)], 50), Some(1), "or else the stalest");
+    }
+
+    #[test]
+    fn the_shared_prefix_is_exact_around_every_run() {
+        let tokens: Vec<u32> = (0..3000).collect();
+        for at in [0, 1, 1023, 1024, 1025, 2048, 2999] {
+            let mut other = tokens.clone();
+            other[at] = u32::MAX;
+            assert_eq!((shared_prefix(&tokens, &other), shared_prefix(&tokens[..at], &tokens)), (at, at));
+        }
+    }
+
+    fn marks([newest, start, known, end]: [usize; 4], turns: &[usize], pin: Option<usize>) -> Vec<usize> {
+        let outline = turns.iter().map(|&start| Section { start, subject: Subject::User(0) }).collect();
+        let hints = Hints { outline, pin, ..Hints::default() };
+        let marks = plan(Read { newest, start, known, end }, &hints, Spacing::for_rows(8192));
+        marks.iter().map(|mark| mark.position).collect()
+    }
+
+    #[test]
+    fn a_step_is_split_only_where_that_pays() {
+        assert_eq!(marks([0, 0, 0, 20], &[], None), []);
+        assert_eq!(marks([0, 0, 0, 900], &[300, 700], None), [892], "a short system prompt");
+        assert_eq!(marks([0, 0, 0, 50_000], &[20_000, 30_000, 49_000], None), [20_000, 49_000, 49_992]);
+        assert_eq!(marks([992, 992, 999, 1000], &[300], None), [], "a retry");
+        assert_eq!(marks([992, 1500, 1500, 2000], &[300, 1502], None), [1500, 1992], "after a long answer");
+        assert_eq!(marks([992, 1050, 1050, 2000], &[300, 1052], None), [1992], "after a short one");
+        assert_eq!(marks([0, 0, 5000, 9000], &[], None), [4992, 8992], "a fork with no outline");
+        assert_eq!(marks([0, 0, 5020, 9000], &[10, 5000, 5100], None), [5000, 8992], "a fork in a turn");
+        assert_eq!(marks([0, 0, 0, 900], &[], Some(40)), [40, 892]);
+        assert_eq!(marks([0, 0, 0, 900], &[], Some(usize::MAX)), [892]);
+    }
+}

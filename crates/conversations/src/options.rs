@@ -1,0 +1,61 @@
+//! The budgets, and their defaults.
+
+use std::path::PathBuf;
+
+const GIB: u64 = 1 << 30;
+
+/// The default keeps a few checkpoints of the live conversations, and touches no folder.
+#[derive(Clone, Debug)]
+pub struct CacheOptions {
+    /// Checkpoints that RAM always has room for. Zero turns all reuse off.
+    pub checkpoints: usize,
+    /// Further RAM. Without it and without a disk, a conversation is forgotten when it loses its sequence.
+    pub ram_bytes: u64,
+    pub disk: Option<DiskOptions>,
+    /// The [`fingerprint`](crate::fingerprint) of the model's files, to which all that is written is bound.
+    pub model: u128,
+}
+
+impl Default for CacheOptions {
+    fn default() -> Self {
+        Self { checkpoints: 6, ram_bytes: 0, disk: None, model: 0 }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct DiskOptions {
+    /// Holds a folder for each model and its settings.
+    pub folder: PathBuf,
+    /// For all those folders together. By default it follows the disk's free space.
+    pub bytes: Option<u64>,
+    /// Nothing is written that would leave the disk with less than this.
+    pub reserve_bytes: u64,
+}
+
+impl DiskOptions {
+    pub fn new(folder: PathBuf) -> Self {
+        Self { folder, bytes: None, reserve_bytes: GIB / 2 }
+    }
+
+    /// `available` is the free space plus what the cache already takes.
+    pub(crate) fn budget(&self, available: u64) -> u64 {
+        self.bytes.unwrap_or((available / 4).min(32 * GIB))
+    }
+}
+
+/// The default for [`CacheOptions::ram_bytes`], from the RAM that is available before the model is loaded.
+pub fn spare_ram_share(available_bytes: u64, expert_bytes: u64) -> u64 {
+    (available_bytes.saturating_sub(expert_bytes + 2 * GIB) / 5 * 2).min(8 * GIB)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn defaults_leave_the_experts_their_ram_and_the_user_their_disk() {
+        assert_eq!([30, 47, 200].map(|free| spare_ram_share(free * GIB, 40 * GIB)), [0, 2 * GIB, 8 * GIB]);
+        let disk = DiskOptions::new(PathBuf::new());
+        assert_eq!([8, 4000].map(|free| disk.budget(free * GIB)), [2 * GIB, 32 * GIB]);
+    }
+}

@@ -1,0 +1,66 @@
+//! What a caller knows about a prompt's structure. Hints place checkpoints and word the log; they change no answer.
+
+use std::fmt;
+
+#[derive(Clone, Debug, Default)]
+pub struct Hints {
+    /// In the prompt's order.
+    pub outline: Vec<Section>,
+    /// The length of a prefix that other prompts will share.
+    pub pin: Option<usize>,
+    /// The token that opens a tool call, which a client may send back spelled otherwise.
+    pub call_token: Option<u32>,
+    /// Keep nothing of this request for later ones.
+    pub transient: bool,
+}
+
+/// A part of a prompt, which lasts until the next one starts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Section {
+    /// In tokens.
+    pub start: usize,
+    pub subject: Subject,
+}
+
+/// Each is counted from 0, as the template sees them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Subject {
+    Tool(usize),
+    System,
+    User(usize),
+    Assistant(usize),
+    ToolResult(usize),
+}
+
+impl Hints {
+    /// The start of each message after the system prompt.
+    pub(crate) fn turns(&self) -> impl DoubleEndedIterator<Item = usize> {
+        let is_turn = |section: &&Section| !matches!(section.subject, Subject::Tool(_) | Subject::System);
+        self.outline.iter().filter(is_turn).map(|section| section.start)
+    }
+
+    pub(crate) fn last_user_turn(&self) -> Option<usize> {
+        self.outline.iter().rfind(|section| matches!(section.subject, Subject::User(_))).map(|section| section.start)
+    }
+
+    /// Where a token lies, in words that quote nothing.
+    pub(crate) fn describe(&self, position: usize) -> String {
+        match self.outline.iter().rfind(|section| section.start <= position) {
+            Some(section) => format!(", in {}", section.subject),
+            None if self.outline.is_empty() => String::new(),
+            None => ", in the template's opening".into(),
+        }
+    }
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Tool(index) => write!(formatter, "tool {index} of the tool list"),
+            Self::System => write!(formatter, "the system prompt"),
+            Self::User(index) => write!(formatter, "message {index} (user)"),
+            Self::Assistant(index) => write!(formatter, "message {index} (assistant)"),
+            Self::ToolResult(index) => write!(formatter, "message {index} (tool result)"),
+        }
+    }
+}

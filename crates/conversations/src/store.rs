@@ -1,0 +1,352 @@
+//! Keeps the tree within its budgets, by moving what [`rank`](crate::rank) values least from RAM to disk, or out.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use cuesta_model::{Backend, PAGE_TOKENS, StateLayout, StepError};
+use tracing::{info, warn};
+
+use crate::CacheOptions;
+use crate::folder::{self, Content, Folder, Found};
+use crate::key::Key;
+use crate::marks::Spacing;
+use crate::rank::{Occasion, Rank, Reason};
+use crate::tree::{Entry, Page, Snapshot, Tree, page_range};
+
+/// Bounds the cost of a look-up where checkpoints are small.
+const MOST_ENTRIES: usize = 512;
+/// What a file takes on disk besides its state: its header, and the rest of its last block.
+const FILE_OVERHEAD: u64 = 4096;
+
+/// What the cache holds, besides the live sequences.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Usage {
+    pub checkpoints: usize,
+    pub ram_bytes: u64,
+    pub disk_bytes: u64,
+}
+
+pub(crate) struct Store {
+    pub tree: Tree,
+    pub root: Key,
+    pub layout: StateLayout,
+    /// Counts requests.
+    pub now: u64,
+    /// The checkpoint that is about to be loaded, which nothing may push out.
+    pub wanted: Option<Key>,
+    /// Whether there is a place for a conversation that loses its sequence.
+    pub keeps_idle: bool,
+    spacing: Spacing,
+    ram_budget: u64,
+    folder: Option<Folder>,
+}
+
+fn file_bytes(entry: &Entry) -> u64 {
+    entry.bytes + size_of_val(&entry.tokens[..]) as u64 + FILE_OVERHEAD
+}
+
+impl Store {
+    pub fn new(options: &CacheOptions, layout: StateLayout, spacing: Spacing) -> Store {
+        let root = Key::root(options.model, layout.identity);
+        let open = |disk| {
+            Folder::open(disk, root)
+                .inspect_err(|error| warn!("conversations are not kept in {}: {error}", disk.folder.display()))
+                .ok()
+        };
+        let (folder, found) = options.disk.as_ref().and_then(open).unzip();
+        let entry_bytes = (layout.checkpoint_bytes + layout.page_bytes) as u64;
+        let ram_budget = entry_bytes.saturating_mul(options.checkpoints as u64).saturating_add(options.ram_bytes);
+        let keeps_idle = options.ram_bytes > 0 || folder.is_some();
+        let tree = Tree::default();
+        let mut store = Store { tree, root, layout, now: 0, wanted: None, keeps_idle, spacing, ram_budget, folder };
+        for Found { key, pages, tokens, reason, bytes } in found.into_iter().flatten() {
+            store.now += 1;
+            let entry =
+                Entry { tokens, pages, reason, used: store.now, bytes, in_ram: None, on_disk: true, parent: None };
+            store.tree.insert(key, entry);
+        }
+        store.tree.pages.values_mut().for_each(|page| page.on_disk = true);
+        store.make_disk_room(None, f64::INFINITY);
+        if keeps_idle {
+            let (disk_budget, Usage { checkpoints, .. }) = (store.disk_budget(), store.usage());
+            let (ram, disk) = (ram_budget >> 20, disk_budget >> 20);
+            info!("conversations: up to {ram} MiB in RAM and {disk} MiB on disk; {checkpoints} checkpoints found");
+        }
+        store
+    }
+
+    pub fn has_disk(&self) -> bool {
+        self.folder.is_some()
+    }
+
+    fn disk_budget(&self) -> u64 {
+        self.folder.as_ref().map_or(0, |folder| folder.budget_bytes)
+    }
+
+    fn page_file_bytes(&self) -> u64 {
+        self.layout.page_bytes as u64 + FILE_OVERHEAD
+    }
+
+    pub fn usage(&self) -> Usage {
+        let mut usage = Usage { checkpoints: self.tree.entries.len(), ..Usage::default() };
+        for entry in self.tree.entries.values() {
+            usage.ram_bytes += if entry.in_ram.is_some() { entry.bytes } else { 0 };
+            usage.disk_bytes += if entry.on_disk { file_bytes(entry) } else { 0 };
+        }
+        for page in self.tree.pages.values() {
+            usage.ram_bytes += page.in_ram.as_ref().map_or(0, |bytes| bytes.len() as u64);
+            usage.disk_bytes += if page.on_disk { self.page_file_bytes() } else { 0 };
+        }
+        usage
+    }
+
+    /// Adds a checkpoint at the first `length` tokens of a sequence, whose full pages stay where they are.
+    pub fn add(
+        &mut self,
+        backend: &mut dyn Backend,
+        sequence: usize,
+        checkpoint: cuesta_model::Checkpoint,
+        reason: Reason,
+        used: u64,
+    ) -> Result<Key, StepError> {
+        let length = checkpoint.length;
+        let tokens = backend.tokens(sequence)[..length].to_vec();
+        let (pages, key) = self.root.path(&tokens);
+        if let Some(entry) = self.tree.entries.get_mut(&key) {
+            entry.used = used.max(entry.used);
+            return Ok(key);
+        }
+        let range = page_range(pages.len(), length);
+        let tail = if range.is_empty() { Vec::new() } else { backend.export(sequence, range)? };
+        let bytes = (checkpoint.bytes.len() + tail.len()) as u64;
+        let in_ram = Some(Arc::new(Snapshot { checkpoint, tail }));
+        let entry = Entry { tokens, pages: pages.clone(), reason, used, bytes, in_ram, on_disk: false, parent: None };
+        self.tree.insert(key, entry);
+        pages.into_iter().for_each(|page| self.hold(page, sequence));
+        self.trim();
+        Ok(key)
+    }
+
+    /// Notes that a live sequence holds a page.
+    pub fn hold(&mut self, key: Key, sequence: usize) {
+        self.tree.pages.entry(key).and_modify(|page| page.holder = page.holder.or(Some(sequence)));
+    }
+
+    /// Notes that a prompt starts from a checkpoint. It is shared if another prompt has gone on from there.
+    pub fn note_start(&mut self, key: Key) {
+        let goes_on = |entry: &Entry| entry.parent == Some(key) && entry.reason != Reason::Answer;
+        if self.layout.recurrent && self.tree.entries.values().any(goes_on) {
+            self.tree.entries.entry(key).and_modify(|entry| entry.reason = Reason::Shared);
+        }
+    }
+
+    pub fn remove(&mut self, key: Key) {
+        let files = self.tree.remove(key);
+        if let Some(folder) = &self.folder {
+            folder.queue.delete(files);
+        }
+    }
+
+    /// Lets a sequence be cut to `keep` tokens. Pages that only it holds are copied out if `rescue`, and else lost.
+    pub fn vacate(
+        &mut self,
+        backend: &mut dyn Backend,
+        sequence: usize,
+        keep: usize,
+        rescue: bool,
+    ) -> Result<(), StepError> {
+        let leaves = |page: &Page| page.holder == Some(sequence) && page.index >= keep / PAGE_TOKENS;
+        let leaving = self.tree.pages.iter().filter(|(_, page)| leaves(page));
+        let mut leaving: Vec<_> = leaving.map(|(&key, page)| (page.index, key)).collect();
+        leaving.sort_unstable();
+        for (index, key) in leaving {
+            let Some(page) = self.tree.pages.get_mut(&key) else { continue };
+            page.holder = None;
+            if rescue && self.keeps_idle && page.in_ram.is_none() && !page.on_disk {
+                page.in_ram = unless_refused(backend.export(sequence, page_range(index, usize::MAX)))?.map(Arc::new);
+            }
+            self.drop_if_lost(key);
+            self.trim();
+        }
+        Ok(())
+    }
+
+    /// `None` if it is lost, and then so is every checkpoint that needs it.
+    pub fn page(&mut self, backend: &mut dyn Backend, key: Key) -> Result<Option<Arc<Vec<u8>>>, StepError> {
+        let Some(page) = self.tree.pages.get(&key) else { return Ok(None) };
+        match (&page.in_ram, page.holder, &self.folder) {
+            (Some(bytes), ..) => Ok(Some(bytes.clone())),
+            (_, Some(sequence), _) => {
+                Ok(unless_refused(backend.export(sequence, page_range(page.index, usize::MAX)))?.map(Arc::new))
+            }
+            (.., Some(folder)) => Ok(folder.read_page(key).inspect_err(|error| self.unreadable(key, error)).ok()),
+            _ => Ok(None),
+        }
+    }
+
+    pub fn snapshot(&mut self, key: Key) -> Option<Arc<Snapshot>> {
+        if let Some(snapshot) = &self.tree.entries.get(&key)?.in_ram {
+            return Some(snapshot.clone());
+        }
+        self.folder.as_ref()?.read_snapshot(key).inspect_err(|error| self.unreadable(key, error)).ok()
+    }
+
+    fn unreadable(&mut self, key: Key, error: &std::io::Error) {
+        warn!("the cache file {key} is dropped, and its tokens will be read again: {error}");
+        self.folder.iter().for_each(|folder| folder.queue.delete(vec![key]));
+        self.lose_file(key);
+    }
+
+    fn lose_file(&mut self, key: Key) {
+        self.tree.pages.entry(key).and_modify(|page| page.on_disk = false);
+        self.tree.entries.entry(key).and_modify(|entry| entry.on_disk = false);
+        self.drop_if_lost(key);
+    }
+
+    fn drop_if_lost(&mut self, key: Key) {
+        if self.tree.pages.get(&key).is_some_and(|page| page.in_ram.is_none() && page.holder.is_none() && !page.on_disk)
+        {
+            self.tree.users_of(key).into_iter().for_each(|user| self.remove(user));
+        }
+        if self.tree.entries.get(&key).is_some_and(|entry| entry.in_ram.is_none() && !entry.on_disk) {
+            self.remove(key);
+        }
+    }
+
+    pub fn note_failed_writes(&mut self) {
+        let failed = self.folder.as_ref().map(|folder| folder.queue.take_failed());
+        failed.into_iter().flatten().for_each(|key| self.lose_file(key));
+    }
+
+    /// Brings RAM back within its budget.
+    pub fn trim(&mut self) {
+        while self.tree.entries.len() > MOST_ENTRIES {
+            let least = self.tree.ranked(self.now).into_iter().find(|&(key, _)| Some(key) != self.wanted);
+            least.into_iter().for_each(|(key, _)| self.remove(key));
+        }
+        while self.usage().ram_bytes > self.ram_budget {
+            self.note_failed_writes();
+            let copies = self.tree.pages.values_mut().filter(|page| page.on_disk || page.holder.is_some());
+            if copies.filter_map(|page| page.in_ram.take()).count() == 0 && !self.evict() {
+                break;
+            }
+        }
+    }
+
+    /// Takes the least worth out of RAM, and says whether there was any.
+    fn evict(&mut self) -> bool {
+        let in_ram: Vec<_> = self.tree.pages.iter().filter(|(_, page)| page.in_ram.is_some()).collect();
+        let takes_ram = |&(key, _): &(Key, Rank)| {
+            let entry = &self.tree.entries[&key];
+            Some(key) != self.wanted
+                && (entry.in_ram.is_some() || in_ram.iter().any(|&(&key, page)| entry.has_page(key, page)))
+        };
+        let Some((key, rank)) = self.tree.ranked(self.now).into_iter().find(takes_ram) else { return false };
+        let deserves = self.tree.entries[&key].on_disk || rank.deserves_disk(Occasion::Eviction, self.spacing);
+        if deserves && self.make_disk_room(Some(key), rank.worth) && self.write_from_ram(key) {
+            self.tree.entries.entry(key).and_modify(|entry| entry.in_ram = None);
+            return true;
+        }
+        if deserves && rank.behind == 0 && self.keeps_idle {
+            let tokens = self.tree.entries[&key].tokens.len();
+            info!("forgetting a conversation of {tokens} tokens, as neither RAM nor disk has room for it");
+        }
+        self.remove(key);
+        true
+    }
+
+    /// Drops checkpoints of less worth until all of `key` fits on disk, and says whether it does.
+    fn make_disk_room(&mut self, key: Option<Key>, worth: f64) -> bool {
+        if self.folder.as_ref().is_none_or(|folder| folder.queue.is_paused()) {
+            return false;
+        }
+        let mut needed = 0;
+        if let Some(entry) = key.and_then(|key| self.tree.entries.get(&key)) {
+            if file_bytes(entry) + entry.pages.len() as u64 * self.page_file_bytes() > self.disk_budget() {
+                return false;
+            }
+            let absent = entry.pages.iter().filter(|page| !self.tree.pages[page].on_disk).count() as u64;
+            needed = absent * self.page_file_bytes() + if entry.on_disk { 0 } else { file_bytes(entry) };
+        }
+        while self.usage().disk_bytes + needed > self.disk_budget() {
+            let may_go = |&(other, rank): &(Key, Rank)| {
+                rank.worth < worth && ![key, self.wanted].contains(&Some(other)) && self.tree.entries[&other].on_disk
+            };
+            let Some((least, _)) = self.tree.ranked(self.now).into_iter().find(may_go) else { return false };
+            self.remove(least);
+        }
+        true
+    }
+
+    fn write(&mut self, key: Key, content: Content) -> bool {
+        let queued = self.folder.as_ref().is_some_and(|folder| folder.queue.write(key, content));
+        self.tree.pages.entry(key).and_modify(|page| page.on_disk = queued);
+        self.tree.entries.entry(key).and_modify(|entry| entry.on_disk = queued);
+        queued
+    }
+
+    /// Writes those of a checkpoint's pages that only RAM holds, then the checkpoint.
+    fn write_from_ram(&mut self, key: Key) -> bool {
+        let entry = &self.tree.entries[&key];
+        let unwritten = entry.pages.iter().map(|key| (*key, &self.tree.pages[key])).filter(|(_, page)| !page.on_disk);
+        let mut files: Vec<_> =
+            unwritten.filter_map(|(key, page)| Some((key, Content::Page(page.in_ram.clone()?)))).collect();
+        if let Some(snapshot) = entry.in_ram.clone().filter(|_| !entry.on_disk) {
+            files.push((key, Content::Checkpoint { head: folder::head(&entry.tokens, entry.reason), snapshot }));
+        }
+        files.into_iter().all(|(key, content)| self.write(key, content))
+    }
+
+    /// Writes what a restart should find, the most worth first, for as long as `go_on` says.
+    pub fn save(
+        &mut self,
+        backend: &mut dyn Backend,
+        occasion: Occasion,
+        go_on: &dyn Fn() -> bool,
+    ) -> Result<(), StepError> {
+        let mut tried = HashSet::new();
+        while self.folder.is_some() && go_on() {
+            self.note_failed_writes();
+            let absent = |entry: &Entry| -> Vec<Key> {
+                entry.pages.iter().copied().filter(|page| !self.tree.pages[page].on_disk).collect()
+            };
+            let is_due = |&(key, rank): &(Key, Rank)| match &self.tree.entries[&key] {
+                _ if tried.contains(&key) => false,
+                entry if entry.on_disk => !absent(entry).is_empty(),
+                _ => rank.deserves_disk(occasion, self.spacing),
+            };
+            let Some((key, rank)) = self.tree.ranked(self.now).into_iter().rfind(is_due) else { break };
+            let pages = absent(&self.tree.entries[&key]);
+            tried.insert(key);
+            if !self.make_disk_room(Some(key), rank.worth) {
+                continue;
+            }
+            for page in pages {
+                let bytes = if go_on() { self.page(backend, page)? } else { None };
+                if !bytes.is_some_and(|bytes| self.write(page, Content::Page(bytes))) {
+                    return Ok(());
+                }
+            }
+            self.write_from_ram(key);
+        }
+        Ok(())
+    }
+
+    pub fn close(self, deadline: Instant) {
+        if self.folder.is_some_and(|folder| !folder.close(deadline)) {
+            warn!("the disk was too slow to save every conversation; the rest will be read again");
+        }
+    }
+}
+
+/// A refusal costs a read later. Only a failed device is an error.
+pub(crate) fn unless_refused<T>(result: Result<T, StepError>) -> Result<Option<T>, StepError> {
+    match result {
+        Err(StepError::Refused(reason)) => {
+            warn!("some tokens will be read again: {reason}");
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}

@@ -9,7 +9,7 @@ use cuesta_simd::{InstructionSet, Multiplier, Pool, Precision};
 
 use crate::lanes::Isa;
 use crate::memory::Buffers;
-use crate::ops::{self, Operation};
+use crate::ops::{self, DraftLayer, Operation};
 use crate::sequence::{Layout, Sequence};
 use crate::step::{Place, Row, Step};
 use crate::trace::Trace;
@@ -37,8 +37,13 @@ pub struct CpuOptions {
 pub struct CpuBackend {
     inputs: Vec<Input>,
     operations: Vec<Box<dyn Operation>>,
+    /// How many of the operations run on every row.
+    body: usize,
+    draft: Option<DraftLayer>,
     logits: Buffer,
     limits: Limits,
+    /// Of the program and of how its state is stored.
+    identity: u64,
     /// Routed experts that one row uses, over all layers.
     experts_per_row: u64,
     counters: Counters,
@@ -64,9 +69,14 @@ impl CpuBackend {
             .ok_or_else(|| StepError::Refused(format!("this CPU does not run {}", instructions.name())))?;
         let used = |op: &Op| if let Op::Experts(experts) = op { experts.used as u64 } else { 0 };
         let experts_per_row = program.ops.iter().map(used).sum();
+        let identity = program.identity((crate::transfer::STORAGE, options.precision == Precision::F32));
         let mut layout = Layout::default();
+        let body = program.ops.iter().take_while(|op| !matches!(op, Op::SelectOutputs { .. })).count();
+        let head = program.head().cloned();
         let operations =
             program.ops.into_iter().map(|op| ops::prepare(op, &file, options.precision, &mut layout)).collect();
+        let draft = program.draft.zip(head);
+        let draft = draft.and_then(|(draft, head)| DraftLayer::new(draft, head, &file, options.precision, &mut layout));
         let step = Step {
             file,
             epsilon: program.epsilon,
@@ -82,7 +92,18 @@ impl CpuBackend {
             trace: None,
         };
         let (inputs, logits) = (program.inputs, program.logits);
-        Ok(CpuBackend { inputs, operations, logits, limits, experts_per_row, counters: Counters::default(), step })
+        Ok(CpuBackend {
+            inputs,
+            operations,
+            body,
+            draft,
+            logits,
+            limits,
+            identity,
+            experts_per_row,
+            counters: Counters::default(),
+            step,
+        })
     }
 
     /// Writes every later step's routing to `out`: for each token and layer, the experts and their weights.
@@ -120,6 +141,10 @@ impl CpuBackend {
     }
 }
 
+fn no_draft_layer() -> StepError {
+    StepError::Refused("the model has no draft layer".into())
+}
+
 fn limits(options: &CpuOptions, vocabulary: usize) -> Result<Limits, StepError> {
     let CpuOptions { sequences, context, rows, .. } = *options;
     for (what, value, most) in [
@@ -153,7 +178,10 @@ impl Backend for CpuBackend {
         self.limits.check(spans, |sequence| self.tokens(sequence).len())?;
         self.step.workers.pool.wake();
         self.begin(spans)?;
-        for operation in &self.operations {
+        for (index, operation) in self.operations.iter().enumerate() {
+            if let Some(draft) = self.draft.as_mut().filter(|_| index == self.body) {
+                draft.follow(&mut self.step);
+            }
             if self.step.buffers.rows > 0 {
                 operation.run(&mut self.step);
             }
@@ -185,7 +213,59 @@ impl Backend for CpuBackend {
         self.step.sequences[sequence].restore(checkpoint)
     }
 
+    fn state_layout(&self) -> Option<cuesta_model::StateLayout> {
+        Some(self.step.sequences[0].describe(self.identity))
+    }
+
+    fn export(&mut self, sequence: usize, tokens: std::ops::Range<usize>) -> Result<Vec<u8>, StepError> {
+        self.limits.check_sequence(sequence)?;
+        self.limits.check_page(&tokens, self.tokens(sequence).len())?;
+        Ok(self.step.sequences[sequence].export(tokens))
+    }
+
+    fn import(&mut self, sequence: usize, start: usize, tokens: &[u32], bytes: &[u8]) -> Result<(), StepError> {
+        self.limits.check_sequence(sequence)?;
+        self.limits.check_import(self.tokens(sequence).len(), start, tokens)?;
+        self.step.sequences[sequence].import(start, tokens, bytes)
+    }
+
     fn counters(&self) -> Counters {
         self.counters
+    }
+
+    fn can_draft(&self) -> bool {
+        self.draft.is_some()
+    }
+
+    fn set_draft_vocabulary(&mut self, tokens: &[u32]) -> Result<(), StepError> {
+        self.limits.check_draft_vocabulary(tokens)?;
+        self.draft.as_mut().ok_or_else(no_draft_layer)?.set_vocabulary(&self.step.file, tokens);
+        Ok(())
+    }
+
+    fn draft(&mut self, sequence: usize, pending: &[u32]) -> Result<&[f32], StepError> {
+        let length = self.tokens(sequence).len();
+        let draft = self.draft.as_mut().ok_or_else(no_draft_layer)?;
+        self.limits.check_draft(sequence, length, pending)?;
+        let refuse = |why: &str| StepError::Refused(why.into());
+        if draft.vocabulary.is_empty() {
+            return Err(refuse("the draft vocabulary has not been chosen"));
+        }
+        if !draft.accepts(sequence, length, pending) {
+            return Err(refuse("each draft adds one token to the one before"));
+        }
+        let Step { file, workers, sequences, places, rows, buffers, .. } = &mut self.step;
+        workers.pool.wake();
+        let state = &mut sequences[sequence];
+        state.reserve(pending.len()).map_err(|_| refuse("there is not enough memory for a draft"))?;
+        let place = Place { sequence, start: length + pending.len() - 1, first_row: 0, count: 1, outputs: 1 };
+        (*places, *rows, buffers.rows) = (vec![place], vec![Row { place, position: place.start }], 1);
+        state.tokens.extend_from_slice(pending);
+        let mut inputs = draft.inputs.iter().map(|&index| &self.inputs[index]);
+        let filled =
+            inputs.try_for_each(|input| input.fill(file, &state.tokens, place.start, buffers.get_mut(input.out)));
+        state.tokens.truncate(length);
+        filled?;
+        Ok(draft.draft(&mut self.step, pending))
     }
 }

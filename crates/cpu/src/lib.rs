@@ -11,6 +11,7 @@ mod ops;
 mod sequence;
 mod step;
 mod trace;
+mod transfer;
 mod workers;
 
 pub use backend::{CpuBackend, CpuOptions};

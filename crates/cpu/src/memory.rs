@@ -100,7 +100,7 @@ pub(crate) struct PageShape {
 
 /// State that grows with a sequence, a page at a time. Within a page, a plane's entries are contiguous.
 pub(crate) struct Pages {
-    shape: PageShape,
+    pub shape: PageShape,
     pages: Vec<Aligned>,
 }
 

@@ -4,6 +4,7 @@ mod attention;
 mod basic;
 mod convolution;
 mod delta_net;
+mod draft;
 mod experts;
 mod hyper;
 mod indexer;
@@ -14,6 +15,7 @@ use cuesta_formats::Gguf;
 use cuesta_model::Op;
 use cuesta_simd::Precision;
 
+pub(crate) use draft::DraftLayer;
 pub(crate) use experts::Routing;
 
 use crate::sequence::Layout;

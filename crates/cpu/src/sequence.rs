@@ -20,6 +20,8 @@ const CHECKPOINT_VERSION: u8 = 1;
 pub(crate) struct Layout {
     fixed_values: usize,
     paged: Vec<PageShape>,
+    /// Rows past the end of the sequence that later histories must also hold.
+    pub lookahead: usize,
 }
 
 impl Layout {
@@ -38,7 +40,7 @@ impl Layout {
 
     /// Reserves room to look back `reach` rows of `width` values.
     pub fn history(&mut self, reach: usize, width: usize) -> History {
-        let rows = reach + MAX_WINDOW;
+        let rows = reach + MAX_WINDOW + self.lookahead;
         History { start: self.fixed(rows * width).start, rows, width }
     }
 }
@@ -80,7 +82,7 @@ pub(crate) struct Sequence {
     pub paged: Vec<Pages>,
     /// The newest tokens, whose delta net updates are recorded but not yet applied.
     pub pending: usize,
-    fixed_bytes: usize,
+    pub fixed_bytes: usize,
 }
 
 impl Sequence {

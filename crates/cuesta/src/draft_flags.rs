@@ -4,12 +4,61 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use cuesta_engine::{LoadError, LoadOptions};
+use clap::builder::RangedU64ValueParser;
+use cuesta_engine::{Drafting, LONGEST_MATCH, LoadError, LoadOptions};
 use cuesta_formats::Gguf;
-use cuesta_model::Backend;
+use cuesta_model::{Backend, MAX_WINDOW};
 use tracing::{info, warn};
 
+use crate::engine_flags::fraction;
 use crate::sidecars;
+
+#[derive(Clone, Debug, clap::Args)]
+#[command(next_help_heading = "Drafts")]
+pub struct DraftFlags {
+    #[command(flatten)]
+    layer: DraftLayerFlag,
+    /// The most tokens in a step: the last one and N-1 drafts, or 2 more from repeated text; 0 turns drafts off
+    #[arg(long, value_name = "N", value_parser = up_to(MAX_WINDOW), default_value_t = Drafting::default().window)]
+    spec: usize,
+    /// The draft layer stops at the first guess under this probability
+    #[arg(long, value_name = "0..1", value_parser = fraction, default_value_t = Drafting::default().min_confidence)]
+    spec_min_p: f32,
+    /// The shortest repeat, in tokens, that is carried on as drafts; 0 turns these off
+    #[arg(long, value_name = "N", value_parser = up_to(LONGEST_MATCH))]
+    #[arg(default_value_t = Drafting::default().shortest_repeat)]
+    suffix_draft: usize,
+    /// Check every draft that the flags allow, whether or not it is expected to pay
+    #[arg(long)]
+    spec_fixed: bool,
+}
+
+fn up_to(most: usize) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(0..=most as u64)
+}
+
+impl DraftFlags {
+    pub fn drafting(&self, file: &Gguf) -> Drafting {
+        Drafting {
+            window: self.spec,
+            min_confidence: self.spec_min_p,
+            shortest_repeat: self.suffix_draft,
+            adaptive: !self.spec_fixed,
+            special_tokens: cuesta_engine::special_tokens(file.header().metadata()),
+        }
+    }
+
+    /// Loads the model, with a draft layer if drafts are on and there is one.
+    pub fn load(&self, file: Arc<Gguf>, options: &LoadOptions) -> anyhow::Result<Box<dyn Backend>> {
+        if self.spec >= 2 {
+            return self.layer.load(file, options, true);
+        }
+        if self.layer.mtp.is_some() {
+            info!("--mtp is not used, as --spec {} leaves no room for drafts", self.spec);
+        }
+        DraftLayerFlag { mtp: None }.load(file, options, false)
+    }
+}
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Drafts")]

@@ -9,6 +9,8 @@ use cuesta_engine::{CardOptions, Device, LoadOptions, Precision};
 use cuesta_formats::Gguf;
 use cuesta_model::{Backend, ModelOptions, RopeScaling};
 
+use crate::cache_flags::CacheFlags;
+
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum DeviceFlag {
     Auto,
@@ -92,6 +94,8 @@ pub struct EngineFlags {
     /// Turns over the trained context below which a frequency is scaled in full
     #[arg(long, value_name = "F", allow_negative_numbers = true)]
     yarn_beta_slow: Option<f32>,
+    #[command(flatten)]
+    cache: CacheFlags,
 }
 
 fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
@@ -110,7 +114,7 @@ fn auto_or(least: usize, most: usize) -> impl Fn(&str) -> Result<Auto, String> +
     }
 }
 
-fn fraction(text: &str) -> Result<f32, &'static str> {
+pub fn fraction(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("expected a number from 0 to 1")
 }
 
@@ -137,6 +141,8 @@ impl EngineFlags {
                 vram_limit_mib: self.vram_limit_mib,
                 vram_reserve_mib: self.vram_reserve_mib,
                 expert_cache: self.expert_cache.0,
+                adaptation: self.cache.adaptation(),
+                expert_profile: self.cache.profile(),
                 pcie_frac: self.pcie_frac,
                 no_graphs: self.no_graphs,
             },
@@ -153,6 +159,13 @@ impl EngineFlags {
                 yarn_beta_slow: self.yarn_beta_slow,
             },
         }
+    }
+
+    /// The same for real use, which starts from the last run's ranking of the experts.
+    pub fn options_for_serving(&self) -> LoadOptions {
+        let mut options = self.options();
+        options.card.expert_profile = self.cache.profile_for_serving();
+        options
     }
 
     pub fn load(&self, file: Arc<Gguf>) -> anyhow::Result<Box<dyn Backend>> {

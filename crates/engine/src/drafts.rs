@@ -1,5 +1,129 @@
 //! Guesses at the next tokens, which one step of the model then checks together.
+//!
+//! Every token is still drawn from the model's own logits, and a draft only decides whether the next row of logits
+//! applies. So drafts change no answer, at any temperature, and the guesses need not be right or even repeatable.
 
+mod costs;
 mod layer;
+mod lookup;
+mod policy;
+mod proposal;
 
-pub use layer::{DraftLayer, Guess, special_tokens};
+use std::time::{Duration, Instant};
+
+use cuesta_model::{Backend, MAX_WINDOW, StepError};
+
+use self::costs::Costs;
+pub use self::layer::{DraftLayer, Guess, special_tokens};
+pub use self::lookup::LONGEST_MATCH;
+use self::lookup::Lookup;
+use self::policy::Window;
+use self::proposal::Proposer;
+use crate::job::Job;
+
+/// How drafts are used. The default is every kind, as far as it pays.
+#[derive(Clone, Debug)]
+pub struct Drafting {
+    /// Rows in a step: the last token and the draft layer's guesses. A repeat may add two. Under 2, there are no drafts.
+    pub window: usize,
+    /// The draft layer stops at the first guess with less confidence.
+    pub min_confidence: f32,
+    /// The shortest repeat that is carried on, up to [`LONGEST_MATCH`]; 0 for none.
+    pub shortest_repeat: usize,
+    /// Whether to hold back drafts that are not expected to pay.
+    pub adaptive: bool,
+    /// Tokens that the draft layer must score besides the common ones.
+    pub special_tokens: Vec<u32>,
+}
+
+impl Default for Drafting {
+    fn default() -> Self {
+        Self { window: MAX_WINDOW, min_confidence: 0.0, shortest_repeat: 3, adaptive: true, special_tokens: Vec::new() }
+    }
+}
+
+impl Drafting {
+    pub fn off() -> Self {
+        Self { window: 0, ..Self::default() }
+    }
+}
+
+/// Adds drafts to decoding steps, and learns from what becomes of them.
+pub(crate) struct Drafter {
+    settings: Drafting,
+    layer: Option<DraftLayer>,
+    costs: Costs,
+    /// One for each sequence. What it has learned of acceptance outlasts a request.
+    proposers: Vec<Proposer>,
+}
+
+impl Drafter {
+    pub fn new(settings: Drafting, backend: &dyn Backend) -> Self {
+        let limits = backend.limits();
+        Self {
+            layer: backend.can_draft().then(|| DraftLayer::new(limits.vocabulary, &settings.special_tokens)),
+            costs: Costs::default(),
+            proposers: (0..limits.sequences).map(|_| Proposer::default()).collect(),
+            settings,
+        }
+    }
+
+    /// Adds drafts to the prepared feeds of the `granted` jobs, which share the step's spare rows evenly.
+    pub fn propose(&mut self, backend: &mut dyn Backend, jobs: &mut [Job], granted: &[usize]) -> Result<(), StepError> {
+        if self.settings.window < 2 {
+            return Ok(());
+        }
+        let limits = backend.limits();
+        let widest = MAX_WINDOW.min(limits.rows).min(limits.outputs);
+        let mut window = Window::plain(granted.iter().map(|&index| jobs[index].feed.len()).sum());
+        // Drafts are judged against a step without them, so that is timed now and then.
+        let timing = self.settings.adaptive && !self.costs.is_measured(window.rows);
+        for (done, &index) in granted.iter().enumerate() {
+            let job = &mut jobs[index];
+            let (sequence, Some(room)) = (job.sequence, job.room_for_drafts()) else { continue };
+            let proposer = &mut self.proposers[sequence];
+            if !std::mem::replace(&mut job.drafting, true) {
+                let shortest = self.settings.shortest_repeat.min(LONGEST_MATCH);
+                let text = backend.tokens(sequence);
+                proposer.begin((shortest > 0).then(|| Lookup::new(shortest, text)), job.feed[0]);
+                self.layer.iter_mut().for_each(|layer| [text, &job.feed].iter().for_each(|tokens| layer.learn(tokens)));
+            }
+            let share = widest.saturating_sub(window.rows).div_ceil(granted.len() - done);
+            let room = if timing { 0 } else { room.min(share) };
+            let mut failure = None;
+            let ask = |pending: &[u32]| {
+                let began = Instant::now();
+                let guess = self.layer.as_mut()?.guess(backend, sequence, pending);
+                Some((guess.map_err(|error| failure = Some(error)).ok()?, began.elapsed().as_secs_f32()))
+            };
+            window = proposer.propose(&self.settings, &mut self.costs, window, room, &mut job.feed, ask);
+            job.drafts = job.feed.len() - 1;
+            match failure {
+                Some(StepError::Refused(reason)) => {
+                    tracing::warn!("this answer goes on without the draft layer: {reason}")
+                }
+                Some(failure) => return Err(failure),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    pub fn record_step(&mut self, rows: usize, took: Duration) {
+        self.costs.record_step(rows, took.as_secs_f32());
+    }
+
+    /// Cuts a job's sequence back to the drafts that were kept, and learns from the step's tokens.
+    pub fn settle(&mut self, backend: &mut dyn Backend, job: &Job) -> Result<(), StepError> {
+        if !job.drafting {
+            return Ok(());
+        }
+        self.proposers[job.sequence].settle(&job.yielded);
+        self.layer.iter_mut().for_each(|layer| layer.learn(&job.yielded));
+        let unused = job.feed.len() - job.yielded.len().max(1);
+        if unused > 0 && !backend.truncate(job.sequence, backend.tokens(job.sequence).len() - unused) {
+            return Err(StepError::Failed("the backend could not drop the rejected drafts".into()));
+        }
+        Ok(())
+    }
+}

@@ -5,7 +5,8 @@ use std::time::Instant;
 use cuesta_model::Counters;
 
 use crate::generation::Outlet;
-use crate::logits::{self, NotFinite};
+use crate::guide::Steering;
+use crate::logits;
 use crate::{Event, FinishReason, Progress, Request, Sampler, Summary, Token};
 
 /// A request in the queue.
@@ -24,14 +25,23 @@ pub(crate) struct Job {
     pub served: u64,
     /// The tokens for the coming step.
     pub feed: Vec<u32>,
+    /// How many of the last tokens of `feed` are drafts.
+    pub drafts: usize,
+    /// Whether the drafter has read its text.
+    pub drafting: bool,
+    /// The tokens that came of the last step.
+    pub yielded: Vec<u32>,
     pub outcome: Option<Result<FinishReason, String>>,
     /// The backend's counters at the first token.
     pub counters_before: Option<Counters>,
     /// Prompt tokens that the sequence holds.
     pub position: usize,
     sampler: Sampler,
+    steering: Steering,
     cached: usize,
     generated: usize,
+    drafted: usize,
+    accepted: usize,
     last_token: u32,
     submitted: Instant,
     started: Instant,
@@ -44,16 +54,22 @@ impl Job {
         let Waiting { request, outlet, submitted } = waiting;
         Self {
             sampler: Sampler::new(request.sampling.clone()),
+            steering: Steering::new(request.guidance.as_ref()),
             request,
             outlet,
             sequence,
             served: 0,
             feed: Vec::new(),
+            drafts: 0,
+            drafting: false,
+            yielded: Vec::new(),
             outcome: None,
             counters_before: None,
             position: cached,
             cached,
             generated: 0,
+            drafted: 0,
+            accepted: 0,
             last_token: 0,
             submitted,
             started,
@@ -71,8 +87,16 @@ impl Job {
         self.request.window.min(1 + forced).min(self.request.max_tokens - self.generated)
     }
 
+    /// The most drafts that could become part of the answer, once its tokens are the sampler's.
+    pub fn room_for_drafts(&self) -> Option<usize> {
+        let sampled = !self.is_reading() && self.generated >= self.request.forced.len();
+        sampled.then(|| self.request.max_tokens - self.generated - 1)
+    }
+
     pub fn prepare(&mut self, rows: usize) {
         self.feed.clear();
+        self.yielded.clear();
+        self.drafts = 0;
         if self.is_reading() {
             self.feed.extend(&self.request.prompt[self.position..][..rows]);
         } else {
@@ -95,9 +119,14 @@ impl Job {
             self.position += self.feed.len();
             self.report_progress();
         }
-        for row in rows {
-            if self.outcome.is_none() {
-                self.outcome = self.emit(row).map_err(|error| error.to_string()).transpose();
+        self.drafted += self.drafts;
+        for (index, row) in rows.enumerate() {
+            // A row after a draft applies only if the draft is the token that was drawn. The rest is still consumed.
+            let follows_draft = index > 0 && self.drafts > 0;
+            let applies = !follows_draft || self.yielded.get(index - 1) == Some(&self.feed[index]);
+            if applies && self.outcome.is_none() {
+                self.accepted += usize::from(follows_draft);
+                self.outcome = self.emit(row).transpose();
             }
         }
     }
@@ -107,13 +136,15 @@ impl Job {
         self.outlet.send(Event::Progress(Progress { total, cached: self.cached, processed: self.position, elapsed }));
     }
 
-    fn emit(&mut self, logits: &[f32]) -> Result<Option<FinishReason>, NotFinite> {
-        let sampled = self.sampler.sample(logits)?;
+    fn emit(&mut self, logits: &[f32]) -> Result<Option<FinishReason>, String> {
+        let sampled = self.steering.draw(&mut self.sampler, logits)?;
         let id = self.request.forced.get(self.generated).copied().unwrap_or(sampled);
-        let logprobs = self.request.logprobs.map(|count| logits::logprobs(logits, id, count)).transpose()?;
+        let logprobs = self.request.logprobs.map(|count| logits::logprobs(logits, id, count)).transpose();
+        let logprobs = logprobs.map_err(|error| error.to_string())?;
         self.sampler.accept(id);
         self.generated += 1;
         self.last_token = id;
+        self.yielded.push(id);
         let now = Instant::now();
         let first = self.decoding.map_or(now, |(first, _)| first);
         self.decoding = Some((first, now));
@@ -135,6 +166,8 @@ impl Job {
             cached_tokens: self.cached,
             read_tokens: self.position - self.cached,
             generated_tokens: self.generated,
+            drafted_tokens: self.drafted,
+            accepted_drafts: self.accepted,
             queue_time: self.started - self.submitted,
             prompt_time: first - self.started,
             decode_time: latest - first,

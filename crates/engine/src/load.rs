@@ -5,11 +5,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cuesta_cpu::{CpuBackend, CpuOptions};
+use cuesta_experts::Adaptation;
 use cuesta_formats::Gguf;
 use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Vendor};
 use cuesta_model::{Backend, MAX_WINDOW, ModelError, ModelOptions, Program};
 pub use cuesta_simd::Precision;
 use tracing::{debug, info, warn};
+
+use crate::ExpertProfile;
 
 const CPU_PREFILL: usize = 512;
 /// Under a limit the user has already left room for other programs, and only graphs need some.
@@ -50,6 +53,8 @@ pub struct CardOptions {
     pub vram_reserve_mib: Option<usize>,
     /// Experts, counted at the largest one's size.
     pub expert_cache: Option<usize>,
+    pub adaptation: Adaptation,
+    pub expert_profile: ExpertProfile,
     pub pcie_frac: Option<f32>,
     pub no_graphs: bool,
 }
@@ -76,7 +81,8 @@ pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, 
     let threads = options.pool_workers.unwrap_or_else(cuesta_simd::Pool::default_threads);
     let sequences = options.parallel.unwrap_or(1);
     if let Some(card) = choose_card(&program, options)? {
-        let gpu = GpuOptions { threads, sequences, ..gpu_options(options) };
+        let expert_profile = options.card.expert_profile.locate(&file, &program);
+        let gpu = GpuOptions { threads, sequences, expert_profile, ..gpu_options(options) };
         return Ok(Box::new(GpuBackend::new(card, file, program, gpu)?));
     }
     let cpu = CpuOptions {
@@ -139,6 +145,7 @@ fn gpu_options(options: &LoadOptions) -> GpuOptions {
         vram_reserve_bytes: reserve_mib.map_or(defaults.vram_reserve_bytes, bytes),
         ram_bytes: available_ram(),
         cache: card.expert_cache.map_or(CacheSize::Auto, |count| CacheSize::Experts(count as u64)),
+        adaptation: card.adaptation,
         fetch_share: card.pcie_frac.unwrap_or(defaults.fetch_share),
         graphs: !card.no_graphs,
         ..defaults
@@ -146,7 +153,7 @@ fn gpu_options(options: &LoadOptions) -> GpuOptions {
 }
 
 /// RAM that is free or can be freed, within a container's limit.
-fn available_ram() -> Option<u64> {
+pub fn available_ram() -> Option<u64> {
     let mut system = sysinfo::System::new();
     system.refresh_memory();
     let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));

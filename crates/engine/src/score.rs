@@ -2,8 +2,8 @@
 
 use cuesta_model::{Backend, Span, StepError};
 
-use crate::Logprobs;
 use crate::logits::{NotFinite, logprobs};
+use crate::{DraftLayer, Logprobs};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ScoreError {
@@ -55,6 +55,41 @@ pub fn score(
         start = end;
     }
     Ok(())
+}
+
+/// What the draft layer expects after a token.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ScoredDrafts {
+    /// The first draft's best ids with their natural-log probabilities, among the tokens that the layer scores.
+    pub top: Vec<(u32, f32)>,
+    pub chain: Vec<u32>,
+}
+
+/// Goes on from what sequence 0 holds as decoding would, with `count` drafts after each token of `continuation`.
+pub fn score_drafts(
+    backend: &mut dyn Backend,
+    layer: &mut DraftLayer,
+    continuation: &[u32],
+    count: usize,
+    top: usize,
+) -> Result<Vec<ScoredDrafts>, ScoreError> {
+    layer.learn(backend.tokens(0));
+    let score_after = |&token: &u32| {
+        layer.learn(&[token]);
+        let mut top = logprobs(layer.logits(backend, 0, &[token])?, 0, top.max(1))?.top;
+        top.iter_mut().for_each(|(id, _)| *id = layer.tokens()[*id as usize]);
+        let mut window = vec![token, top[0].0];
+        while window.len() <= count {
+            window.push(layer.guess(backend, 0, &window)?.token);
+        }
+        let kept = backend.tokens(0).len() + 1;
+        backend.step(&[Span { sequence: 0, tokens: &window, outputs: window.len() }])?;
+        if !backend.truncate(0, kept) {
+            return Err(StepError::Failed("the backend could not drop the drafts".into()).into());
+        }
+        Ok(ScoredDrafts { top, chain: window.split_off(1) })
+    };
+    continuation.iter().map(score_after).collect()
 }
 
 /// Running totals over scored tokens.

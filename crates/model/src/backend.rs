@@ -1,5 +1,9 @@
 //! What the engine asks of a device that runs a [`Program`](crate::Program).
 
+use std::ops::Range;
+
+use crate::StateLayout;
+
 /// The longest span of which any prefix can be kept by [`Backend::truncate`].
 pub const MAX_WINDOW: usize = 8;
 
@@ -90,8 +94,25 @@ pub trait Backend: Send {
     /// Copies what [`Backend::restore`] needs to bring the sequence back to its present length.
     fn checkpoint(&mut self, sequence: usize) -> Result<Checkpoint, StepError>;
 
-    /// Goes back to a checkpoint. The sequence must not have been cut below the checkpoint's length since.
+    /// Goes back to a checkpoint. The sequence, which may be any, must begin with the tokens that it was taken after.
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError>;
+
+    /// `None` if state cannot be exported, so that only what a sequence holds now can be reused.
+    fn state_layout(&self) -> Option<StateLayout> {
+        None
+    }
+
+    /// Copies the per-token state of one page, or of its start. Later tokens have no part in what matters of it.
+    fn export(&mut self, _sequence: usize, _tokens: Range<usize>) -> Result<Vec<u8>, StepError> {
+        Err(StepError::Refused("this device cannot export its state".into()))
+    }
+
+    /// Cuts a sequence to `start` tokens and appends `tokens`, with the state that was exported for just that range.
+    ///
+    /// With a recurrent state, the sequence must then be restored to a checkpoint, or emptied, before its next step.
+    fn import(&mut self, _sequence: usize, _start: usize, _tokens: &[u32], _bytes: &[u8]) -> Result<(), StepError> {
+        Err(StepError::Refused("this device cannot import a state".into()))
+    }
 
     fn counters(&self) -> Counters;
 

@@ -16,6 +16,7 @@ mod qwen4exp;
 mod rope;
 mod sidecar;
 mod tensors;
+mod transfer;
 mod weights;
 
 use cuesta_formats::{Header, quoted};
@@ -25,6 +26,7 @@ pub use error::ModelError;
 pub use program::*;
 pub use rope::{ModelOptions, RopeScaling};
 pub use sidecar::{has_own_draft_layer, takes_draft_layer};
+pub use transfer::{PAGE_TOKENS, StateLayout};
 
 /// The program for a file, after checking every key and tensor that it relies on. No tensor data is read.
 pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelError> {

@@ -1,6 +1,6 @@
 //! Checks a step against a backend's limits before anything changes.
 
-use crate::{Limits, Span, StepError};
+use crate::{Limits, MAX_DRAFT_VOCABULARY, MAX_WINDOW, Span, StepError};
 
 impl StepError {
     pub(crate) fn unknown_token(token: u32, vocabulary: usize) -> StepError {
@@ -43,6 +43,27 @@ impl Limits {
             return refuse(format!("a step gives at most {} rows of logits, not {outputs}", self.outputs));
         }
         Ok(())
+    }
+
+    /// Refuses a draft that breaks any limit. `length` is the tokens that the sequence holds.
+    pub fn check_draft(&self, sequence: usize, length: usize, pending: &[u32]) -> Result<(), StepError> {
+        self.check(&[Span { sequence, tokens: pending, outputs: 0 }], |_| length)?;
+        if length == 0 || pending.len() >= MAX_WINDOW {
+            let most = MAX_WINDOW - 1;
+            return Err(StepError::Refused(format!(
+                "a draft follows a sequence that is not empty, by 1 to {most} tokens"
+            )));
+        }
+        Ok(())
+    }
+
+    pub fn check_draft_vocabulary(&self, tokens: &[u32]) -> Result<(), StepError> {
+        if !(1..=MAX_DRAFT_VOCABULARY).contains(&tokens.len()) {
+            let count = tokens.len();
+            return Err(StepError::Refused(format!("drafts score 1 to {MAX_DRAFT_VOCABULARY} tokens, not {count}")));
+        }
+        let unknown = tokens.iter().find(|&&token| token as usize >= self.vocabulary);
+        unknown.map_or(Ok(()), |&token| Err(StepError::unknown_token(token, self.vocabulary)))
     }
 
     pub fn check_sequence(&self, sequence: usize) -> Result<(), StepError> {

@@ -26,6 +26,8 @@ pub struct Heads {
     size: usize,
     /// The pages that hold a plane for each key head, then one for each value head.
     cache: usize,
+    /// Without an indexer, how many of the latest tokens a row sees.
+    reach: usize,
 }
 
 impl Heads {
@@ -36,25 +38,42 @@ impl Heads {
             norms: op.norms.as_ref().map(|(query, key)| [query.to_f32(file), key.to_f32(file)]),
             chooser: op.indexer.clone().map(|indexer| Chooser::new(indexer, &op, file, layout)),
             cache: layout.paged(PageShape { planes: 2 * op.kv_heads, bytes: size * cell_bytes, tokens: 1 }),
+            reach: usize::MAX,
             precision,
             size,
             op,
         }
     }
 
+    pub fn with_reach(self, reach: usize) -> Heads {
+        Heads { reach, ..self }
+    }
+
+    /// Remembers the step's rows for later ones to attend to.
+    pub fn store(&self, step: &mut Step) {
+        if let Some(chooser) = &self.chooser {
+            chooser.store_keys(step);
+        }
+        let Step { buffers, sequences, rows, isa, epsilon, .. } = step;
+        with_scratch(self.size, |head| {
+            for (index, row) in rows.iter().enumerate() {
+                let (cache, at) = (&mut sequences[row.place.sequence].paged[self.cache], row.position);
+                match self.precision {
+                    Precision::F32 => dispatch!(isa, store::<f32>(self, buffers, index, *epsilon, head, cache, at)),
+                    Precision::Tuned => dispatch!(isa, store::<u16>(self, buffers, index, *epsilon, head, cache, at)),
+                }
+            }
+        });
+    }
+
     fn run_with<C: Cell>(&self, step: &mut Step) {
+        self.store(step);
         if let Some(chooser) = &self.chooser {
             chooser.choose(step);
         }
         let Step { buffers, workers, temporaries, sequences, rows, isa, epsilon, .. } = step;
         let (op, size) = (&self.op, self.size);
         let [queries, partials, choices] = temporaries;
-        with_scratch(size, |head| {
-            for (index, row) in rows.iter().enumerate() {
-                let cache = &mut sequences[row.place.sequence].paged[self.cache];
-                dispatch!(isa, store::<C>(self, buffers, index, *epsilon, head, cache, row.position));
-            }
-        });
         let queries = queries.sized::<f32>(rows.len() * op.heads * size);
         workers.light(queries, op.heads * size, |row, out| {
             dispatch!(isa, prepare_queries(self, buffers, row, *epsilon, out));
@@ -62,7 +81,7 @@ impl Heads {
 
         let visible = |row: usize| match &self.chooser {
             Some(chooser) => chooser.visible(choices.values(), row, rows[row].position),
-            None => Visible::all(rows[row].position),
+            None => Visible::latest(rows[row].position, self.reach),
         };
         let group = op.heads / op.kv_heads;
         let segments = (0..rows.len()).map(|row| visible(row).len().div_ceil(SEGMENT)).max().unwrap_or(0);

@@ -39,6 +39,10 @@ impl Visible<'_> {
         Visible { blocks: &[], block_tokens: 1, tail: 0, end: position + 1 }
     }
 
+    pub fn latest(position: usize, reach: usize) -> Self {
+        Visible { tail: (position + 1).saturating_sub(reach), ..Self::all(position) }
+    }
+
     pub fn len(&self) -> usize {
         self.blocks.len() * self.block_tokens + self.end - self.tail
     }
@@ -83,9 +87,8 @@ impl Chooser {
         Visible { blocks, block_tokens, tail: complete * block_tokens, end: position + 1 }
     }
 
-    /// Stores the keys of newly completed blocks, and leaves each row's choice in the step's last temporary.
+    /// Leaves each row's choice in the step's last temporary.
     pub fn choose(&self, step: &mut Step) {
-        self.store_keys(step);
         let Step { buffers, workers, temporaries, sequences, rows, isa, epsilon, .. } = step;
         if !rows.iter().any(|row| self.contested(row.position).is_some()) {
             return;
@@ -117,7 +120,8 @@ impl Chooser {
         }
     }
 
-    fn store_keys(&self, Step { buffers, sequences, places, isa, epsilon, .. }: &mut Step) {
+    /// Stores the keys of newly completed blocks.
+    pub fn store_keys(&self, Step { buffers, sequences, places, isa, epsilon, .. }: &mut Step) {
         let Indexer { key, block_tokens, block_rotation, .. } = self.op;
         let raw = buffers.get(key);
         for place in places.iter() {
@@ -198,6 +202,11 @@ kernels!(
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_reach_keeps_the_latest_tokens() {
+        assert_eq!([2, 3, 9].map(|position| Visible::latest(position, 4).run(0)), [0..3, 0..4, 6..10]);
+    }
 
     #[test]
     fn a_tie_goes_to_the_earlier_block() {

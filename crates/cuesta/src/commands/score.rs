@@ -6,10 +6,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use cuesta_engine::{Perplexity, check_scorable, score};
+use cuesta_engine::{DraftLayer, Perplexity, check_scorable, score, score_drafts, special_tokens};
+use cuesta_model::MAX_WINDOW;
 use cuesta_text::Tokenizer;
 use serde::{Deserialize, Serialize};
 
+use crate::draft_flags::DraftLayerFlag;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
 
@@ -33,6 +35,13 @@ pub struct Args {
     #[arg(long, value_name = "K", conflicts_with = "text", default_value_t = DEFAULT_TOP)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..))]
     top: u32,
+    /// Also print this many drafts after each token of a case's "continuation"; loads the draft layer
+    #[arg(long, value_name = "N", conflicts_with = "text")]
+    #[arg(value_parser = clap::value_parser!(u8).range(1..MAX_WINDOW as i64))]
+    drafts: Option<u8>,
+    /// The draft layer's sidecar, for --drafts [default: the model's own layer, or a sidecar near the model]
+    #[arg(long, value_name = "FILE", requires = "drafts")]
+    mtp: Option<PathBuf>,
     /// Tokens of the text that the model sees at once; windows overlap by half [default: 2048, or the context]
     #[arg(long, value_name = "TOKENS", conflicts_with = "cases", value_parser = clap::value_parser!(u32).range(2..))]
     window: Option<u32>,
@@ -55,12 +64,19 @@ struct Cases<T> {
 #[serde(expecting = "an object with the key \"tokens\"")]
 struct Case {
     tokens: Vec<u32>,
+    #[serde(default, alias = "greedy")]
+    continuation: Vec<u32>,
 }
 
 #[derive(Serialize)]
 struct Scored {
     /// For each position, the best ids with their natural-log probabilities.
     top: Vec<Vec<(u32, f32)>>,
+    /// The same from the draft layer, after each token of the continuation.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    draft_top: Option<Vec<Vec<(u32, f32)>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    drafts: Option<Vec<Vec<u32>>>,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -79,7 +95,12 @@ fn score_cases(args: &Args, path: &Path) -> anyhow::Result<()> {
     let check = |context: usize, vocabulary: usize| {
         let mut cases = cases.iter().enumerate();
         cases.try_for_each(|(index, case)| {
-            check_scorable(&case.tokens, context, vocabulary).with_context(|| name(index))
+            let mut tokens = case.tokens.clone();
+            if let Some(drafts) = args.drafts.filter(|_| !case.continuation.is_empty()) {
+                ensure!(!tokens.is_empty(), "{}: a continuation needs tokens before it", name(index));
+                tokens.extend(case.continuation.iter().copied().chain(std::iter::repeat_n(0, drafts.into())));
+            }
+            check_scorable(&tokens, context, vocabulary).with_context(|| name(index))
         })
     };
     // A load can take minutes, so what the header rules out is refused first. The load reports a bad header.
@@ -87,7 +108,10 @@ fn score_cases(args: &Args, path: &Path) -> anyhow::Result<()> {
     if let Ok(program) = cuesta_model::build(file.header(), &options.model) {
         check(options.max_context.unwrap_or(program.context), program.logits.width)?;
     }
-    let mut backend = args.engine.load(file)?;
+    let special = special_tokens(file.header().metadata());
+    let mut backend = DraftLayerFlag { mtp: args.mtp.clone() }.load(file, &options, args.drafts.is_some())?;
+    ensure!(args.drafts.is_none() || backend.can_draft(), "--drafts needs a draft layer; give one with --mtp");
+    let mut layer = DraftLayer::new(backend.limits().vocabulary, &special);
     check(backend.limits().context, backend.limits().vocabulary)?;
 
     let mut progress = Progress::new(cases.iter().map(|case| case.tokens.len()).sum());
@@ -99,7 +123,11 @@ fn score_cases(args: &Args, path: &Path) -> anyhow::Result<()> {
             progress.advance();
         })
         .with_context(|| name(index))?;
-        results.push(Scored { top });
+        let scored =
+            |count: u8| score_drafts(&mut *backend, &mut layer, &case.continuation, count.into(), args.top as usize);
+        let scored = args.drafts.map(scored).transpose().with_context(|| name(index))?;
+        let (draft_top, drafts) = scored.map(|all| all.into_iter().map(|one| (one.top, one.chain)).unzip()).unzip();
+        results.push(Scored { top, draft_top, drafts });
     }
     let mut out = BufWriter::new(io::stdout().lock());
     serde_json::to_writer(&mut out, &Cases { cases: results })?;

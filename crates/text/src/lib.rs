@@ -9,6 +9,7 @@ mod alphabet;
 mod error;
 mod mask;
 mod merges;
+mod segments;
 mod split;
 mod stream;
 mod template;

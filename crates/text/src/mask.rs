@@ -15,36 +15,43 @@ use crate::tokenizer::Literals;
 /// Unicode's two supplementary private-use planes.
 pub(crate) const STAND_INS: RangeInclusive<char> = '\u{F0000}'..=char::MAX;
 
-pub(crate) struct Mask<'a> {
-    control: &'a Literals,
-    /// Each character that starts a control token, with its stand-in.
-    swaps: Vec<(char, char)>,
-    longest_spelling: usize,
+pub(crate) struct Mask {
+    /// Each character that starts a spelling, with its stand-in.
+    pub swaps: Vec<(char, char)>,
 }
 
-impl<'a> Mask<'a> {
-    /// A mask whose stand-ins occur neither in `template` nor in `values`.
-    pub fn new(control: &'a Literals, template: &str, values: &Value) -> Result<Self, Error> {
-        let json = values.to_string();
-        let texts = [template, &json].into_iter().chain(control.spellings.iter().map(String::as_str));
-        let taken: BTreeSet<char> = texts.flat_map(str::chars).filter(|c| STAND_INS.contains(c)).collect();
-        let starts: BTreeSet<char> = control.spellings.iter().filter_map(|s| s.chars().next()).collect();
+impl Mask {
+    /// A mask for the spellings of `literals`, whose stand-ins occur neither in `template` nor in `values`.
+    pub fn new(literals: [&Literals; 2], template: &str, values: &Value) -> Result<Self, Error> {
+        let spellings = || literals.iter().flat_map(|literals| &literals.spellings);
+        let mut taken = BTreeSet::new();
+        spellings().map(String::as_str).chain([template]).for_each(|text| note_stand_ins(text, &mut taken));
+        each_text(values, &mut |text| note_stand_ins(text, &mut taken));
+        let starts: BTreeSet<char> = spellings().filter_map(|spelling| spelling.chars().next()).collect();
         let free = STAND_INS.filter(|c| !taken.contains(c));
         let swaps: Vec<_> = starts.iter().copied().zip(free).collect();
         if swaps.len() < starts.len() {
             return Err(Error::Refused("it holds every private-use character; remove some".into()));
         }
-        let longest_spelling = control.spellings.iter().map(String::len).max().unwrap_or(0);
-        Ok(Self { control, swaps, longest_spelling })
+        Ok(Self { swaps })
     }
 
-    /// `value` with its strings and keys masked.
-    pub fn hide(&self, value: &Value) -> Value {
+    /// Masks the spellings of `literals` in the strings and keys of `value`.
+    pub fn hide(&self, literals: &Literals, value: &mut Value) {
         match value {
-            Value::String(text) => Value::String(self.hide_text(text)),
-            Value::Array(items) => items.iter().map(|item| self.hide(item)).collect(),
-            Value::Object(map) => map.iter().map(|(key, item)| (self.hide_text(key), self.hide(item))).collect(),
-            other => other.clone(),
+            Value::String(text) => self.hide_text(literals, text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.hide(literals, item)),
+            Value::Object(map) => {
+                map.values_mut().for_each(|item| self.hide(literals, item));
+                if map.keys().any(|key| !self.places(literals, key).is_empty()) {
+                    let hide_key = |(mut key, item)| {
+                        self.hide_text(literals, &mut key);
+                        (key, item)
+                    };
+                    *map = std::mem::take(map).into_iter().map(hide_key).collect();
+                }
+            }
+            _ => {}
         }
     }
 
@@ -53,27 +60,54 @@ impl<'a> Mask<'a> {
         text.chars().map(original).collect()
     }
 
-    fn hide_text(&self, text: &str) -> String {
+    fn hide_text(&self, literals: &Literals, text: &mut String) {
+        let places = self.places(literals, text);
+        if places.is_empty() {
+            return;
+        }
+        let mut masked = String::with_capacity(text.len() + 4 * places.len());
+        let mut done = 0;
+        for (at, (letter, stand_in)) in places {
+            masked.push_str(&text[done..at]);
+            masked.push(stand_in);
+            done = at + letter.len_utf8();
+        }
+        *text = masked + &text[done..];
+    }
+
+    /// Where spellings start, in order, each with the swap that hides it.
+    fn places(&self, literals: &Literals, text: &str) -> Vec<(usize, (char, char))> {
         // Templates trim strings and join them, so the beginning of a spelling at the end counts.
         let trimmed = text.trim_end();
-        let mut masked = String::with_capacity(text.len());
-        for (at, letter) in text.char_indices() {
-            let swap = self.swaps.iter().find(|swap| swap.0 == letter).filter(|_| {
-                self.starts_with_spelling(&text[at..])
-                    || trimmed.get(at..).is_some_and(|tail| self.begins_spelling(tail))
+        let mut places = Vec::new();
+        for &swap in &self.swaps {
+            let starts = text.match_indices(swap.0).map(|(at, _)| at).filter(|&at| {
+                literals.spelled_at_start(&text[at..]) || trimmed.get(at..).is_some_and(|tail| literals.begun_by(tail))
             });
-            masked.push(swap.map_or(letter, |swap| swap.1));
+            places.extend(starts.map(|at| (at, swap)));
         }
-        masked
+        places.sort_unstable();
+        places
     }
+}
 
-    fn starts_with_spelling(&self, text: &str) -> bool {
-        let near = &text.as_bytes()[..text.len().min(self.longest_spelling)];
-        self.control.finder.find(near).is_some_and(|found| found.start() == 0)
+fn note_stand_ins(text: &str, taken: &mut BTreeSet<char>) {
+    // Their UTF-8 starts with one of these bytes, which hardly any text has.
+    if text.as_bytes().contains(&0xf3) || text.as_bytes().contains(&0xf4) {
+        taken.extend(text.chars().filter(|c| STAND_INS.contains(c)));
     }
+}
 
-    fn begins_spelling(&self, tail: &str) -> bool {
-        (1..self.longest_spelling).contains(&tail.len())
-            && self.control.spellings.iter().any(|spelling| spelling.starts_with(tail))
+fn each_text(value: &Value, visit: &mut impl FnMut(&str)) {
+    match value {
+        Value::String(text) => visit(text),
+        Value::Array(items) => items.iter().for_each(|item| each_text(item, visit)),
+        Value::Object(map) => {
+            for (key, item) in map {
+                visit(key);
+                each_text(item, visit);
+            }
+        }
+        _ => {}
     }
 }

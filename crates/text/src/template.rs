@@ -88,12 +88,18 @@ impl ChatTemplate {
     }
 
     /// The prompt's tokens. Only the template can write control tokens: their spellings in
-    /// messages, tools and variables stay text.
+    /// messages, tools and variables stay text. So do tags such as `</think>` in what a user or a tool says.
     pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, Error> {
-        let variables = chat.to_variables();
-        let control = tokenizer.control_tokens();
-        let mask = Mask::new(control, &self.source, &variables)?;
-        let prompt = self.run(&mask.hide(&variables)).map_err(|error| match error {
+        let mut variables = chat.to_variables();
+        let (control, tags) = (tokenizer.control_tokens(), tokenizer.tags());
+        let mask = Mask::new([control, tags], &self.source, &variables)?;
+        mask.hide(control, &mut variables);
+        for message in variables["messages"].as_array_mut().into_iter().flatten() {
+            if message["role"] == "user" || message["role"] == "tool" {
+                mask.hide(tags, message);
+            }
+        }
+        let prompt = self.run(&variables).map_err(|error| match error {
             Error::Refused(why) => Error::Refused(mask.restore(&why)),
             other => other,
         })?;
@@ -101,7 +107,7 @@ impl ChatTemplate {
         for part in control.parts(&prompt) {
             match part {
                 Part::Token(id) => tokens.push(id),
-                Part::Text(text) => tokenizer.append_text(&mask.restore(text), &mut tokens)?,
+                Part::Text(text) => tokenizer.append_segment(text, &mask, &mut tokens)?,
             }
         }
         Ok(tokens)

@@ -91,9 +91,13 @@ impl Style {
     }
 
     fn write_string(&self, text: &str, json: &mut String) {
-        for letter in serde_json::Value::from(text).to_string().chars() {
+        let quoted = serde_json::Value::from(text).to_string();
+        if !self.ensure_ascii {
+            return json.push_str(&quoted);
+        }
+        for letter in quoted.chars() {
             // A stand-in must stay one character, to be swapped back.
-            if !self.ensure_ascii || letter <= '~' || STAND_INS.contains(&letter) {
+            if letter <= '~' || STAND_INS.contains(&letter) {
                 json.push(letter);
             } else {
                 json.extend(letter.encode_utf16(&mut [0; 2]).iter().map(|unit| format!("\\u{unit:04x}")));

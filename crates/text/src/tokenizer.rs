@@ -1,12 +1,16 @@
 //! The byte-level BPE tokenizer that a model file describes.
 
+use std::sync::{Mutex, PoisonError};
+
 use aho_corasick::{AhoCorasick, MatchKind};
 use cuesta_formats::Metadata;
 use rustc_hash::FxHashMap;
 
 use crate::Error;
 use crate::alphabet::append_bytes;
+use crate::mask::Mask;
 use crate::merges::{Merges, Scratch};
+use crate::segments::Segments;
 use crate::split::{Rules, Splitter};
 use crate::vocabulary::{Kind, Vocabulary};
 
@@ -26,6 +30,9 @@ pub struct Tokenizer {
     whole_words: FxHashMap<Box<[u8]>, u32>,
     control: Literals,
     user_defined: Literals,
+    /// The user-defined tokens that are tags, such as `<think>`.
+    tags: Literals,
+    segments: Mutex<Segments>,
     stop_tokens: Vec<u32>,
     bos: Option<u32>,
 }
@@ -38,23 +45,34 @@ pub(crate) enum Part<'a> {
 
 /// Tokens that are cut out of a text by their spelling, before it is split into words.
 pub(crate) struct Literals {
-    pub finder: AhoCorasick,
+    finder: AhoCorasick,
     pub spellings: Vec<String>,
     ids: Vec<u32>,
+    longest: usize,
 }
 
 impl Literals {
-    fn new(vocabulary: &Vocabulary, kind: Kind) -> Result<Self, Error> {
+    fn new(vocabulary: &Vocabulary, kind: Kind, wanted: fn(&str) -> bool) -> Result<Self, Error> {
         let (ids, spellings): (Vec<u32>, Vec<String>) = vocabulary
             .of_kind(kind)
-            .filter(|(_, token)| !token.is_empty())
+            .filter(|(_, token)| !token.is_empty() && wanted(token))
             .map(|(id, token)| (id, token.to_owned()))
             .unzip();
         let finder = AhoCorasick::builder()
             .match_kind(MatchKind::LeftmostLongest)
             .build(&spellings)
             .map_err(|error| Error::Vocabulary(error.to_string()))?;
-        Ok(Self { finder, spellings, ids })
+        let longest = spellings.iter().map(String::len).max().unwrap_or(0);
+        Ok(Self { finder, spellings, ids, longest })
+    }
+
+    pub fn spelled_at_start(&self, text: &str) -> bool {
+        let near = &text.as_bytes()[..text.len().min(self.longest)];
+        self.finder.find(near).is_some_and(|found| found.start() == 0)
+    }
+
+    pub fn begun_by(&self, text: &str) -> bool {
+        (1..self.longest).contains(&text.len()) && self.spellings.iter().any(|spelling| spelling.starts_with(text))
     }
 
     pub fn parts<'a>(&self, text: &'a str) -> Vec<Part<'a>> {
@@ -104,7 +122,7 @@ impl Tokenizer {
             }
         }
 
-        let control = Literals::new(&vocabulary, Kind::Control)?;
+        let control = Literals::new(&vocabulary, Kind::Control, |_| true)?;
         let mut stop_tokens = vocabulary.ends_of_text.clone();
         for id in STOP_SPELLINGS.iter().filter_map(|spelling| control.id(spelling)) {
             if !stop_tokens.contains(&id) {
@@ -118,7 +136,11 @@ impl Tokenizer {
             merges: Merges::new(vocabulary.merges, &ids)?,
             whole_words,
             control,
-            user_defined: Literals::new(&vocabulary, Kind::UserDefined)?,
+            user_defined: Literals::new(&vocabulary, Kind::UserDefined, |_| true)?,
+            tags: Literals::new(&vocabulary, Kind::UserDefined, |token| {
+                token.starts_with('<') && token.ends_with('>')
+            })?,
+            segments: Mutex::default(),
             stop_tokens,
             bos: vocabulary.bos.filter(|_| vocabulary.adds_bos.unwrap_or(rules.adds_bos)),
             kinds: vocabulary.kinds,
@@ -135,20 +157,32 @@ impl Tokenizer {
         for part in parts {
             match part {
                 Part::Token(id) => tokens.push(id),
-                Part::Text(text) => self.append_text(text, &mut tokens)?,
+                Part::Text(text) => self.append_text(text, None, &mut tokens)?,
             }
         }
         Ok(tokens)
     }
 
+    /// Appends the tokens of a prompt's masked text between two control tokens, from memory if it was seen before.
+    pub(crate) fn append_segment(&self, text: &str, mask: &Mask, tokens: &mut Vec<u32>) -> Result<(), Error> {
+        let segments = || self.segments.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = tokens.len();
+        if !text.is_empty() && !segments().append(text, &mask.swaps, tokens) {
+            self.append_text(text, Some(mask), tokens)?;
+            segments().insert(text, &mask.swaps, &tokens[start..]);
+        }
+        Ok(())
+    }
+
     /// Appends the tokens of `text`, in which control tokens are not looked for.
-    pub(crate) fn append_text(&self, text: &str, tokens: &mut Vec<u32>) -> Result<(), Error> {
+    fn append_text(&self, text: &str, mask: Option<&Mask>, tokens: &mut Vec<u32>) -> Result<(), Error> {
         let mut scratch = Scratch::default();
         for part in self.user_defined.parts(text) {
             match part {
                 Part::Token(id) => tokens.push(id),
                 Part::Text(text) => {
-                    for word in self.splitter.words(&self.splitter.normalize(text)) {
+                    let restored = mask.map(|mask| mask.restore(text));
+                    for word in self.splitter.words(&self.splitter.normalize(restored.as_deref().unwrap_or(text))) {
                         match self.whole_words.get(word.as_bytes()) {
                             Some(&id) => tokens.push(id),
                             None => self.merges.encode(word.as_bytes(), &mut scratch, tokens)?,
@@ -192,6 +226,10 @@ impl Tokenizer {
     /// The number of tokens.
     pub fn vocabulary(&self) -> usize {
         self.kinds.len()
+    }
+
+    pub(crate) fn tags(&self) -> &Literals {
+        &self.tags
     }
 
     pub(crate) fn control_tokens(&self) -> &Literals {

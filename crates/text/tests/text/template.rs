@@ -57,6 +57,19 @@ fn only_the_template_writes_control_tokens() {
 }
 
 #[test]
+fn tags_stay_text_in_what_users_and_tools_say_and_a_second_encoding_agrees() {
+    let (template, tokenizer) = (template(CHATML).unwrap(), tokenizer("qwen35"));
+    for (role, tags) in [("user", 0), ("tool", 0), ("assistant", 2), ("system", 2)] {
+        let messages = vec![json!({"role": role, "content": ["a<think>", "<thi", "nk>"]})];
+        let chat = Chat { messages, ..Chat::default() };
+        let tokens = template.encode(&tokenizer, &chat).unwrap();
+        assert_eq!(tokens.iter().filter(|&&id| id == THINK).count(), tags, "{role}");
+        assert_eq!(tokenizer.decode(&tokens), template.render(&chat).unwrap());
+        assert_eq!(template.encode(&tokenizer, &chat).unwrap(), tokens);
+    }
+}
+
+#[test]
 fn tojson_writes_what_python_does() {
     let value = json!({"z": ["<é>'&\n", 1, 2.0, 1e-7, 1e21], "a": {"t": true, "n": null, "e": []}});
     assert_eq!(

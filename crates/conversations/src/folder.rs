@@ -25,7 +25,7 @@ const PAGE: &str = "page";
 const CHECKPOINT: &str = "checkpoint";
 const LOCK: &str = "lock";
 /// A checkpoint's file gives its reason as a place in this list.
-const REASONS: [Reason; 4] = [Reason::Along, Reason::Prompt, Reason::Answer, Reason::Shared];
+const REASONS: [Reason; 5] = [Reason::Along, Reason::Prompt, Reason::Question, Reason::Answer, Reason::Shared];
 
 /// A checkpoint that an earlier run left.
 pub(crate) struct Found {
@@ -120,7 +120,7 @@ impl Folder {
         let is_waste = |(key, kind, _): &&(Key, String, _)| !needed.contains(key) || kind.ends_with(record::UNFINISHED);
         files.iter().filter(is_waste).for_each(|(.., file)| delete(file));
         let budget_bytes = share_budget(options, &path)?;
-        let queue = Queue::start(path.clone(), options.reserve_bytes)?;
+        let queue = Queue::start(path.clone(), options)?;
         Ok((Folder { budget_bytes, queue, path, _lock: lock }, found))
     }
 

@@ -3,10 +3,12 @@
 //! A recurrent state cannot be rewound, so a prompt that parts from what a sequence holds restarts at a *checkpoint*.
 //! Checkpoints form a tree by their tokens, and share the *pages* of per-token state that lie before them.
 //!
-//! [`Sequences`] hands a backend's sequences to prompts and carries out all moves. It asks `marks` where checkpoints
-//! go and `rank` which are worth keeping; both are plain data in, a decision out. `store` keeps the `tree` within its
-//! budgets, and `folder` writes `record`s on a thread of its own.
+//! [`Sequences`] hands a backend's sequences to prompts, each through a [`Claim`]. It asks `marks` where checkpoints go
+//! and `rank` which are worth keeping; both are plain data in, a decision out. `store` keeps the `tree` within its
+//! budgets, and `folder` writes `record`s on a thread of its own. Long moves go page by page and can be interrupted, so
+//! that the backend's thread can decode in between.
 
+mod claim;
 mod folder;
 mod key;
 mod marks;
@@ -19,9 +21,10 @@ mod slot;
 mod store;
 mod tree;
 
+pub use claim::{Claim, Prompt};
 pub use key::fingerprint;
 pub use options::{CacheOptions, DiskOptions, spare_ram_share};
 pub use outline::{Hints, Section, Subject};
-pub use sequences::{Prompt, Sequences};
-pub use slot::{SlotError, SlotReport};
-pub use store::Usage;
+pub use sequences::Sequences;
+pub use slot::{Host, SlotError, SlotReport, erase_slot, restore_slot, save_slot};
+pub use store::{DISK_PAUSE, GoOn, Usage};

@@ -26,7 +26,7 @@ impl Spacing {
     /// A backend takes long steps because each step has a high fixed cost, so its `rows` set the scale.
     pub fn for_rows(rows: usize) -> Spacing {
         let split = (rows / 8).clamp(LEAST_GAIN, 1024);
-        Spacing { copy: (split / 8).max(LEAST_GAIN), split, interval: 16 * split }
+        Spacing { copy: (split / 16).max(LEAST_GAIN), split, interval: 16 * split }
     }
 }
 
@@ -72,19 +72,27 @@ pub(crate) struct Mark {
     pub reason: Reason,
 }
 
+/// Where a checkpoint serves prompts that have `shared` tokens in common. Two prompts often agree by chance for a few
+/// tokens past the point where a third will part from both.
+pub(crate) fn fork(shared: usize, hints: &Hints, spacing: Spacing) -> usize {
+    let near = |&turn: &usize| turn <= shared && turn + spacing.copy >= shared;
+    hints.turns().rfind(near).unwrap_or(shared.saturating_sub(TAIL))
+}
+
 /// The checkpoints that a read is to take, in order.
 pub(crate) fn plan(read: Read, hints: &Hints, spacing: Spacing) -> Vec<Mark> {
     let tail = read.end.saturating_sub(TAIL).max(read.start);
-    // Two prompts often agree by chance for a few tokens past the point where a third will part from both.
-    let near_fork = |&turn: &usize| turn <= read.known && turn + spacing.copy >= read.known;
-    let fork = hints.turns().rfind(near_fork).unwrap_or(read.known.saturating_sub(TAIL));
+    // A system prompt that has come twice will come again.
+    let system_end = hints.turns().next();
+    let system_gain = if system_end <= Some(read.known) { 2 * spacing.copy } else { spacing.split };
+    let at_end = if hints.ends_with_user() { Reason::Question } else { Reason::Prompt };
     let mut wanted = [
         (hints.pin, Reason::Shared, 1),
-        (hints.turns().next(), Reason::Shared, spacing.split),
+        (system_end, Reason::Shared, system_gain),
         (Some(read.start), Reason::Along, spacing.copy),
-        (Some(fork), Reason::Along, spacing.split),
+        ((read.known < tail).then(|| fork(read.known, hints, spacing)), Reason::Along, spacing.split),
         (hints.last_user_turn(), Reason::Along, spacing.split),
-        (Some(tail), Reason::Prompt, LEAST_GAIN),
+        (Some(tail), at_end, LEAST_GAIN),
     ]
     .map(|(position, reason, gain)| (position.map(|position| position.min(tail)), reason, gain));
     wanted.sort_by_key(|&(position, ..)| position);
@@ -95,6 +103,8 @@ pub(crate) fn plan(read: Read, hints: &Hints, spacing: Spacing) -> Vec<Mark> {
             marks.push(Mark { position, reason });
         }
     }
+    // The last one is at the tail, or so close to it that it stands in.
+    marks.last_mut().filter(|mark| mark.reason == Reason::Along).into_iter().for_each(|mark| mark.reason = at_end);
     marks
 }
 
@@ -139,10 +149,12 @@ mod tests {
     fn a_step_is_split_only_where_that_pays() {
         assert_eq!(marks([0, 0, 0, 20], &[], None), []);
         assert_eq!(marks([0, 0, 0, 900], &[300, 700], None), [892], "a short system prompt");
+        assert_eq!(marks([0, 0, 303, 900], &[300, 700], None), [300, 892], "the same again");
+        assert_eq!(marks([0, 0, 4999, 5000], &[], None), [4992], "a retry whose checkpoint is gone");
         assert_eq!(marks([0, 0, 0, 50_000], &[20_000, 30_000, 49_000], None), [20_000, 49_000, 49_992]);
         assert_eq!(marks([992, 992, 999, 1000], &[300], None), [], "a retry");
         assert_eq!(marks([992, 1500, 1500, 2000], &[300, 1502], None), [1500, 1992], "after a long answer");
-        assert_eq!(marks([992, 1050, 1050, 2000], &[300, 1052], None), [1992], "after a short one");
+        assert_eq!(marks([992, 1030, 1030, 2000], &[300, 1032], None), [1992], "after a short one");
         assert_eq!(marks([0, 0, 5000, 9000], &[], None), [4992, 8992], "a fork with no outline");
         assert_eq!(marks([0, 0, 5020, 9000], &[10, 5000, 5100], None), [5000, 8992], "a fork in a turn");
         assert_eq!(marks([0, 0, 0, 900], &[], Some(40)), [40, 892]);

@@ -9,6 +9,8 @@ const GIB: u64 = 1 << 30;
 pub struct CacheOptions {
     /// Checkpoints that RAM always has room for. Zero turns all reuse off.
     pub checkpoints: usize,
+    /// What sequences that have fallen out of use may keep on the device, which on a card the experts then lack.
+    pub stale_bytes: u64,
     /// Further RAM. Without it and without a disk, a conversation is forgotten when it loses its sequence.
     pub ram_bytes: u64,
     pub disk: Option<DiskOptions>,
@@ -18,7 +20,7 @@ pub struct CacheOptions {
 
 impl Default for CacheOptions {
     fn default() -> Self {
-        Self { checkpoints: 6, ram_bytes: 0, disk: None, model: 0 }
+        Self { checkpoints: 6, stale_bytes: GIB / 2, ram_bytes: 0, disk: None, model: 0 }
     }
 }
 
@@ -30,11 +32,13 @@ pub struct DiskOptions {
     pub bytes: Option<u64>,
     /// Nothing is written that would leave the disk with less than this.
     pub reserve_bytes: u64,
+    /// RAM that waiting writes may hold before further copies wait for the disk.
+    pub backlog_bytes: usize,
 }
 
 impl DiskOptions {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, bytes: None, reserve_bytes: GIB / 2 }
+        Self { folder, bytes: None, reserve_bytes: GIB / 2, backlog_bytes: 256 << 20 }
     }
 
     /// `available` is the free space plus what the cache already takes.

@@ -43,6 +43,10 @@ impl Hints {
         self.outline.iter().rfind(|section| matches!(section.subject, Subject::User(_))).map(|section| section.start)
     }
 
+    pub(crate) fn ends_with_user(&self) -> bool {
+        self.outline.last().is_some_and(|section| matches!(section.subject, Subject::User(_)))
+    }
+
     /// Where a token lies, in words that quote nothing.
     pub(crate) fn describe(&self, position: usize) -> String {
         match self.outline.iter().rfind(|section| section.start <= position) {

@@ -13,6 +13,9 @@ pub(crate) enum Reason {
     Along,
     /// At a prompt's end.
     Prompt,
+    /// At the end of a prompt that ends with the user's words. Many templates drop all thinking since then once the user
+    /// speaks again, so the newest of these is likely to be needed.
+    Question,
     /// In or after an answer, which the client may never quote.
     Answer,
     /// Several conversations start from it.
@@ -54,8 +57,8 @@ impl Rank {
     pub fn deserves_disk(&self, occasion: Occasion, spacing: Spacing) -> bool {
         let least = match (occasion, self.behind) {
             (Occasion::Exit, 0 | 1) => spacing.copy,
-            (Occasion::Eviction, 0) => spacing.split,
-            (Occasion::Eviction, 1) => 4 * spacing.split,
+            (Occasion::Eviction, 0) => 2 * spacing.copy,
+            (Occasion::Eviction, 1) => 4 * spacing.copy,
             (Occasion::Idle, 0) if !self.trailing => 4 * spacing.split,
             (Occasion::Idle, _) => return false,
             (Occasion::Eviction | Occasion::Exit, _) => spacing.interval,
@@ -64,19 +67,39 @@ impl Rank {
     }
 }
 
-pub(crate) fn rank(nodes: &[Node], now: u64) -> Vec<Rank> {
-    // Each node belongs to the conversation that passed through it last: when, how far behind, and whether trailing.
-    let mut lines: Vec<_> = nodes.iter().map(|node| (node.used, 0, node.reason == Reason::Answer)).collect();
+/// A node's place in the conversation that passed through it last.
+#[derive(Clone, Copy)]
+struct Line {
+    used: u64,
+    behind: usize,
+    trailing: bool,
+    /// Whether a [`Reason::Question`] comes later.
+    asked_since: bool,
+}
+
+fn lines(nodes: &[Node]) -> Vec<Line> {
+    let tip =
+        |node: &Node| Line { used: node.used, behind: 0, trailing: node.reason == Reason::Answer, asked_since: false };
+    let mut lines: Vec<_> = nodes.iter().map(tip).collect();
     let mut latest_child = vec![None; nodes.len()];
     for (index, node) in nodes.iter().enumerate().rev() {
-        let (recent, behind, trailing) = lines[index];
-        if let Some(parent) = node.parent.filter(|&parent| latest_child[parent] < Some((recent, !trailing))) {
-            latest_child[parent] = Some((recent, !trailing));
-            let also_trailing = trailing && nodes[parent].reason == Reason::Answer;
-            lines[parent] = (recent.max(nodes[parent].used), behind + usize::from(!trailing), also_trailing);
+        let Line { used, behind, trailing, asked_since } = lines[index];
+        if let Some(parent) = node.parent.filter(|&parent| latest_child[parent] < Some((used, !trailing))) {
+            latest_child[parent] = Some((used, !trailing));
+            lines[parent] = Line {
+                used: used.max(nodes[parent].used),
+                behind: behind + usize::from(!trailing),
+                trailing: trailing && nodes[parent].reason == Reason::Answer,
+                asked_since: asked_since || node.reason == Reason::Question,
+            };
         }
     }
-    let rank = |(node, &(recent, behind, trailing)): (&Node, &(u64, usize, bool))| {
+    lines
+}
+
+pub(crate) fn rank(nodes: &[Node], now: u64) -> Vec<Rank> {
+    let rank = |(node, Line { used: recent, behind, trailing, asked_since }): (&Node, Line)| {
+        let behind = if node.reason == Reason::Question && !asked_since { behind.min(1) } else { behind };
         let past = |wanted: fn(&Node) -> bool| {
             let mut ancestors = std::iter::successors(node.parent, |&index| nodes[index].parent);
             node.length - ancestors.find(|&index| wanted(&nodes[index])).map_or(0, |index| nodes[index].length)
@@ -91,7 +114,7 @@ pub(crate) fn rank(nodes: &[Node], now: u64) -> Vec<Rank> {
             _ => Rank { worth: own, behind, trailing, unsaved },
         }
     };
-    nodes.iter().zip(&lines).map(rank).collect()
+    nodes.iter().zip(lines(nodes)).map(rank).collect()
 }
 
 #[cfg(test)]
@@ -147,6 +170,14 @@ mod tests {
     }
 
     #[test]
+    fn the_newest_question_stays_close_to_the_end() {
+        let reasons =
+            [Reason::Question, Reason::Prompt, Reason::Question, Reason::Prompt, Reason::Prompt, Reason::Prompt];
+        let nodes: Vec<_> = (0..6).map(|at| node(1000 * (at + 1), at.checked_sub(1), reasons[at], at as u64)).collect();
+        assert_eq!(rank(&nodes, 6).iter().map(|rank| rank.behind).collect::<Vec<_>>(), [5, 4, 1, 2, 1, 0]);
+    }
+
+    #[test]
     fn a_turn_past_what_is_on_disk_is_written_only_at_the_exit() {
         let saved = Node { on_disk: true, ..node(50_000, None, Reason::Prompt, 1) };
         let deserves = |length| {
@@ -154,7 +185,7 @@ mod tests {
             [Occasion::Idle, Occasion::Eviction, Occasion::Exit]
                 .map(|occasion| rank.deserves_disk(occasion, Spacing::for_rows(8192)))
         };
-        assert_eq!(deserves(50_500), [false, false, true]);
+        assert_eq!(deserves(50_100), [false, false, true]);
         assert_eq!(deserves(52_000), [false, true, true]);
         assert_eq!(deserves(55_000), [true; 3]);
     }

@@ -2,18 +2,26 @@
 //!
 //! Its parts are the tokens, each page, and then the length and bytes of each checkpoint. The last is at the
 //! sequence's end. One before it, at the end of the last prompt, serves a retry or an answer that is spelled otherwise.
+//!
+//! The file is read and written on the caller's thread. The backend's thread only makes copies, between its steps.
 
 use std::io;
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use cuesta_model::{Backend, Checkpoint, PAGE_TOKENS, StepError};
 
-use crate::Sequences;
 use crate::key::{self, Key};
 use crate::rank::Reason;
 use crate::record::{self, Reader, Writer};
-use crate::sequences::{Sequence, best};
 use crate::tree::page_range;
+use crate::{DISK_PAUSE, Sequences};
+
+/// What one visit copies, unless a single page is more.
+const VISIT_BYTES: usize = 64 << 20;
+/// How long one visit moves the slot's last conversation into the cache.
+const VISIT_TIME: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SlotReport {
@@ -38,99 +46,157 @@ pub enum SlotError {
     Read(io::Error),
     #[error(transparent)]
     Step(#[from] StepError),
+    #[error("{0}")]
+    Stopped(String),
 }
 
-impl Sequences {
-    fn check_slot(&self, slot: usize) -> Result<(), SlotError> {
-        match self.all.get(slot) {
-            None => Err(SlotError::Unknown { slot, last: self.all.len() - 1 }),
-            Some(sequence) if sequence.busy => Err(SlotError::Busy(slot)),
-            Some(_) => Ok(()),
-        }
-    }
+/// The way to the thread that owns the backend.
+pub trait Host {
+    /// Runs an errand there, and waits for it.
+    fn visit<T: Send + 'static>(
+        &self,
+        errand: impl FnOnce(&mut Sequences, &mut dyn Backend) -> Result<T, SlotError> + Send + 'static,
+    ) -> Result<T, SlotError>;
+}
 
-    fn slot_key(&self, slot: usize) -> Result<Key, SlotError> {
-        self.check_slot(slot)?;
-        self.store.as_ref().map(|store| store.root).ok_or(SlotError::Unsupported)
+fn check(sequences: &Sequences, slot: usize) -> Result<(), SlotError> {
+    match sequences.all.get(slot) {
+        None => Err(SlotError::Unknown { slot, last: sequences.all.len() - 1 }),
+        Some(sequence) if sequence.busy => Err(SlotError::Busy(slot)),
+        Some(_) => Ok(()),
     }
+}
 
-    /// An older file of that name is replaced only once the new one is safely on disk.
-    pub fn save_slot(&mut self, backend: &mut dyn Backend, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
-        let (key, tokens) = (self.slot_key(slot)?, backend.tokens(slot).to_vec());
-        path.parent().map_or(Ok(()), record::create_folder).map_err(SlotError::Write)?;
-        let mut writer = Writer::create(path, key).map_err(SlotError::Write)?;
-        let mut part = |bytes: &[u8]| writer.part(bytes).map_err(SlotError::Write);
-        part(&key::to_bytes(&tokens))?;
-        for index in 0..tokens.len().div_ceil(PAGE_TOKENS) {
-            part(&backend.export(slot, page_range(index, tokens.len()))?)?;
-        }
-        let prompt = &tokens[..self.all[slot].prompt_tokens.min(tokens.len()).saturating_sub(1)];
-        let store = self.store.as_mut().filter(|store| store.layout.recurrent);
-        let earlier = store.and_then(|store| store.snapshot(best(store, prompt)?.0));
-        for checkpoint in earlier.iter().map(|snapshot| &snapshot.checkpoint).chain([&backend.checkpoint(slot)?]) {
-            part(&key::to_bytes(&[checkpoint.length as u32]))?;
-            part(&checkpoint.bytes)?;
-        }
-        let synced = writer.file.sync_all().and_then(|()| writer.file.metadata());
-        let bytes = synced.and_then(|metadata| writer.finish().map(|()| metadata.len())).map_err(SlotError::Write)?;
-        Ok(SlotReport { tokens: tokens.len(), bytes })
+/// Keeps requests out of a slot for as long as it lives.
+struct Reserved<'a, H: Host> {
+    host: &'a H,
+    slot: usize,
+    key: Key,
+    tokens: Vec<u32>,
+    context: usize,
+    pages_a_visit: usize,
+    /// Whether the slot holds a part of a file, which must not be used.
+    incomplete: bool,
+}
+
+impl<'a, H: Host> Reserved<'a, H> {
+    fn new(host: &'a H, slot: usize) -> Result<Self, SlotError> {
+        let (key, page_bytes, tokens, context) = host.visit(move |sequences, backend| {
+            check(sequences, slot)?;
+            let store = sequences.store.as_ref().ok_or(SlotError::Unsupported)?;
+            sequences.all[slot].busy = true;
+            Ok((store.root, store.layout.page_bytes, backend.tokens(slot).to_vec(), backend.limits().context))
+        })?;
+        let pages_a_visit = (VISIT_BYTES / page_bytes.max(1)).max(1);
+        Ok(Self { host, slot, key, tokens, context, pages_a_visit, incomplete: false })
     }
+}
 
-    /// What the slot held goes to the cache. A file that turns out damaged leaves the slot empty.
-    pub fn restore_slot(
-        &mut self,
-        backend: &mut dyn Backend,
-        slot: usize,
-        path: &Path,
-    ) -> Result<SlotReport, SlotError> {
-        let mut reader = Reader::open(path, self.slot_key(slot)?).map_err(SlotError::Read)?;
-        let bytes = path.metadata().map_err(SlotError::Read)?.len();
-        let (tokens, context) = (key::to_tokens(&reader.part().map_err(SlotError::Read)?), backend.limits().context);
-        if tokens.len() > context {
-            return Err(SlotError::TooLong { tokens: tokens.len(), context });
-        }
-        self.park(backend, slot)?;
-        self.cut(backend, slot, 0)?;
-        self.all[slot] = Sequence::default();
-        self.read_slot(backend, slot, &tokens, reader).inspect_err(|_| self.clear(backend, slot))?;
-        self.release(slot);
-        Ok(SlotReport { tokens: tokens.len(), bytes })
-    }
-
-    fn read_slot(
-        &mut self,
-        backend: &mut dyn Backend,
-        slot: usize,
-        tokens: &[u32],
-        mut reader: Reader,
-    ) -> Result<(), SlotError> {
-        let mut part = || reader.part().map_err(SlotError::Read);
-        for (index, page) in tokens.chunks(PAGE_TOKENS).enumerate() {
-            backend.import(slot, index * PAGE_TOKENS, page, &part()?)?;
-        }
-        let (store, state) = (self.store.as_mut().ok_or(SlotError::Unsupported)?, &mut self.all[slot]);
-        store.now += 1;
-        (state.keep, state.last_used, state.prompt_tokens) = (true, store.now, tokens.len());
-        loop {
-            let length = key::to_tokens(&part()?).first().map_or(0, |&length| length as usize);
-            let checkpoint = Checkpoint { length, bytes: part()? };
-            if length >= tokens.len() {
-                return Ok(backend.restore(slot, &checkpoint)?);
+impl<H: Host> Drop for Reserved<'_, H> {
+    fn drop(&mut self) {
+        let (slot, incomplete) = (self.slot, self.incomplete);
+        // This fails only once the engine has stopped.
+        let _ = self.host.visit(move |sequences, backend| {
+            sequences.release(slot);
+            if incomplete {
+                sequences.clear(backend, slot);
             }
-            store.add(backend, slot, checkpoint, Reason::Prompt, state.last_used)?;
-            (state.newest, state.prompt_tokens) = (length, length);
-        }
+            Ok(())
+        });
+    }
+}
+
+/// An older file of that name is replaced only once the new one is safely on disk.
+pub fn save_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
+    /// Two saves under one name would share a temporary file.
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+    let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+    let reserved = Reserved::new(host, slot)?;
+    path.parent().map_or(Ok(()), record::create_folder).map_err(SlotError::Write)?;
+    let mut writer = Writer::create(path, reserved.key).map_err(SlotError::Write)?;
+    let mut part = |bytes: &[u8]| writer.part(bytes).map_err(SlotError::Write);
+    part(&key::to_bytes(&reserved.tokens))?;
+    let tokens = reserved.tokens.len();
+    let ranges: Vec<_> = (0..tokens.div_ceil(PAGE_TOKENS)).map(|index| page_range(index, tokens)).collect();
+    for ranges in ranges.chunks(reserved.pages_a_visit).map(<[_]>::to_vec) {
+        let pages: Vec<_> =
+            host.visit(move |_, backend| ranges.into_iter().map(|range| Ok(backend.export(slot, range)?)).collect())?;
+        pages.iter().try_for_each(|page| part(page))?;
+    }
+    let (earlier, last) = host.visit(move |sequences, backend| {
+        let prompt = &backend.tokens(slot)[..sequences.all[slot].prompt_tokens.min(tokens).saturating_sub(1)];
+        let store = sequences.store.as_mut().filter(|store| store.layout.recurrent);
+        Ok((store.and_then(|store| store.snapshot(store.best(prompt)?.0)), backend.checkpoint(slot)?))
+    })?;
+    drop(reserved);
+    for checkpoint in earlier.iter().map(|snapshot| &snapshot.checkpoint).chain([&last]) {
+        part(&key::to_bytes(&[checkpoint.length as u32]))?;
+        part(&checkpoint.bytes)?;
+    }
+    let synced = writer.file.sync_all().and_then(|()| writer.file.metadata());
+    let bytes = synced.and_then(|metadata| writer.finish().map(|()| metadata.len())).map_err(SlotError::Write)?;
+    Ok(SlotReport { tokens, bytes })
+}
+
+/// What the slot held goes to the cache. A file that turns out damaged leaves the slot empty.
+pub fn restore_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
+    let mut reserved = Reserved::new(host, slot)?;
+    let mut reader = Reader::open(path, reserved.key).map_err(SlotError::Read)?;
+    let mut part = || reader.part().map_err(SlotError::Read);
+    let tokens = key::to_tokens(&part()?);
+    let report = SlotReport { tokens: tokens.len(), bytes: path.metadata().map_err(SlotError::Read)?.len() };
+    if report.tokens > reserved.context {
+        return Err(SlotError::TooLong { tokens: report.tokens, context: reserved.context });
+    }
+    let empty = move |sequences: &mut Sequences, backend: &mut dyn Backend| {
+        let until = Instant::now() + VISIT_TIME;
+        Ok(sequences.empty(backend, slot, &|| Instant::now() < until)?)
+    };
+    while !host.visit(empty)? {
+        std::thread::sleep(DISK_PAUSE);
     }
 
-    /// Empties a slot, and drops the checkpoints along its tokens.
-    pub fn erase_slot(&mut self, backend: &mut dyn Backend, slot: usize) -> Result<SlotReport, SlotError> {
-        self.check_slot(slot)?;
-        let tokens = backend.tokens(slot).to_vec();
-        if let Some(store) = &mut self.store {
-            let own = store.tree.entries.iter().filter(|(_, entry)| tokens.starts_with(&entry.tokens));
-            own.map(|(&key, _)| key).collect::<Vec<_>>().into_iter().for_each(|key| store.remove(key));
-        }
-        self.clear(backend, slot);
-        Ok(SlotReport { tokens: tokens.len(), bytes: 0 })
+    reserved.incomplete = true;
+    for run in tokens.chunks(reserved.pages_a_visit * PAGE_TOKENS) {
+        let pages = run.chunks(PAGE_TOKENS).map(|tokens| Ok((tokens.to_vec(), part()?)));
+        let pages = pages.collect::<Result<Vec<_>, SlotError>>()?;
+        host.visit(move |_, backend| {
+            let mut pages = pages.iter();
+            Ok(pages.try_for_each(|(tokens, bytes)| backend.import(slot, backend.tokens(slot).len(), tokens, bytes))?)
+        })?;
     }
+    let mut checkpoint = || {
+        let length = key::to_tokens(&part()?).first().map_or(0, |&length| length as usize);
+        Ok::<_, SlotError>(Checkpoint { length, bytes: part()? })
+    };
+    let (earlier, last) = match checkpoint()? {
+        earlier if earlier.length < report.tokens => (Some(earlier), checkpoint()?),
+        last => (None, last),
+    };
+    host.visit(move |sequences, backend| {
+        backend.restore(slot, &last)?;
+        let (store, state) = (sequences.store.as_mut().ok_or(SlotError::Unsupported)?, &mut sequences.all[slot]);
+        (state.keep, state.last_used, state.prompt_tokens) = (true, store.now, last.length);
+        if let Some(earlier) = earlier {
+            (state.newest, state.prompt_tokens) = (earlier.length, earlier.length);
+            store.add(backend, slot, earlier, Reason::Prompt, state.last_used)?;
+        }
+        Ok(())
+    })?;
+    reserved.incomplete = false;
+    Ok(report)
+}
+
+/// Empties a slot, and drops the checkpoints along its tokens.
+pub fn erase_slot(host: &impl Host, slot: usize) -> Result<SlotReport, SlotError> {
+    host.visit(move |sequences, backend| {
+        check(sequences, slot)?;
+        let tokens = backend.tokens(slot).len();
+        if let Some(store) = &mut sequences.store {
+            let own = store.tree.matches(backend.tokens(slot)).into_iter().filter(|found| found.shared == found.length);
+            own.for_each(|found| store.remove(found.key));
+        }
+        sequences.clear(backend, slot);
+        Ok(SlotReport { tokens, bytes: 0 })
+    })
 }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use cuesta_model::{Backend, PAGE_TOKENS, StateLayout, StepError};
 use tracing::{info, warn};
@@ -12,12 +12,18 @@ use crate::folder::{self, Content, Folder, Found};
 use crate::key::Key;
 use crate::marks::Spacing;
 use crate::rank::{Occasion, Rank, Reason};
-use crate::tree::{Entry, Page, Snapshot, Tree, page_range};
+use crate::tree::{Entry, Match, Page, Snapshot, Tree, page_range};
 
 /// Bounds the cost of a look-up where checkpoints are small.
 const MOST_ENTRIES: usize = 512;
 /// What a file takes on disk besides its state: its header, and the rest of its last block.
 const FILE_OVERHEAD: u64 = 4096;
+
+/// How long to leave a congested disk alone before looking again.
+pub const DISK_PAUSE: Duration = Duration::from_millis(5);
+
+/// Asked before each copy of a long move. After a no, the move returns `false`, and the same call takes it up again.
+pub type GoOn<'a> = &'a dyn Fn() -> bool;
 
 /// What the cache holds, besides the live sequences.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -25,6 +31,8 @@ pub struct Usage {
     pub checkpoints: usize,
     pub ram_bytes: u64,
     pub disk_bytes: u64,
+    /// All that has been sent to disk since the start, less the lists of tokens.
+    pub written_bytes: u64,
 }
 
 pub(crate) struct Store {
@@ -39,7 +47,10 @@ pub(crate) struct Store {
     pub keeps_idle: bool,
     spacing: Spacing,
     ram_budget: u64,
+    /// Checkpoints that pages do not push out of RAM.
+    least_in_ram: usize,
     folder: Option<Folder>,
+    written_bytes: u64,
 }
 
 fn file_bytes(entry: &Entry) -> u64 {
@@ -58,8 +69,19 @@ impl Store {
         let entry_bytes = (layout.checkpoint_bytes + layout.page_bytes) as u64;
         let ram_budget = entry_bytes.saturating_mul(options.checkpoints as u64).saturating_add(options.ram_bytes);
         let keeps_idle = options.ram_bytes > 0 || folder.is_some();
-        let tree = Tree::default();
-        let mut store = Store { tree, root, layout, now: 0, wanted: None, keeps_idle, spacing, ram_budget, folder };
+        let mut store = Store {
+            tree: Tree::default(),
+            root,
+            layout,
+            now: 0,
+            wanted: None,
+            keeps_idle,
+            spacing,
+            ram_budget,
+            least_in_ram: options.checkpoints,
+            folder,
+            written_bytes: 0,
+        };
         for Found { key, pages, tokens, reason, bytes } in found.into_iter().flatten() {
             store.now += 1;
             let entry =
@@ -80,6 +102,19 @@ impl Store {
         self.folder.is_some()
     }
 
+    /// Whether so much waits for the disk that nothing more should be copied into RAM yet.
+    pub fn is_congested(&self) -> bool {
+        self.folder.as_ref().is_some_and(|folder| folder.queue.is_congested())
+    }
+
+    /// The checkpoint that gives the most of `tokens`, and how many.
+    pub fn best(&self, tokens: &[u32]) -> Option<(Key, usize)> {
+        let usable = |found: &Match| found.shared > 0 && (found.shared == found.length || !self.layout.recurrent);
+        let usable = self.tree.matches(tokens).into_iter().filter(usable);
+        let best = usable.max_by_key(|found| (found.shared, self.tree.entries[&found.key].used))?;
+        Some((best.key, best.shared))
+    }
+
     fn disk_budget(&self) -> u64 {
         self.folder.as_ref().map_or(0, |folder| folder.budget_bytes)
     }
@@ -89,7 +124,8 @@ impl Store {
     }
 
     pub fn usage(&self) -> Usage {
-        let mut usage = Usage { checkpoints: self.tree.entries.len(), ..Usage::default() };
+        let mut usage =
+            Usage { checkpoints: self.tree.entries.len(), written_bytes: self.written_bytes, ..Usage::default() };
         for entry in self.tree.entries.values() {
             usage.ram_bytes += if entry.in_ram.is_some() { entry.bytes } else { 0 };
             usage.disk_bytes += if entry.on_disk { file_bytes(entry) } else { 0 };
@@ -148,28 +184,50 @@ impl Store {
         }
     }
 
-    /// Lets a sequence be cut to `keep` tokens. Pages that only it holds are copied out if `rescue`, and else lost.
+    /// The pages that a sequence gives up if it is cut to `keep` tokens, in order.
+    fn leaving(&self, sequence: usize, keep: usize) -> Vec<(usize, Key)> {
+        let leaves = |(_, page): &(_, &Page)| page.holder == Some(sequence) && page.index >= keep / PAGE_TOKENS;
+        let mut leaving: Vec<_> = self.tree.pages.iter().filter(leaves).map(|(&key, page)| (page.index, key)).collect();
+        leaving.sort_unstable();
+        leaving
+    }
+
+    /// Lets a sequence be cut to `keep` tokens, by copying out the pages that only it holds. Says whether that is done.
     pub fn vacate(
         &mut self,
         backend: &mut dyn Backend,
         sequence: usize,
         keep: usize,
-        rescue: bool,
-    ) -> Result<(), StepError> {
-        let leaves = |page: &Page| page.holder == Some(sequence) && page.index >= keep / PAGE_TOKENS;
-        let leaving = self.tree.pages.iter().filter(|(_, page)| leaves(page));
-        let mut leaving: Vec<_> = leaving.map(|(&key, page)| (page.index, key)).collect();
-        leaving.sort_unstable();
-        for (index, key) in leaving {
-            let Some(page) = self.tree.pages.get_mut(&key) else { continue };
-            page.holder = None;
-            if rescue && self.keeps_idle && page.in_ram.is_none() && !page.on_disk {
-                page.in_ram = unless_refused(backend.export(sequence, page_range(index, usize::MAX)))?.map(Arc::new);
+        go_on: GoOn<'_>,
+    ) -> Result<bool, StepError> {
+        for (index, key) in self.leaving(sequence, keep) {
+            let only_here = self.tree.pages.get(&key).is_some_and(|page| page.in_ram.is_none() && !page.on_disk);
+            let mut copy = None;
+            if only_here && self.keeps_idle {
+                if !go_on() || self.is_congested() {
+                    return Ok(false);
+                }
+                copy = unless_refused(backend.export(sequence, page_range(index, usize::MAX)))?.map(Arc::new);
             }
+            let grew = copy.is_some();
+            self.tree.pages.entry(key).and_modify(|page| {
+                page.holder = None;
+                page.in_ram = page.in_ram.take().or(copy);
+            });
             self.drop_if_lost(key);
-            self.trim();
+            if grew {
+                self.trim();
+            }
         }
-        Ok(())
+        Ok(true)
+    }
+
+    /// Lets a sequence be emptied at once. The pages that only it holds are lost.
+    pub fn abandon(&mut self, sequence: usize) {
+        for (_, key) in self.leaving(sequence, 0) {
+            self.tree.pages.entry(key).and_modify(|page| page.holder = None);
+            self.drop_if_lost(key);
+        }
     }
 
     /// `None` if it is lost, and then so is every checkpoint that needs it.
@@ -237,12 +295,18 @@ impl Store {
     /// Takes the least worth out of RAM, and says whether there was any.
     fn evict(&mut self) -> bool {
         let in_ram: Vec<_> = self.tree.pages.iter().filter(|(_, page)| page.in_ram.is_some()).collect();
+        // A page is written once and a checkpoint is soon outdated, so the last few checkpoints stay and pages go.
+        let checkpoints = self.tree.entries.values().filter(|entry| entry.in_ram.is_some()).count();
+        let only_pages = checkpoints <= self.least_in_ram;
         let takes_ram = |&(key, _): &(Key, Rank)| {
             let entry = &self.tree.entries[&key];
-            Some(key) != self.wanted
-                && (entry.in_ram.is_some() || in_ram.iter().any(|&(&key, page)| entry.has_page(key, page)))
+            let has_pages = || in_ram.iter().any(|&(&key, page)| entry.has_page(key, page));
+            Some(key) != self.wanted && ((entry.in_ram.is_some() && !only_pages) || has_pages())
         };
         let Some((key, rank)) = self.tree.ranked(self.now).into_iter().find(takes_ram) else { return false };
+        if only_pages && self.make_disk_room(Some(key), rank.worth) && self.write_pages(key) {
+            return true;
+        }
         let deserves = self.tree.entries[&key].on_disk || rank.deserves_disk(Occasion::Eviction, self.spacing);
         if deserves && self.make_disk_room(Some(key), rank.worth) && self.write_from_ram(key) {
             self.tree.entries.entry(key).and_modify(|entry| entry.in_ram = None);
@@ -271,7 +335,9 @@ impl Store {
         }
         while self.usage().disk_bytes + needed > self.disk_budget() {
             let may_go = |&(other, rank): &(Key, Rank)| {
-                rank.worth < worth && ![key, self.wanted].contains(&Some(other)) && self.tree.entries[&other].on_disk
+                let entry = &self.tree.entries[&other];
+                let takes_disk = || entry.on_disk || entry.pages.iter().any(|page| self.tree.pages[page].on_disk);
+                rank.worth < worth && ![key, self.wanted].contains(&Some(other)) && takes_disk()
             };
             let Some((least, _)) = self.tree.ranked(self.now).into_iter().find(may_go) else { return false };
             self.remove(least);
@@ -280,33 +346,35 @@ impl Store {
     }
 
     fn write(&mut self, key: Key, content: Content) -> bool {
+        let bytes = self.tree.entries.get(&key).map_or(self.layout.page_bytes as u64, |entry| entry.bytes);
         let queued = self.folder.as_ref().is_some_and(|folder| folder.queue.write(key, content));
+        self.written_bytes += if queued { bytes } else { 0 };
         self.tree.pages.entry(key).and_modify(|page| page.on_disk = queued);
         self.tree.entries.entry(key).and_modify(|entry| entry.on_disk = queued);
         queued
     }
 
-    /// Writes those of a checkpoint's pages that only RAM holds, then the checkpoint.
-    fn write_from_ram(&mut self, key: Key) -> bool {
-        let entry = &self.tree.entries[&key];
-        let unwritten = entry.pages.iter().map(|key| (*key, &self.tree.pages[key])).filter(|(_, page)| !page.on_disk);
-        let mut files: Vec<_> =
-            unwritten.filter_map(|(key, page)| Some((key, Content::Page(page.in_ram.clone()?)))).collect();
-        if let Some(snapshot) = entry.in_ram.clone().filter(|_| !entry.on_disk) {
-            files.push((key, Content::Checkpoint { head: folder::head(&entry.tokens, entry.reason), snapshot }));
-        }
-        files.into_iter().all(|(key, content)| self.write(key, content))
+    /// Writes those of a checkpoint's pages that only RAM holds.
+    fn write_pages(&mut self, key: Key) -> bool {
+        let pages = self.tree.entries[&key].pages.iter().map(|key| (*key, &self.tree.pages[key]));
+        let unwritten =
+            pages.filter(|(_, page)| !page.on_disk).filter_map(|(key, page)| Some((key, page.in_ram.clone()?)));
+        unwritten.collect::<Vec<_>>().into_iter().all(|(key, bytes)| self.write(key, Content::Page(bytes)))
     }
 
-    /// Writes what a restart should find, the most worth first, for as long as `go_on` says.
-    pub fn save(
-        &mut self,
-        backend: &mut dyn Backend,
-        occasion: Occasion,
-        go_on: &dyn Fn() -> bool,
-    ) -> Result<(), StepError> {
+    /// Writes those pages, then the checkpoint.
+    fn write_from_ram(&mut self, key: Key) -> bool {
+        let entry = &self.tree.entries[&key];
+        let unwritten = entry.in_ram.clone().filter(|_| !entry.on_disk);
+        let file =
+            unwritten.map(|snapshot| Content::Checkpoint { head: folder::head(&entry.tokens, entry.reason), snapshot });
+        self.write_pages(key) && file.is_none_or(|content| self.write(key, content))
+    }
+
+    /// Writes what a restart should find, the most worth first. Says whether that is done.
+    pub fn save(&mut self, backend: &mut dyn Backend, occasion: Occasion, go_on: GoOn<'_>) -> Result<bool, StepError> {
         let mut tried = HashSet::new();
-        while self.folder.is_some() && go_on() {
+        while self.folder.is_some() {
             self.note_failed_writes();
             let absent = |entry: &Entry| -> Vec<Key> {
                 entry.pages.iter().copied().filter(|page| !self.tree.pages[page].on_disk).collect()
@@ -323,20 +391,28 @@ impl Store {
                 continue;
             }
             for page in pages {
-                let bytes = if go_on() { self.page(backend, page)? } else { None };
-                if !bytes.is_some_and(|bytes| self.write(page, Content::Page(bytes))) {
-                    return Ok(());
+                if !go_on() || self.is_congested() {
+                    return Ok(false);
+                }
+                if !self.page(backend, page)?.is_some_and(|bytes| self.write(page, Content::Page(bytes))) {
+                    return Ok(true);
                 }
             }
             self.write_from_ram(key);
         }
-        Ok(())
+        Ok(true)
     }
 
-    pub fn close(self, deadline: Instant) {
-        if self.folder.is_some_and(|folder| !folder.close(deadline)) {
+    /// Writes every conversation, as far as the deadline allows.
+    pub fn close(mut self, backend: &mut dyn Backend, deadline: Instant) -> Result<(), StepError> {
+        let in_time = || Instant::now() < deadline;
+        while !self.save(backend, Occasion::Exit, &in_time)? && in_time() {
+            std::thread::sleep(DISK_PAUSE);
+        }
+        if self.folder.is_some_and(|folder| !folder.close(deadline) || !in_time()) {
             warn!("the disk was too slow to save every conversation; the rest will be read again");
         }
+        Ok(())
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use cuesta_model::{Checkpoint, PAGE_TOKENS};
 
 use crate::key::Key;
+use crate::marks::shared_prefix;
 use crate::rank::{self, Node, Rank, Reason};
 
 /// All that a checkpoint does not share with others.
@@ -56,6 +57,14 @@ pub(crate) fn page_range(index: usize, length: usize) -> Range<usize> {
     index * PAGE_TOKENS..length.min((index + 1) * PAGE_TOKENS)
 }
 
+/// How a checkpoint's tokens compare with a prompt's.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Match {
+    pub key: Key,
+    pub shared: usize,
+    pub length: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct Tree {
     pub entries: BTreeMap<Key, Entry>,
@@ -98,11 +107,31 @@ impl Tree {
         self.entries.iter().filter(|(_, entry)| entry.has_page(key, page)).map(|(&key, _)| key).collect()
     }
 
-    /// Least worth first.
-    pub fn ranked(&self, now: u64) -> Vec<(Key, Rank)> {
+    /// Parents before their children, and each one's place in that list.
+    fn in_order(&self) -> (Vec<(&Key, &Entry)>, HashMap<Key, usize>) {
         let mut entries: Vec<_> = self.entries.iter().collect();
         entries.sort_by_key(|(_, entry)| entry.tokens.len());
-        let places: HashMap<Key, usize> = entries.iter().enumerate().map(|(index, entry)| (*entry.0, index)).collect();
+        let places = entries.iter().enumerate().map(|(index, entry)| (*entry.0, index)).collect();
+        (entries, places)
+    }
+
+    /// Each checkpoint is compared only past its parent, so a long conversation is gone over once.
+    pub fn matches(&self, tokens: &[u32]) -> Vec<Match> {
+        let ((entries, places), mut matches) = (self.in_order(), Vec::<Match>::new());
+        for (&key, entry) in entries {
+            let parent = entry.parent.map(|key| matches[places[&key]]);
+            let mut shared = parent.map_or(0, |parent| parent.shared);
+            if parent.is_none_or(|parent| shared == parent.length) {
+                shared += shared_prefix(&entry.tokens[shared..], &tokens[shared..]);
+            }
+            matches.push(Match { key, shared, length: entry.tokens.len() });
+        }
+        matches
+    }
+
+    /// Least worth first.
+    pub fn ranked(&self, now: u64) -> Vec<(Key, Rank)> {
+        let (entries, places) = self.in_order();
         let describe = |(_, entry): &(&Key, &Entry)| Node {
             length: entry.tokens.len(),
             parent: entry.parent.map(|key| places[&key]),
@@ -122,11 +151,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn parents_and_pages_stay_right_through_any_changes() {
+    fn parents_pages_and_matches_stay_right_through_any_changes() {
         let (mut tree, mut random) = (Tree::default(), fastrand::Rng::with_seed(1));
         for _ in 0..400 {
             let runs: Vec<_> = (0..random.usize(1..7)).map(|_| [random.u32(..2); PAGE_TOKENS / 2]).collect();
             let tokens = runs.concat();
+            for Match { key, shared, .. } in tree.matches(&tokens) {
+                assert_eq!(shared, shared_prefix(&tree.entries[&key].tokens, &tokens));
+            }
             let (pages, key) = Key(0).path(&tokens);
             if tree.entries.contains_key(&key) {
                 tree.remove(key);

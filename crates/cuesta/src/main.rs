@@ -2,7 +2,9 @@
 //!
 //! Results go to standard output, and logs and progress to standard error.
 
+mod cache_flags;
 mod commands;
+mod conversation_flags;
 mod draft_flags;
 mod engine_flags;
 mod logging;

@@ -8,7 +8,8 @@ use cuesta_formats::Gguf;
 use cuesta_server::ServedModel;
 use cuesta_text::{ChatTemplate, Tokenizer};
 
-use crate::draft_flags::DraftLayerFlag;
+use crate::conversation_flags::ConversationFlags;
+use crate::draft_flags::DraftFlags;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
 
@@ -23,7 +24,7 @@ pub struct ServingFlags {
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
-    draft_layer: DraftLayerFlag,
+    drafts: DraftFlags,
 }
 
 #[derive(clap::Args)]
@@ -72,8 +73,13 @@ impl SamplingFlags {
 }
 
 impl ServingFlags {
-    /// The quick checks come before the download and the weights.
+    /// For one conversation, which is kept only while it lasts.
     pub fn load(&self, needs_template: bool) -> anyhow::Result<ServedModel> {
+        self.load_with(needs_template, None)
+    }
+
+    /// The quick checks come before the download and the weights.
+    pub fn load_with(&self, needs_template: bool, kept: Option<&ConversationFlags>) -> anyhow::Result<ServedModel> {
         self.sampling.over(Sampling::default()).check().context("a sampling flag is out of range")?;
         let file = model_choice::open(self.model.as_deref(), &self.import)?;
         let cannot_use = || format!("cannot use {}", file.paths()[0].display());
@@ -89,7 +95,9 @@ impl ServingFlags {
             template => template.inspect_err(|error| tracing::warn!("chats will be refused: {error}")),
         };
         let sampling = self.sampling.over(Sampling::from_metadata(metadata));
-        let engine = Engine::start(self.draft_layer.load(file.clone(), &self.engine.options(), true)?);
+        let cache = kept.map(|flags| flags.options(&file)).unwrap_or_default();
+        let backend = self.drafts.load(file.clone(), &self.engine.options_for_serving())?;
+        let engine = Engine::start_with_cache(backend, self.drafts.drafting(&file), &cache);
         Ok(ServedModel { name: name_of(&file), engine, tokenizer, template, sampling })
     }
 }

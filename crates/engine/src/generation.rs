@@ -4,14 +4,11 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
-use std::time::Duration;
 
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 
+use crate::handle::HEALTH_INTERVAL;
 use crate::{Engine, EngineError, Event, Summary, Token};
-
-/// How often a waiting thread looks at the engine's health.
-const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
 
 /// The engine's end. It never waits for the reader: `max_tokens` bounds what can pile up.
 pub(crate) struct Outlet {

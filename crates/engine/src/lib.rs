@@ -13,21 +13,23 @@ mod job;
 mod load;
 mod logits;
 mod request;
-mod reuse;
 mod sampler;
 mod sampling;
 mod schedule;
 mod score;
-mod sequences;
+mod summary_line;
 mod worker;
 
+pub use cuesta_conversations::{
+    CacheOptions, DiskOptions, Hints, Section, SlotError, SlotReport, Subject, Usage, fingerprint, spare_ram_share,
+};
 pub use cuesta_experts::Adaptation;
 pub use drafts::{DraftLayer, Drafting, Guess, LONGEST_MATCH, special_tokens};
 pub use expert_profile::ExpertProfile;
 pub use generation::Generation;
 pub use guide::{Guidance, Guide};
 pub use handle::{Engine, Load, QUEUE_LIMIT, Slot};
-pub use load::{CardOptions, Device, LoadError, LoadOptions, Precision, load};
+pub use load::{CardOptions, Device, LoadError, LoadOptions, Precision, available_ram, load};
 pub use logits::NotFinite;
 pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};
 pub use sampler::Sampler;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cuesta_model::{Counters, Limits, MAX_WINDOW};
 
-use crate::{Guidance, Sampling};
+use crate::{Guidance, Hints, Sampling};
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -20,9 +20,11 @@ pub struct Request {
     pub logprobs: Option<usize>,
     /// Reuse what a sequence already holds, and take checkpoints for later requests.
     pub cache_prompt: bool,
+    pub hints: Hints,
     /// For benchmarks: the answer's first tokens. The sampler runs as usual, but these are fed.
     pub forced: Vec<u32>,
     /// Tokens fed in one step while forced ones last, as when every draft is accepted. From 1 to [`MAX_WINDOW`].
+    /// A draft layer in use still makes those drafts.
     pub window: usize,
 }
 
@@ -37,6 +39,7 @@ impl Request {
             stop_tokens: Vec::new(),
             logprobs: None,
             cache_prompt: true,
+            hints: Hints::default(),
             forced: Vec::new(),
             window: 1,
         }
@@ -120,6 +123,8 @@ pub struct Summary {
     /// Prompt tokens that were read.
     pub read_tokens: usize,
     pub generated_tokens: usize,
+    /// Steps after the prompt's. With drafts, one may yield several tokens.
+    pub decode_steps: usize,
     /// Drafts that the model checked, and those of them that saved a step.
     pub drafted_tokens: usize,
     pub accepted_drafts: usize,
@@ -128,6 +133,8 @@ pub struct Summary {
     pub prompt_time: Duration,
     /// From the first token to the last.
     pub decode_time: Duration,
+    /// The part of `decode_time` in which this request's drafts were made.
+    pub draft_time: Duration,
     /// What the backend counted during `decode_time`, for any requests decoded alongside too.
     pub experts: Counters,
 }

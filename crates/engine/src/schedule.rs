@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use cuesta_model::{Limits, MAX_WINDOW};
 
+/// How long a chunk should keep decoding requests waiting. Each chunk has a high fixed cost, so it cannot be far less.
+const LONGEST_WAIT: Duration = Duration::from_secs(2);
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Phase {
     Read,
@@ -16,6 +19,7 @@ pub(crate) enum Phase {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Need {
     pub phase: Phase,
+    /// Zero if it has to wait.
     pub rows: usize,
     /// The number of the last step that it took part in.
     pub served: u64,
@@ -29,35 +33,60 @@ pub(crate) struct Step {
 }
 
 /// Splits time evenly between reading and decoding while both are wanted.
-#[derive(Default)]
 pub(crate) struct Scheduler {
+    most_rows: usize,
+    /// The rows that are expected to take [`LONGEST_WAIT`].
+    shared_rows: usize,
     owed_to_decoding: Duration,
 }
 
 impl Scheduler {
-    pub fn plan(&self, needs: &[Need], limits: &Limits) -> Option<Step> {
-        let wanted = |phase| needs.iter().any(|need| need.phase == phase);
-        let decode = wanted(Phase::Decode) && !(wanted(Phase::Read) && self.owed_to_decoding.is_zero());
-        let phase = if decode { Phase::Decode } else { Phase::Read };
-        let mut grants: Vec<_> =
-            (0..needs.len()).filter(|&i| needs[i].phase == phase).map(|i| (i, needs[i].rows)).collect();
-        grants.sort_by_key(|&(index, _)| needs[index].served);
-        if decode {
-            let mut room = MAX_WINDOW.min(limits.rows);
-            grants.retain(|&(_, rows)| room.checked_sub(rows).inspect(|&left| room = left).is_some());
-        } else {
-            grants.truncate(1);
-            grants.iter_mut().for_each(|(_, rows)| *rows = limits.rows.min(*rows));
-        }
-        (!grants.is_empty()).then_some(Step { phase, grants })
+    pub fn new(limits: &Limits) -> Self {
+        Self { most_rows: limits.rows, shared_rows: least_chunk(limits.rows), owed_to_decoding: Duration::ZERO }
     }
 
-    pub fn record(&mut self, phase: Phase, took: Duration) {
-        self.owed_to_decoding = match phase {
-            Phase::Read => took,
-            Phase::Decode => self.owed_to_decoding.saturating_sub(took),
-        };
+    /// Whether decoding comes before any more reading.
+    pub fn owes_decoding(&mut self, needs: &[Need]) -> bool {
+        if !needs.iter().any(|need| need.phase == Phase::Decode) {
+            self.owed_to_decoding = Duration::ZERO;
+        }
+        !self.owed_to_decoding.is_zero()
     }
+
+    pub fn plan(&mut self, needs: &[Need]) -> Option<Step> {
+        let in_turn = |phase| {
+            let wanting = needs.iter().enumerate().filter(|(_, need)| need.phase == phase && need.rows > 0);
+            let mut grants: Vec<_> = wanting.map(|(index, need)| (index, need.rows)).collect();
+            // A read of a few rows is as quick as a decoding step, and mostly all that a first token waits for.
+            grants.sort_by_key(|&(index, rows)| (rows > MAX_WINDOW, needs[index].served));
+            grants
+        };
+        let (owes, mut decoders) = (self.owes_decoding(needs), in_turn(Phase::Decode));
+        if let Some(&(index, rows)) = in_turn(Phase::Read).first().filter(|reader| !owes || reader.1 <= MAX_WINDOW) {
+            let most = if decoders.is_empty() { self.most_rows } else { self.shared_rows };
+            return Some(Step { phase: Phase::Read, grants: vec![(index, rows.min(most))] });
+        }
+        let mut room = MAX_WINDOW.min(self.most_rows);
+        decoders.retain(|&(_, rows)| room.checked_sub(rows).inspect(|&left| room = left).is_some());
+        (!decoders.is_empty()).then_some(Step { phase: Phase::Decode, grants: decoders })
+    }
+
+    /// Moving a conversation counts as reading no rows.
+    pub fn record(&mut self, phase: Phase, rows: usize, took: Duration) {
+        match phase {
+            Phase::Read => self.owed_to_decoding += took,
+            Phase::Decode => self.owed_to_decoding = self.owed_to_decoding.saturating_sub(took),
+        }
+        let least = least_chunk(self.most_rows);
+        if phase == Phase::Read && rows >= least {
+            self.shared_rows =
+                ((rows as f64 * LONGEST_WAIT.div_duration_f64(took)) as usize).clamp(least, self.most_rows);
+        }
+    }
+}
+
+fn least_chunk(most_rows: usize) -> usize {
+    (most_rows / 8).clamp(4 * MAX_WINDOW, 1024).min(most_rows)
 }
 
 #[cfg(test)]
@@ -71,14 +100,16 @@ mod tests {
     }
 
     fn grants(needs: &[Need]) -> Vec<(usize, usize)> {
-        Scheduler::default().plan(needs, &LIMITS).unwrap().grants
+        Scheduler::new(&LIMITS).plan(needs).unwrap().grants
     }
 
     #[test]
     fn prompts_are_read_in_chunks_and_in_turn() {
-        assert_eq!(Scheduler::default().plan(&[], &LIMITS), None);
+        assert_eq!(Scheduler::new(&LIMITS).plan(&[need(Phase::Read, 0, 0)]), None);
         assert_eq!(grants(&[need(Phase::Read, 2000, 1), need(Phase::Read, 30, 2)]), [(0, 512)]);
         assert_eq!(grants(&[need(Phase::Read, 1488, 3), need(Phase::Read, 30, 2)]), [(1, 30)]);
+        assert_eq!(grants(&[need(Phase::Read, 1488, 3), need(Phase::Read, 8, 4)]), [(1, 8)], "a prompt's tail");
+        assert_eq!(grants(&[need(Phase::Read, 0, 1), need(Phase::Decode, 1, 2)]), [(1, 1)], "a read that must wait");
     }
 
     #[test]
@@ -92,13 +123,31 @@ mod tests {
     #[test]
     fn a_long_read_leaves_half_the_time_to_decoding() {
         let needs = [need(Phase::Read, 100_000, 0), need(Phase::Decode, 1, 0)];
-        let mut scheduler = Scheduler::default();
+        let mut scheduler = Scheduler::new(&LIMITS);
+        scheduler.record(Phase::Read, 512, Duration::from_secs(1));
+        assert!(!scheduler.owes_decoding(&needs[..1]), "time in which nobody waited is not owed");
         let mut phases = String::new();
         for _ in 0..8 {
-            let phase = scheduler.plan(&needs, &LIMITS).unwrap().phase;
-            scheduler.record(phase, Duration::from_millis(if phase == Phase::Read { 9 } else { 3 }));
+            let Step { phase, grants } = scheduler.plan(&needs).unwrap();
+            scheduler.record(phase, grants[0].1, Duration::from_millis(if phase == Phase::Read { 9 } else { 3 }));
             phases.push(if phase == Phase::Read { 'r' } else { 'd' });
         }
         assert_eq!(phases, "rdddrddd");
+    }
+
+    #[test]
+    fn chunks_shrink_only_while_others_decode() {
+        let needs = [need(Phase::Read, 1_000_000, 0), need(Phase::Decode, 1, 0)];
+        for (fixed_ms, settles_at) in [(0, 8000), (1000, 4000), (3000, 1024)] {
+            let (mut scheduler, mut rows) = (Scheduler::new(&Limits { rows: 32_768, ..LIMITS }), 0);
+            for _ in 0..20 {
+                rows = scheduler.plan(&needs).unwrap().grants[0].1;
+                let took = Duration::from_micros(1000 * fixed_ms + 250 * rows as u64);
+                scheduler.record(Phase::Read, rows, took);
+                scheduler.record(Phase::Decode, 1, took);
+            }
+            assert!(rows.abs_diff(settles_at) < 10, "{rows}");
+            assert_eq!(scheduler.plan(&needs[..1]).unwrap().grants, [(0, 32_768)]);
+        }
     }
 }

@@ -1,120 +1,186 @@
 //! The engine's thread: admits requests, runs the steps that the scheduler plans, and retires what has ended.
 
+use std::collections::VecDeque;
 use std::sync::PoisonError;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use cuesta_conversations::{Claim, DISK_PAUSE, Prompt, Sequences};
 use cuesta_model::{Backend, Limits, Span, StepError};
 
 use crate::drafts::Drafter;
-use crate::handle::{Shared, Slot};
+use crate::handle::{Errand, Shared, Slot, State};
 use crate::job::{Job, Waiting};
 use crate::schedule::{Need, Phase, Scheduler, Step};
-use crate::sequences::Sequences;
-use crate::{Drafting, EngineError, Event, FinishReason, reuse};
+use crate::{Drafting, EngineError, Event, FinishReason, Request};
+
+/// How long a stop may take to save the conversations.
+pub(crate) const SAVE_DEADLINE: Duration = Duration::from_secs(20);
+/// How long a conversation is moved before the others get a step.
+const MOVE_TIME: Duration = Duration::from_millis(10);
+/// Queued requests that are compared with the prompts being read.
+const LOOKAHEAD: usize = 16;
+
+/// A request whose sequence is being filled from the cache.
+struct Arrival {
+    waiting: Waiting,
+    started: Instant,
+    claim: Claim,
+}
 
 pub(crate) struct Worker<'a> {
     /// Before the backend, so that readers hear of a failure without waiting for its release.
     jobs: Vec<Job>,
+    arrival: Option<Arrival>,
     backend: Box<dyn Backend>,
     shared: &'a Shared,
     limits: Limits,
     sequences: Sequences,
+    /// Whether the cache may have upkeep to do.
+    untidy: bool,
     scheduler: Scheduler,
     drafter: Drafter,
     steps: u64,
 }
 
+fn prompt(request: &Request) -> Prompt<'_> {
+    Prompt { tokens: &request.prompt, cached: request.cache_prompt, hints: &request.hints }
+}
+
 impl<'a> Worker<'a> {
-    pub fn new(backend: Box<dyn Backend>, shared: &'a Shared, drafting: Drafting) -> Self {
-        let drafter = Drafter::new(drafting, &*backend);
+    pub fn new(backend: Box<dyn Backend>, sequences: Sequences, shared: &'a Shared, drafting: Drafting) -> Self {
         let limits = backend.limits();
-        let sequences = Sequences::new(limits.sequences);
         Self {
             jobs: Vec::new(),
+            arrival: None,
+            drafter: Drafter::new(drafting, &*backend),
             backend,
             shared,
             limits,
             sequences,
-            scheduler: Scheduler::default(),
-            drafter,
+            untidy: false,
+            scheduler: Scheduler::new(&limits),
             steps: 0,
         }
     }
 
     /// Serves until the engine is stopped, or returns the backend's failure.
     pub fn run(&mut self) -> Result<(), String> {
-        loop {
-            let mut state = self.shared.lock();
-            state.step_began = None;
-            state.slots.clear();
-            state.slots.extend((0..self.limits.sequences).map(|sequence| self.slot(sequence)));
-            while state.stopped.is_none() && state.queue.is_empty() && self.jobs.is_empty() {
-                state = self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
-            }
-            if state.stopped.is_some() {
-                return Ok(());
-            }
-            state.step_began = Some(Instant::now());
-            let next = if self.sequences.any_idle() { state.queue.pop_front() } else { None };
-            drop(state);
-            match next {
-                Some(waiting) => self.admit(waiting)?,
-                None => self.step()?,
-            }
+        while let Some((errands, next)) = self.wait() {
+            next.into_iter().for_each(|waiting| self.admit(waiting));
+            self.untidy |= !errands.is_empty();
+            errands.into_iter().try_for_each(|errand| errand(&mut self.sequences, &mut *self.backend))?;
+            self.work().map_err(|error| error.to_string())?;
             self.retire();
         }
+        (self.jobs, self.arrival) = (Vec::new(), None);
+        let deadline = Instant::now() + SAVE_DEADLINE;
+        self.sequences.close(&mut *self.backend, deadline).map_err(|error| error.to_string())
+    }
+
+    /// Waits until there is work, and takes the errands and the next request. `None` once the engine is stopped.
+    fn wait(&mut self) -> Option<(Vec<Errand>, Option<Waiting>)> {
+        let mut state = self.shared.lock();
+        state.step_began = None;
+        state.slots.clear();
+        state.slots.extend((0..self.limits.sequences).map(|sequence| self.slot(sequence)));
+        while !self.untidy && self.is_idle() && !has_call(&state, self.sequences.any_idle()) {
+            state = self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        if state.stopped.is_some() {
+            return None;
+        }
+        state.step_began = Some(Instant::now());
+        Some((std::mem::take(&mut state.errands), self.next_request(&mut state.queue)))
+    }
+
+    fn is_idle(&self) -> bool {
+        self.jobs.is_empty() && self.arrival.is_none()
     }
 
     fn slot(&self, sequence: usize) -> Slot {
-        let job = self.jobs.iter().find(|job| job.sequence == sequence);
-        let tokens = self.backend.tokens(sequence).len();
-        Slot { busy: job.is_some(), reading: job.is_some_and(Job::is_reading), tokens }
+        let arriving = self.arrival.as_ref().is_some_and(|arrival| arrival.claim.sequence == sequence);
+        let reading = arriving || self.jobs.iter().any(|job| job.sequence == sequence && job.is_reading());
+        Slot { busy: self.sequences.is_busy(sequence), reading, tokens: self.backend.tokens(sequence).len() }
     }
 
-    fn admit(&mut self, waiting: Waiting) -> Result<(), String> {
-        if waiting.outlet.is_abandoned() {
-            return Ok(());
-        }
-        let started = Instant::now();
-        match self.sequences.claim(&mut *self.backend, &waiting.request.prompt, waiting.request.cache_prompt) {
-            Ok(sequence) => {
-                let job = Job::new(waiting, started, sequence, self.backend.tokens(sequence).len());
-                job.report_progress();
-                self.jobs.push(job);
-            }
-            Err(StepError::Refused(reason)) => waiting.outlet.send(Event::Failed(EngineError::Step(reason))),
-            Err(StepError::Failed(reason)) => {
-                // Recorded while the stream is still open, so that its reader gets the reason.
-                self.shared.lock().stopped.get_or_insert_with(|| reason.clone());
-                return Err(reason);
+    /// The oldest request, unless another is just reading the start of its prompt.
+    fn next_request(&mut self, queue: &mut VecDeque<Waiting>) -> Option<Waiting> {
+        let mut next = None;
+        for (index, waiting) in queue.iter().enumerate().take(LOOKAHEAD) {
+            let (mut readers, wanted) = (self.jobs.iter().filter(|job| job.is_reading()), prompt(&waiting.request));
+            if !readers
+                .any(|job| self.sequences.await_reader(&*self.backend, job.sequence, &job.request.prompt, wanted))
+            {
+                next = next.or(Some(index));
             }
         }
-        Ok(())
+        queue.remove(next.filter(|_| self.arrival.is_none() && self.sequences.any_idle())?)
+    }
+
+    fn admit(&mut self, waiting: Waiting) {
+        if !waiting.outlet.is_abandoned() {
+            let (started, claim) = (Instant::now(), self.sequences.claim(&*self.backend, prompt(&waiting.request)));
+            self.arrival = claim.map(|claim| Arrival { waiting, started, claim });
+        }
     }
 
     fn need(&self, job: &Job) -> Need {
         if !job.is_reading() {
             return Need { phase: Phase::Decode, rows: job.window(), served: job.served };
         }
-        let mut pause = job.request.prompt.len();
-        if job.request.cache_prompt {
-            pause = reuse::next_pause(job.position, pause, self.sequences.newest_checkpoint(job.sequence));
-        }
+        let pause = self.sequences.next_pause(job.sequence, job.position).unwrap_or(job.request.prompt.len());
         Need { phase: Phase::Read, rows: pause - job.position, served: job.served }
     }
 
-    fn step(&mut self) -> Result<(), String> {
+    /// Does one step, or a short part of a move. Only the backend's failure is an error.
+    fn work(&mut self) -> Result<(), StepError> {
         let needs: Vec<_> = self.jobs.iter().map(|job| self.need(job)).collect();
-        let Some(step) = self.scheduler.plan(&needs, &self.limits) else { return Ok(()) };
+        // Only the disk makes a move stand still, and then the others go on.
+        if self.arrival.is_some()
+            && !self.scheduler.owes_decoding(&needs)
+            && (self.fill()? || !self.sequences.is_congested())
+        {
+            return Ok(());
+        }
+        if let Some(step) = self.scheduler.plan(&needs) {
+            return self.step(&step);
+        }
+        if self.is_idle() && self.untidy {
+            let any_idle = self.sequences.any_idle();
+            self.untidy = !self.sequences.tidy(&mut *self.backend, &|| !has_call(&self.shared.lock(), any_idle))?;
+            self.shared.lock().cache = self.sequences.usage();
+        }
+        if self.sequences.is_congested() {
+            std::thread::sleep(DISK_PAUSE);
+        }
+        Ok(())
+    }
+
+    /// Moves on with the arriving request's sequence, and says whether it has become a job.
+    fn fill(&mut self) -> Result<bool, StepError> {
+        let Some(Arrival { waiting, claim, .. }) = &mut self.arrival else { return Ok(false) };
+        // The clock starts at the first copy, so that each turn makes one however long the look-up took.
+        let (began, first_copy) = (Instant::now(), std::cell::OnceCell::new());
+        let go_on = || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME;
+        let filled = self.sequences.fill(&mut *self.backend, claim, prompt(&waiting.request), &go_on)?;
+        self.scheduler.record(Phase::Read, 0, began.elapsed());
+        if let Some(Arrival { waiting, started, claim }) = self.arrival.take_if(|_| filled) {
+            let job = Job::new(waiting, started, claim.sequence, self.backend.tokens(claim.sequence).len());
+            job.report_progress();
+            self.jobs.push(job);
+        }
+        Ok(filled)
+    }
+
+    fn step(&mut self, step: &Step) -> Result<(), StepError> {
         let began = Instant::now();
-        match self.execute(&step) {
-            Ok(()) => {}
-            Err(StepError::Failed(reason)) => return Err(reason),
+        match self.execute(step) {
             Err(StepError::Refused(reason)) => {
                 step.grants.iter().for_each(|&(index, _)| self.jobs[index].outcome = Some(Err(reason.clone())));
             }
+            other => other?,
         }
-        self.scheduler.record(step.phase, began.elapsed());
+        self.scheduler.record(step.phase, step.grants.iter().map(|&(_, rows)| rows).sum(), began.elapsed());
         Ok(())
     }
 
@@ -122,9 +188,7 @@ impl<'a> Worker<'a> {
         self.steps += 1;
         for &(index, rows) in &step.grants {
             let job = &mut self.jobs[index];
-            if job.is_reading() && job.request.cache_prompt {
-                self.sequences.checkpoint_if_due(&mut *self.backend, job.sequence, job.request.prompt.len())?;
-            }
+            self.sequences.checkpoint_if_due(&mut *self.backend, job.sequence)?;
             if !job.is_reading() && job.counters_before.is_none() {
                 job.counters_before = Some(self.backend.counters());
             }
@@ -170,7 +234,14 @@ impl<'a> Worker<'a> {
                     Event::Failed(EngineError::Step(reason))
                 }
             };
+            self.shared.lock().cache = self.sequences.usage();
+            self.untidy = true;
             job.outlet.send(event);
         }
     }
+}
+
+/// Whether another thread has left something that the engine can act on.
+fn has_call(state: &State, any_idle: bool) -> bool {
+    state.stopped.is_some() || !state.errands.is_empty() || (any_idle && !state.queue.is_empty())
 }

@@ -10,13 +10,12 @@ use cuesta_formats::disk;
 use tracing::warn;
 
 use super::{CHECKPOINT, PAGE, delete, file_of};
+use crate::DiskOptions;
 use crate::key::Key;
 use crate::record::Writer;
 use crate::tree::Snapshot;
 
-/// RAM that waiting writes may hold before the next one has to wait too.
-const MOST_BYTES: usize = 256 << 20;
-/// The longest wait for room in the queue.
+/// How long a congested queue may go without finishing a file.
 const PATIENCE: Duration = Duration::from_secs(10);
 /// How long nothing is written after a failure.
 const PAUSE: Duration = Duration::from_secs(60);
@@ -45,6 +44,10 @@ struct State {
     /// No content means a deletion. A task stays here until it is done, so that it can be read meanwhile.
     tasks: VecDeque<(Key, Option<Content>)>,
     bytes: usize,
+    /// More than this is congestion.
+    most_bytes: usize,
+    /// When the first task became the first.
+    advanced_at: Option<Instant>,
     failed: Vec<Key>,
     failed_at: Option<Instant>,
     closed: bool,
@@ -83,8 +86,9 @@ impl Shared {
 pub(crate) struct Queue(Arc<Shared>);
 
 impl Queue {
-    pub fn start(folder: PathBuf, reserve_bytes: u64) -> io::Result<Queue> {
-        let shared = Arc::new(Shared::default());
+    pub fn start(folder: PathBuf, options: &DiskOptions) -> io::Result<Queue> {
+        let (shared, reserve_bytes) = (Arc::new(Shared::default()), options.reserve_bytes);
+        shared.lock().most_bytes = options.backlog_bytes;
         let queue = Queue(shared.clone());
         std::thread::Builder::new()
             .name("conversations".into())
@@ -92,19 +96,26 @@ impl Queue {
         Ok(queue)
     }
 
-    /// Says whether the write was queued. It may still fail.
+    /// Says whether the write was queued. It may still fail. This never waits, as the content is in RAM either way.
     pub fn write(&self, key: Key, content: Content) -> bool {
-        let mut state = self.0.wait_while(PATIENCE, |state| state.bytes > MOST_BYTES && !state.is_paused());
-        if state.bytes > MOST_BYTES {
-            state.pause("the disk is too slow");
-        }
+        let mut state = self.0.lock();
         if state.is_paused() {
             return false;
         }
         state.bytes += content.bytes();
+        state.advanced_at.get_or_insert_with(Instant::now);
         state.tasks.push_back((key, Some(content)));
         self.0.changed.notify_all();
         true
+    }
+
+    /// Whether to wait before copying more into RAM. A disk that stands still is given up instead.
+    pub fn is_congested(&self) -> bool {
+        let mut state = self.0.lock();
+        if state.bytes > state.most_bytes && state.advanced_at.is_some_and(|time| time.elapsed() > PATIENCE) {
+            state.pause("the disk is too slow");
+        }
+        state.bytes > state.most_bytes && !state.is_paused()
     }
 
     pub fn delete(&self, keys: Vec<Key>) {
@@ -155,6 +166,7 @@ fn work(shared: &Shared, folder: &Path, reserve_bytes: u64) {
         };
         let mut state = shared.lock();
         state.tasks.pop_front();
+        state.advanced_at = (!state.tasks.is_empty()).then(Instant::now);
         state.bytes -= content.map_or(0, |content| content.bytes());
         if let Err(error) = written {
             state.failed.push(key);
@@ -175,4 +187,25 @@ fn write(folder: &Path, key: Key, content: &Content, reserve_bytes: u64) -> io::
     let mut writer = Writer::create(&file_of(folder, key, kind), key)?;
     parts.into_iter().try_for_each(|part| writer.part(part))?;
     writer.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_disk_that_stands_still_holds_up_no_write_and_is_given_up() {
+        // No thread serves this queue.
+        let queue = Queue(Arc::default());
+        queue.0.lock().most_bytes = 500;
+        let page = Content::Page(Arc::new(vec![0; 100]));
+        for index in 0..6 {
+            assert!(!queue.is_congested() && queue.write(Key(index), page.clone()));
+        }
+        assert!(queue.waiting(Key(3)).is_some() && !queue.drain(Instant::now()));
+        queue.0.lock().advanced_at = Some(Instant::now() + PAUSE);
+        assert!(queue.is_congested() && queue.write(Key(0), page.clone()));
+        queue.0.lock().advanced_at = Some(Instant::now() - 2 * PATIENCE);
+        assert!(!queue.is_congested() && !queue.write(Key(0), page));
+    }
 }

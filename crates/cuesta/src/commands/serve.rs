@@ -2,6 +2,7 @@
 
 use cuesta_server::{ServedModel, Server, Settings};
 
+use crate::conversation_flags::ConversationFlags;
 use crate::serving::ServingFlags;
 
 #[derive(clap::Args)]
@@ -17,12 +18,14 @@ pub struct Args {
     alias: Option<String>,
     #[command(flatten)]
     serving: ServingFlags,
+    #[command(flatten)]
+    conversations: ConversationFlags,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Args { host, port, alias, serving } = args;
+    let Args { host, port, alias, serving, conversations } = args;
     Server::bind(Settings { host, port, ..Settings::default() })?.run(move || {
-        let model = serving.load(false)?;
+        let model = serving.load_with(false, Some(&conversations))?;
         Ok(ServedModel { name: alias.unwrap_or(model.name), ..model })
     })
 }

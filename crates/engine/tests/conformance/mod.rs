@@ -2,11 +2,13 @@
 //!
 //! A test file describes its device as a [`Device`] and calls [`conformance_tests!`].
 
-use std::path::Path;
+mod drafts;
+
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cuesta_formats::Gguf;
-use cuesta_model::{Backend, MAX_WINDOW, ModelOptions, Program, Span, StepError};
+use cuesta_model::{Backend, MAX_WINDOW, ModelOptions, PAGE_TOKENS, Program, Span, StepError};
 use serde::Deserialize;
 
 /// The mean log-probability error allowed with unrounded activations.
@@ -26,11 +28,23 @@ pub struct Device {
 pub const SEQUENCES: usize = 3;
 pub const CONTEXT: usize = 512;
 
-/// Stamps out the module `$name`, with a test for each check, or each one listed, on each fixture.
+/// Stamps out the module `$name`, with a test for each check, or each one listed, on each fixture. With `drafts`, it
+/// takes the checks of the draft layer and the fixtures that have one.
 macro_rules! conformance_tests {
     ($name:ident, $device:expr) => {
         conformance_tests!($name, $device, [matches_transformers, any_chunking_gives_the_same, sequences_share_steps,
-            truncation_forgets_the_tail, checkpoints_bring_back_the_state, a_refused_step_changes_nothing]);
+            truncation_forgets_the_tail, checkpoints_bring_back_the_state, state_moves_to_another_sequence,
+            a_refused_step_changes_nothing]);
+    };
+    ($name:ident, $device:expr, drafts) => {
+        conformance_tests!($name, $device, drafts [drafts_match_transformers, drafts_score_the_chosen_tokens,
+            windows_and_drafts_leave_no_trace, a_moved_sequence_drafts_alike, drafts_change_no_answer]);
+    };
+    ($name:ident, $device:expr, drafts $checks:tt) => {
+        mod $name {
+            conformance_tests!(@fixture qwen_fused, $device, $checks);
+            conformance_tests!(@fixture qwen_odd, $device, $checks);
+        }
     };
     ($name:ident, $device:expr, $checks:tt) => {
         mod $name {
@@ -72,18 +86,24 @@ type Rows = Vec<Vec<f32>>;
 /// One fixture on one device.
 pub struct Trial {
     device: Device,
+    fixture: String,
+    file: Arc<Gguf>,
     backend: Box<dyn Backend>,
     cases: Vec<Case>,
 }
 
+fn fixtures() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures")
+}
+
 impl Trial {
     pub fn new(device: Device, fixture: &str) -> Trial {
-        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+        let folder = fixtures();
         let json = std::fs::read(folder.join(format!("{fixture}.json"))).unwrap();
         let Expected { model, cases } = serde_json::from_slice(&json).unwrap();
         let file = Arc::new(Gguf::open(&folder.join(model)).unwrap());
         let program = cuesta_model::build(file.header(), &ModelOptions::default()).unwrap();
-        Trial { backend: (device.load)(file, program), device, cases }
+        Trial { backend: (device.load)(file.clone(), program), device, fixture: fixture.into(), file, cases }
     }
 
     fn case(&self, name: &str) -> Case {
@@ -242,6 +262,34 @@ impl Trial {
         }
         self.check("restored", &case, &whole, rows.iter().map(|(position, row)| (*position, row)));
         assert!(matches!(self.backend.restore(1, &checkpoints[5]), Err(StepError::Refused(_))));
+    }
+
+    /// The pages are exported after later tokens were read, and imported over another text.
+    pub fn state_moves_to_another_sequence(mut self) {
+        let (case, other) = (self.case("long"), self.case("documents"));
+        let layout = self.backend.state_layout().unwrap();
+        let (mut whole, mut checkpoints) = (Rows::new(), Vec::new());
+        for end in [41, PAGE_TOKENS + 3] {
+            whole.extend(self.feed(1, &case.tokens[whole.len()..end], usize::MAX));
+            checkpoints.push(self.backend.checkpoint(1).unwrap());
+        }
+        whole.extend(self.feed(1, &case.tokens[whole.len()..][..20], usize::MAX));
+        self.feed(2, &other.tokens[..20], usize::MAX);
+        let mut rows = Vec::new();
+        for checkpoint in &checkpoints {
+            let end = checkpoint.length;
+            for range in (0..end).step_by(PAGE_TOKENS).map(|start| start..end.min(start + PAGE_TOKENS)) {
+                let bytes = self.backend.export(1, range.clone()).unwrap();
+                assert!(bytes.len() <= layout.page_bytes);
+                self.backend.import(2, range.start, &case.tokens[range], &bytes).unwrap();
+            }
+            self.backend.restore(2, checkpoint).unwrap();
+            assert_eq!(self.backend.tokens(2), &case.tokens[..end]);
+            rows.extend((end..).zip(self.feed(2, &case.tokens[end..end + 20], 7)));
+        }
+        self.check("moved", &case, &whole, rows.iter().map(|(position, row)| (*position, row)));
+        assert!(matches!(self.backend.export(1, 1..2), Err(StepError::Refused(_))));
+        assert!(matches!(self.backend.import(2, 0, &[1], &[0]), Err(StepError::Refused(_))));
     }
 
     pub fn a_refused_step_changes_nothing(mut self) {

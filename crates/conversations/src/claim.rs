@@ -1,0 +1,235 @@
+//! Gives a prompt a sequence, and fills that with as much of the prompt as the cache can supply.
+
+use std::sync::Arc;
+
+use cuesta_model::{Backend, PAGE_TOKENS, StepError};
+use tracing::info;
+
+use crate::key::Key;
+use crate::marks::{self, Idle, LEAST_GAIN, Mark, Read, TAIL, shared_prefix};
+use crate::rank::Reason;
+use crate::sequences::Sequence;
+use crate::store::{Store, unless_refused};
+use crate::tree::{Snapshot, page_range};
+use crate::{GoOn, Hints, Sequences};
+
+/// What a request asks of the cache.
+#[derive(Clone, Copy)]
+pub struct Prompt<'a> {
+    pub tokens: &'a [u32],
+    /// Whether to use and add to the cache at all.
+    pub cached: bool,
+    pub hints: &'a Hints,
+}
+
+impl<'a> Prompt<'a> {
+    /// The last token is always read, for its logits.
+    pub(crate) fn reusable(&self) -> &'a [u32] {
+        &self.tokens[..if self.cached { self.tokens.len().saturating_sub(1) } else { 0 }]
+    }
+}
+
+/// A sequence that is being filled. There may be only one at a time.
+pub struct Claim {
+    pub sequence: usize,
+    closest: Closest,
+    stage: Stage,
+}
+
+/// The known conversation that has the most in common with a prompt.
+#[derive(Clone, Copy, Default)]
+struct Closest {
+    shared: usize,
+    length: usize,
+}
+
+enum Stage {
+    /// Keep the sequence's last conversation for later.
+    Park,
+    Choose,
+    /// Keep a prefix of what the sequence holds.
+    Cut {
+        length: usize,
+        last_resort: bool,
+    },
+    Search,
+    Load(Loading),
+}
+
+impl Sequences {
+    /// Takes an idle sequence, if there is one, for [`Sequences::fill`].
+    pub fn claim(&mut self, backend: &dyn Backend, prompt: Prompt<'_>) -> Option<Claim> {
+        let reusable = if self.reuse { prompt.reusable() } else { &[] };
+        let describe = |sequence: usize| {
+            let (held, last_used) = (backend.tokens(sequence), self.released[sequence]);
+            Idle { sequence, held: held.len(), shared: shared_prefix(held, reusable), last_used }
+        };
+        let mut live: Vec<_> = (0..self.all.len()).map(describe).collect();
+        let mut known: Vec<_> = live.iter().map(|live| Closest { shared: live.shared, length: live.held }).collect();
+        live.retain(|live| !self.all[live.sequence].busy);
+        let Idle { sequence, held, shared, .. } = marks::choose_sequence(&live, reusable.len())?;
+        if let Some(store) = &mut self.store {
+            store.now += 1;
+            store.note_failed_writes();
+            store.wanted = store.best(reusable).map(|(key, _)| key);
+            let matches = store.tree.matches(reusable).into_iter();
+            known.extend(matches.map(|found| Closest { shared: found.shared, length: found.length }));
+        }
+        known.retain(|known| known.shared > 0);
+        let closest = known.into_iter().max_by_key(|known| (known.shared, known.shared == known.length, known.length));
+        self.all[sequence].busy = true;
+        // A retry, or a follow-up that spells the answer otherwise, will not come back for the rest of that answer.
+        let displaces = shared < held && (shared == 0 || shared + TAIL < self.all[sequence].prompt_tokens);
+        let stage = if displaces { Stage::Park } else { Stage::Choose };
+        Some(Claim { sequence, closest: closest.unwrap_or_default(), stage })
+    }
+
+    /// Leaves the sequence with the longest prefix of the prompt that it or a checkpoint can give. Says whether that is
+    /// done, so that the rest can be read. Only a failed device is an error.
+    pub fn fill(
+        &mut self,
+        backend: &mut dyn Backend,
+        claim: &mut Claim,
+        prompt: Prompt<'_>,
+        go_on: GoOn<'_>,
+    ) -> Result<bool, StepError> {
+        let prompt = Prompt { cached: prompt.cached && self.reuse, ..prompt };
+        let (sequence, reusable) = (claim.sequence, prompt.reusable());
+        loop {
+            claim.stage = match (&mut claim.stage, &mut self.store) {
+                (Stage::Park, Some(store)) if store.is_congested() => return Ok(false),
+                (Stage::Park, _) => self.park(backend, sequence).map(|()| Stage::Choose)?,
+                (Stage::Choose, store) => {
+                    self.all[sequence] = Sequence { busy: true, ..Sequence::default() };
+                    let length = shared_prefix(backend.tokens(sequence), reusable);
+                    match store.as_ref().and_then(|store| store.best(reusable)) {
+                        Some((_, stored)) if stored >= length + LEAST_GAIN => Stage::Search,
+                        _ => Stage::Cut { length, last_resort: false },
+                    }
+                }
+                (&mut Stage::Cut { length, last_resort }, store) => {
+                    if !store.as_mut().map_or(Ok(true), |store| store.vacate(backend, sequence, length, go_on))? {
+                        return Ok(false);
+                    }
+                    match backend.truncate(sequence, length) {
+                        true => break,
+                        false if last_resort => return Err(StepError::Failed("a sequence could not be cut".into())),
+                        false => Stage::Search,
+                    }
+                }
+                (Stage::Search, Some(store)) => search(store, backend.tokens(sequence), reusable),
+                (Stage::Load(loading), Some(store)) => match loading.advance(store, backend, sequence, go_on)? {
+                    Loaded::NotYet => return Ok(false),
+                    Loaded::Whole => break,
+                    Loaded::Lost => {
+                        store.remove(loading.key);
+                        Stage::Search
+                    }
+                },
+                (_, None) => Stage::Cut { length: 0, last_resort: true },
+            };
+        }
+        self.begin(claim, prompt, backend.tokens(sequence).len());
+        Ok(true)
+    }
+
+    /// Says why reuse ends at `start`, and plans the checkpoints from there on.
+    fn begin(&mut self, claim: &Claim, prompt: Prompt<'_>, start: usize) {
+        let (Closest { shared, length }, end) = (claim.closest, prompt.tokens.len());
+        let ends = format_args!("reuse ends at token {start} of {end}");
+        if shared < length && shared + 1 < end {
+            let place = prompt.hints.describe(shared);
+            info!(
+                "{ends}: the prompt parts from the closest conversation, of {length} tokens, at token {shared}{place}"
+            );
+        } else if shared >= start + self.spacing.copy + TAIL {
+            info!("{ends}: {shared} tokens have been read before, but no later checkpoint was kept");
+        }
+        let state = &mut self.all[claim.sequence];
+        state.prompt_tokens = end;
+        let Some(store) = &mut self.store else { return };
+        (state.keep, state.last_used) = (prompt.cached && !prompt.hints.transient, store.now);
+        if let Some((key, length)) = store.best(&prompt.tokens[..start]) {
+            store.tree.entries.entry(key).and_modify(|entry| entry.used = store.now);
+            state.newest = length;
+        }
+        store.wanted = None;
+        store.trim();
+        if state.keep && store.layout.recurrent {
+            let read = Read { newest: state.newest, start, known: shared, end };
+            state.marks = marks::plan(read, prompt.hints, self.spacing).into();
+            state.call = prompt.hints.call_token.map(|token| (token, end));
+        } else if state.keep && end >= state.newest + LEAST_GAIN {
+            // It serves any prefix, so one is enough.
+            state.marks.push_back(Mark { position: end, reason: Reason::Prompt });
+        }
+    }
+}
+
+/// Begins to load the best checkpoint that can be read. With none, keeps what it can of the `held` tokens.
+fn search(store: &mut Store, held: &[u32], reusable: &[u32]) -> Stage {
+    while let Some((key, length)) = store.best(reusable) {
+        store.wanted = Some(key);
+        let entry = &store.tree.entries[&key];
+        let (tokens, pages) = (entry.tokens.clone(), entry.pages.clone());
+        match store.snapshot(key) {
+            Some(snapshot) => return Stage::Load(Loading { key, length, tokens, pages, snapshot }),
+            None => store.remove(key),
+        }
+    }
+    // Without a recurrent state, whatever a failed load left is sound.
+    Stage::Cut { length: if store.layout.recurrent { 0 } else { shared_prefix(held, reusable) }, last_resort: true }
+}
+
+/// A checkpoint whose first `length` tokens are on their way into a sequence.
+struct Loading {
+    key: Key,
+    length: usize,
+    tokens: Vec<u32>,
+    pages: Vec<Key>,
+    snapshot: Arc<Snapshot>,
+}
+
+enum Loaded {
+    NotYet,
+    Whole,
+    Lost,
+}
+
+impl Loading {
+    /// Goes on from the tokens that the sequence already has.
+    fn advance(
+        &self,
+        store: &mut Store,
+        backend: &mut dyn Backend,
+        sequence: usize,
+        go_on: GoOn<'_>,
+    ) -> Result<Loaded, StepError> {
+        let (length, Snapshot { checkpoint, tail }) = (self.length, &*self.snapshot);
+        let shared = shared_prefix(backend.tokens(sequence), &self.tokens[..length]);
+        if !store.vacate(backend, sequence, shared, go_on)? {
+            return Ok(Loaded::NotYet);
+        }
+        for index in if shared < length { shared / PAGE_TOKENS..length.div_ceil(PAGE_TOKENS) } else { 0..0 } {
+            if !go_on() {
+                return Ok(Loaded::NotYet);
+            }
+            let page = self.pages.get(index).map(|&page| store.page(backend, page)).transpose()?;
+            let Some(bytes) = page.as_ref().map_or(Some(tail), Option::as_deref) else { return Ok(Loaded::Lost) };
+            let range = page_range(index, self.tokens.len());
+            if unless_refused(backend.import(sequence, range.start, &self.tokens[range], bytes))?.is_none() {
+                return Ok(Loaded::Lost);
+            }
+        }
+        let whole = match store.layout.recurrent {
+            true => unless_refused(backend.restore(sequence, checkpoint))?.is_some(),
+            false => backend.truncate(sequence, length),
+        };
+        if !whole {
+            return Ok(Loaded::Lost);
+        }
+        self.pages[..length / PAGE_TOKENS].iter().for_each(|&page| store.hold(page, sequence));
+        store.note_start(self.key);
+        Ok(Loaded::Whole)
+    }
+}

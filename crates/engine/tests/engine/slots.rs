@@ -1,0 +1,61 @@
+//! Saving, restoring and erasing a sequence by hand.
+
+use std::fs;
+
+use cuesta_engine::{CacheOptions, Request, SlotError};
+
+use crate::toy::{Shape, expected, text};
+use crate::{answer, in_ram, start_cached};
+
+#[test]
+fn a_saved_slot_serves_a_follow_up_or_a_retry_in_another_engine() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, prompt) = (folder.path().join("new/slot.bin"), text(1, 700));
+    let (engine, _) = start_cached(Shape::SMALL, &CacheOptions::default());
+    assert_eq!(engine.save_slot(0, &path).unwrap().tokens, 0);
+    assert_eq!(engine.restore_slot(0, &path).unwrap().tokens, 0);
+    answer(&engine, &prompt, 30);
+    let saved = engine.save_slot(0, &path).unwrap();
+    assert_eq!((saved.tokens, saved.bytes), (729, path.metadata().unwrap().len()));
+
+    let follow_up = [prompt.clone(), expected(&prompt, 30), text(2, 10)].concat();
+    for (next, read) in [(&follow_up, 11), (&prompt, 8)] {
+        let (engine, _) = start_cached(Shape::SMALL, &in_ram(1 << 20));
+        answer(&engine, &text(3, 600), 1);
+        assert_eq!(engine.restore_slot(0, &path).unwrap(), saved);
+        assert_eq!(answer(&engine, next, 5).read_tokens, read);
+        assert_eq!(answer(&engine, &text(3, 600), 1).read_tokens, 8, "what the slot held went to the cache");
+        assert_eq!(engine.erase_slot(0).unwrap().tokens, 600);
+        assert_eq!(answer(&engine, &text(3, 600), 1).read_tokens, 600);
+    }
+}
+
+#[test]
+fn a_slot_or_a_file_that_cannot_be_used_is_explained() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, prompt) = (folder.path().join("slot"), text(1, 700));
+    let start = |shape| start_cached(shape, &CacheOptions::default()).0;
+    let engine = start(Shape::SMALL);
+    answer(&engine, &prompt, 1);
+    engine.save_slot(0, &path).unwrap();
+    let refusal = |shape| start(shape).restore_slot(0, &path).unwrap_err().to_string();
+    assert!(refusal(Shape { identity: 1, ..Shape::SMALL }).contains("another model"));
+    assert!(refusal(Shape { context: 699, ..Shape::SMALL }).contains("--max-context"));
+    assert!(matches!(engine.save_slot(1, &path), Err(SlotError::Unknown { slot: 1, last: 0 })));
+    assert!(matches!(engine.save_slot(0, &path.join("below a file")), Err(SlotError::Write(_))));
+    assert!(matches!(engine.restore_slot(0, folder.path()), Err(SlotError::Read(_))));
+    assert_eq!(answer(&engine, &prompt, 1).read_tokens, 8, "those left the slot as it was");
+
+    let whole = fs::read(&path).unwrap();
+    for length in (0..whole.len()).step_by(1500) {
+        fs::write(&path, &whole[..length]).unwrap();
+        assert!(engine.restore_slot(0, &path).unwrap_err().to_string().contains("cut short"));
+        answer(&engine, &prompt, 3);
+    }
+
+    let mut endless = engine.submit(Request::new(vec![1], usize::MAX)).unwrap();
+    endless.next();
+    assert!(matches!(engine.save_slot(0, &path), Err(SlotError::Busy(0))));
+    engine.stop("a test");
+    assert!(matches!(engine.erase_slot(0), Err(SlotError::Stopped(_))));
+}

@@ -29,6 +29,14 @@ fn one_load_serves_every_window() {
 }
 
 #[test]
+fn parallel_requests_are_measured_against_one() {
+    assert_eq!(bench(&format!("{SHORT} --json")).json()["parallel"], json!(null));
+    let parallel = &bench(&format!("{SHORT} --parallel 3 --json")).json()["parallel"];
+    assert_eq!([&parallel["one"], &parallel["together"]].map(|speed| speed["runs"].as_array().unwrap().len()), [2, 2]);
+    assert!(parallel["requests"] == 3 && parallel["gain"].as_f64().unwrap() > 0.0);
+}
+
+#[test]
 fn the_seed_alone_chooses_the_tokens() {
     let checksum = |flags| bench(&format!("{SHORT} --json {flags}")).json()["token_checksum"].as_u64().unwrap();
     assert_eq!(checksum("--seed 1"), checksum("--seed 1 --window 4"));

@@ -9,10 +9,12 @@ from pathlib import Path
 
 import torch
 
-from . import checkpoint, expected, granitemoe, qwen4exp
+from . import checkpoint, drafts, expected, granitemoe, qwen4exp
 from .shapes import CHECKPOINT, QWEN_SHAPES
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests" / "fixtures"
+# The fixtures that get a draft layer, and whether its attention is sparse. The published layer's is not.
+DRAFTED = {"qwen-fused": False, "qwen-odd": True}
 
 
 def main() -> None:
@@ -23,6 +25,8 @@ def main() -> None:
     for shape in QWEN_SHAPES:
         model, file = qwen4exp.make(shape, FOLDER)
         expected.write(FOLDER / f"{shape.name}.json", model, file)
+        if shape.name in DRAFTED:
+            drafts.make(shape, FOLDER / "drafts", DRAFTED[shape.name])
     model, file = granitemoe.make(FOLDER)
     expected.write(FOLDER / "granite.json", model, file)
 

@@ -80,7 +80,10 @@ impl Drafter {
         let timing = self.settings.adaptive && !self.costs.is_measured(window.rows);
         for (done, &index) in granted.iter().enumerate() {
             let job = &mut jobs[index];
-            let (sequence, Some(room)) = (job.sequence, job.room_for_drafts()) else { continue };
+            let (sequence, Some(room)) = (job.sequence, job.room_for_drafts()) else {
+                self.rehearse(backend, job)?;
+                continue;
+            };
             let proposer = &mut self.proposers[sequence];
             if !std::mem::replace(&mut job.drafting, true) {
                 let shortest = self.settings.shortest_repeat.min(LONGEST_MATCH);
@@ -90,14 +93,15 @@ impl Drafter {
             }
             let share = widest.saturating_sub(window.rows).div_ceil(granted.len() - done);
             let room = if timing { 0 } else { room.min(share) };
-            let mut failure = None;
+            let (began, mut failure) = (Instant::now(), None);
             let ask = |pending: &[u32]| {
                 let began = Instant::now();
-                let guess = self.layer.as_mut()?.guess(backend, sequence, pending);
+                let guess = self.layer.as_mut()?.guess(backend, sequence, pending, &job.sampler);
                 Some((guess.map_err(|error| failure = Some(error)).ok()?, began.elapsed().as_secs_f32()))
             };
             window = proposer.propose(&self.settings, &mut self.costs, window, room, &mut job.feed, ask);
             job.drafts = job.feed.len() - 1;
+            job.draft_time += began.elapsed();
             match failure {
                 Some(StepError::Refused(reason)) => {
                     tracing::warn!("this answer goes on without the draft layer: {reason}")
@@ -106,6 +110,17 @@ impl Drafter {
                 None => {}
             }
         }
+        Ok(())
+    }
+
+    /// Makes as many drafts as a benchmark's forced tokens stand in for, so that it pays their cost.
+    fn rehearse(&mut self, backend: &mut dyn Backend, job: &mut Job) -> Result<(), StepError> {
+        let Some(layer) = &mut self.layer else { return Ok(()) };
+        let (began, mut pending) = (Instant::now(), vec![job.feed[0]]);
+        while pending.len() < job.feed.len() {
+            pending.push(layer.guess(backend, job.sequence, &pending, &job.sampler)?.token);
+        }
+        job.draft_time += began.elapsed();
         Ok(())
     }
 

@@ -1,8 +1,8 @@
 //! One request inside the engine: the tokens that it feeds next, and what it makes of logits.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use cuesta_model::Counters;
+use cuesta_model::{Counters, Logits};
 
 use crate::generation::Outlet;
 use crate::guide::Steering;
@@ -36,10 +36,12 @@ pub(crate) struct Job {
     pub counters_before: Option<Counters>,
     /// Prompt tokens that the sequence holds.
     pub position: usize,
-    sampler: Sampler,
+    pub sampler: Sampler,
+    pub draft_time: Duration,
     steering: Steering,
     cached: usize,
     generated: usize,
+    decode_steps: usize,
     drafted: usize,
     accepted: usize,
     last_token: u32,
@@ -67,7 +69,9 @@ impl Job {
             counters_before: None,
             position: cached,
             cached,
+            draft_time: Duration::ZERO,
             generated: 0,
+            decode_steps: 0,
             drafted: 0,
             accepted: 0,
             last_token: 0,
@@ -114,10 +118,12 @@ impl Job {
     }
 
     /// Takes the prepared step's rows of logits.
-    pub fn advance<'a>(&mut self, rows: impl Iterator<Item = &'a [f32]>) {
+    pub fn advance<'a>(&mut self, rows: impl Iterator<Item = Logits<'a>>) {
         if self.is_reading() {
             self.position += self.feed.len();
             self.report_progress();
+        } else {
+            self.decode_steps += 1;
         }
         self.drafted += self.drafts;
         for (index, row) in rows.enumerate() {
@@ -136,10 +142,10 @@ impl Job {
         self.outlet.send(Event::Progress(Progress { total, cached: self.cached, processed: self.position, elapsed }));
     }
 
-    fn emit(&mut self, logits: &[f32]) -> Result<Option<FinishReason>, String> {
-        let sampled = self.steering.draw(&mut self.sampler, logits)?;
+    fn emit(&mut self, logits: Logits<'_>) -> Result<Option<FinishReason>, String> {
+        let sampled = self.steering.draw(&mut self.sampler, logits.values)?;
         let id = self.request.forced.get(self.generated).copied().unwrap_or(sampled);
-        let logprobs = self.request.logprobs.map(|count| logits::logprobs(logits, id, count)).transpose();
+        let logprobs = self.request.logprobs.map(|count| logits::logprobs(logits.values, id, count)).transpose();
         let logprobs = logprobs.map_err(|error| error.to_string())?;
         self.sampler.accept(id);
         self.generated += 1;
@@ -166,11 +172,13 @@ impl Job {
             cached_tokens: self.cached,
             read_tokens: self.position - self.cached,
             generated_tokens: self.generated,
+            decode_steps: self.decode_steps,
             drafted_tokens: self.drafted,
             accepted_drafts: self.accepted,
             queue_time: self.started - self.submitted,
             prompt_time: first - self.started,
             decode_time: latest - first,
+            draft_time: self.draft_time,
             experts: Counters {
                 experts_cached: counters.experts_cached.saturating_sub(before.experts_cached),
                 experts_fetched: counters.experts_fetched.saturating_sub(before.experts_fetched),

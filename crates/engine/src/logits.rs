@@ -2,10 +2,16 @@
 
 use std::cmp::Ordering;
 
+use cuesta_model::{Logits, PEAK_RUN};
+#[cfg(target_arch = "x86_64")]
+use cuesta_simd::InstructionSet;
+
 use crate::Logprobs;
 
-/// Logits tested at once. Nearly every block has none above the floor, and costs only its comparisons.
-const BLOCK: usize = 64;
+/// Logits that a pass sums up in one number. Only the few stretches that matter are then read one logit at a time.
+const STRETCH: usize = PEAK_RUN;
+/// The same with every instruction set, so that sums have the same bits.
+const LANES: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Candidate {
@@ -23,64 +29,206 @@ pub(crate) fn best_first(a: &Candidate, b: &Candidate) -> Ordering {
     b.value.partial_cmp(&a.value).unwrap_or(Ordering::Equal).then(a.id.cmp(&b.id))
 }
 
-/// Calls `visit` in id order for each logit above a floor, which each call sets anew.
-pub(crate) fn scan(logits: &[f32], mut floor: f32, mut visit: impl FnMut(Candidate) -> f32) -> Result<(), NotFinite> {
-    #[allow(clippy::neg_cmp_op_on_partial_ord, reason = "NaN must count as above the floor, to be noticed")]
-    let above = |value: f32, floor: f32| !(value <= floor);
-    let mut inspect = |first: usize, block: &[f32], floor: &mut f32| {
-        for (offset, &value) in block.iter().enumerate() {
-            if above(value, *floor) {
-                if !value.is_finite() {
-                    return Err(NotFinite);
-                }
-                *floor = visit(Candidate { id: (first + offset) as u32, value });
+/// A row of logits, some of which are replaced or forbidden.
+#[derive(Clone, Copy)]
+pub(crate) struct Row<'a> {
+    pub logits: Logits<'a>,
+    /// Sorted by id.
+    pub replaced: &'a [Candidate],
+    /// As from [`Guide::mask`](crate::Guide::mask).
+    pub allowed: Option<&'a [u32]>,
+}
+
+impl<'a> Row<'a> {
+    pub fn new(logits: impl Into<Logits<'a>>) -> Self {
+        Self { logits: logits.into(), replaced: &[], allowed: None }
+    }
+
+    /// The replacements and the words of the mask that belong to the stretch that begins at `first`.
+    #[inline(always)]
+    fn changes(&self, first: usize) -> (&[Candidate], [u32; STRETCH / 32]) {
+        let place = |id: usize| self.replaced.partition_point(|candidate| (candidate.id as usize) < id);
+        let word = |index| self.allowed.map_or(u32::MAX, |words| words.get(first / 32 + index).copied().unwrap_or(0));
+        (&self.replaced[place(first)..place(first + STRETCH)], std::array::from_fn(word))
+    }
+
+    /// That stretch as the model gave it, if it is whole and nothing changes it.
+    #[inline(always)]
+    fn unchanged(&self, first: usize) -> Option<&[f32; STRETCH]> {
+        let is_same = |(replaced, words): (&[Candidate], _)| replaced.is_empty() && words == [u32::MAX; STRETCH / 32];
+        let plain = self.replaced.is_empty() && self.allowed.is_none();
+        self.logits.values[first..].first_chunk().filter(|_| plain || is_same(self.changes(first)))
+    }
+
+    /// That stretch, padded with minus infinity. It is copied to `spare` only if it must be.
+    #[inline(always)]
+    fn stretch<'b>(&'b self, first: usize, spare: &'b mut [f32; STRETCH]) -> &'b [f32; STRETCH] {
+        if let Some(values) = self.unchanged(first) {
+            return values;
+        }
+        let ((replaced, words), rest) = (self.changes(first), &self.logits.values[first..]);
+        let length = if words == [0; STRETCH / 32] { 0 } else { rest.len().min(STRETCH) };
+        spare[..length].copy_from_slice(&rest[..length]);
+        spare[length..].fill(f32::NEG_INFINITY);
+        replaced.iter().for_each(|candidate| spare[candidate.id as usize - first] = candidate.value);
+        for (group, word) in spare.as_chunks_mut::<32>().0.iter_mut().zip(words).filter(|(_, word)| *word != u32::MAX) {
+            for (bit, value) in group.iter_mut().enumerate() {
+                *value = if word & 1 << bit != 0 { *value } else { f32::NEG_INFINITY };
             }
         }
-        Ok(())
-    };
-    let (blocks, rest) = logits.as_chunks::<BLOCK>();
-    for (index, block) in blocks.iter().enumerate() {
-        if block.iter().fold(false, |any, &value| any | above(value, floor)) {
-            inspect(index * BLOCK, block, &mut floor)?;
-        }
+        spare
     }
-    inspect(blocks.len() * BLOCK, rest, &mut floor)
+
+    /// One number for each stretch, computed with the widest vectors that this CPU has. `known` may hold the numbers of
+    /// the stretches as the model gave them.
+    fn summarise(&self, known: &[f32], summary: impl Fn(&[f32; STRETCH]) -> f32) -> Vec<f32> {
+        #[inline(always)]
+        fn pass(row: &Row<'_>, known: &[f32], summary: impl Fn(&[f32; STRETCH]) -> f32) -> Vec<f32> {
+            let (mut out, mut spare) = (vec![0.0; row.logits.values.len().div_ceil(STRETCH)], [0.0; STRETCH]);
+            for (index, out) in out.iter_mut().enumerate() {
+                *out = match known.get(index) {
+                    Some(&known) if row.unchanged(index * STRETCH).is_some() => known,
+                    _ => summary(row.stretch(index * STRETCH, &mut spare)),
+                };
+            }
+            out
+        }
+        #[cfg(target_arch = "x86_64")]
+        {
+            #[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl")]
+            fn avx512(row: &Row<'_>, known: &[f32], summary: impl Fn(&[f32; STRETCH]) -> f32) -> Vec<f32> {
+                pass(row, known, summary)
+            }
+            #[target_feature(enable = "avx2")]
+            fn avx2(row: &Row<'_>, known: &[f32], summary: impl Fn(&[f32; STRETCH]) -> f32) -> Vec<f32> {
+                pass(row, known, summary)
+            }
+            match InstructionSet::chosen() {
+                // SAFETY: the chosen set is one that this CPU runs.
+                InstructionSet::Avx512 => return unsafe { avx512(self, known, summary) },
+                // SAFETY: as above.
+                InstructionSet::Avx2 | InstructionSet::AvxVnni => return unsafe { avx2(self, known, summary) },
+                InstructionSet::Plain => {}
+            }
+        }
+        pass(self, known, summary)
+    }
+
+    /// Puts the `count` best logits in `best`, sorted. Minus infinity is never among them.
+    pub fn top(&self, count: usize, best: &mut Vec<Candidate>) -> Result<(), NotFinite> {
+        let peaks = self.summarise(
+            self.logits.peaks,
+            #[inline(always)]
+            |values| peak(values),
+        );
+        if peaks.contains(&f32::INFINITY) {
+            return Err(NotFinite);
+        }
+        let count = count.clamp(1, self.logits.values.len().max(1));
+        // At least `count` logits reach the peak of that rank, so none under it matters.
+        let mut floor = match count <= peaks.len() {
+            true => peaks.clone().select_nth_unstable_by(count - 1, |a, b| b.total_cmp(a)).1.next_down(),
+            false => f32::NEG_INFINITY,
+        };
+        let mut spare = [0.0; STRETCH];
+        best.clear();
+        for (first, &peak) in (0..).step_by(STRETCH).zip(&peaks) {
+            if peak <= floor {
+                continue;
+            }
+            let groups = self.stretch(first, &mut spare).as_chunks::<LANES>().0;
+            for (first, group) in (first as u32..).step_by(LANES).zip(groups) {
+                if group.iter().fold(false, |any, &value| any | (value > floor)) {
+                    let all = (first..).zip(group).map(|(id, &value)| Candidate { id, value });
+                    best.extend(all.filter(|candidate| candidate.value > floor));
+                }
+            }
+            if best.len() >= 2 * count {
+                floor = best.select_nth_unstable_by(count - 1, best_first).1.value;
+                best.truncate(count);
+            }
+        }
+        best.sort_unstable_by(best_first);
+        best.truncate(count);
+        if best.is_empty() { Err(NotFinite) } else { Ok(()) }
+    }
+
+    pub fn total(&self, weight: Weight) -> f64 {
+        self.masses(weight).into_iter().map(f64::from).sum()
+    }
+
+    /// The token at `fraction` of the way through the row's total weight.
+    pub fn at_fraction(&self, weight: Weight, fraction: f64) -> Option<u32> {
+        let masses = self.masses(weight);
+        let mut target = fraction * masses.iter().copied().map(f64::from).sum::<f64>();
+        let mut is_reached = |mass: f32| {
+            let reached = target < f64::from(mass);
+            target -= if reached { 0.0 } else { f64::from(mass) };
+            reached
+        };
+        let first = masses.into_iter().position(&mut is_reached)? * STRETCH;
+        let mut spare = [0.0; STRETCH];
+        let is_drawn = |&logit: &f32| logit.is_finite() && is_reached(weight.of(logit));
+        Some((first + self.stretch(first, &mut spare).iter().position(is_drawn)?) as u32)
+    }
+
+    fn masses(&self, weight: Weight) -> Vec<f32> {
+        self.summarise(
+            &[],
+            #[inline(always)]
+            move |values| {
+                let mut weights = [0.0; STRETCH];
+                for index in 0..STRETCH {
+                    weights[index] = weight.of(values[index]);
+                }
+                let mut lanes = [0.0; LANES];
+                for group in weights.as_chunks::<LANES>().0 {
+                    for lane in 0..LANES {
+                        lanes[lane] += group[lane];
+                    }
+                }
+                lanes.iter().sum()
+            },
+        )
+    }
 }
 
-/// Puts the `count` best logits in `best`, sorted. `replaced`, sorted by id, overrides the row's values.
-pub(crate) fn top(
-    logits: &[f32],
-    replaced: &[Candidate],
-    count: usize,
-    best: &mut Vec<Candidate>,
-) -> Result<(), NotFinite> {
-    let count = count.clamp(1, logits.len().max(1));
-    let mut floor = f32::NEG_INFINITY;
-    best.clear();
-    scan(logits, floor, |candidate| {
-        if !is_replaced(replaced, candidate.id) {
-            best.push(candidate);
-        }
-        if best.len() == 2 * count {
-            floor = best.select_nth_unstable_by(count - 1, best_first).1.value;
-            best.truncate(count);
-        }
-        floor
-    })?;
-    best.extend(replaced.iter().filter(|candidate| candidate.value >= floor && candidate.value.is_finite()));
-    best.sort_unstable_by(best_first);
-    best.truncate(count);
-    if best.is_empty() { Err(NotFinite) } else { Ok(()) }
+/// The highest value, or infinity if one is NaN.
+#[inline(always)]
+fn peak(values: &[f32; STRETCH]) -> f32 {
+    // Integers in the same order, as the compiler vectorises only their maximum.
+    let ordered = |bits: i32| bits ^ ((bits >> 31) as u32 >> 1) as i32;
+    let (mut highest, mut largest) = (i32::MIN, 0);
+    for value in values {
+        let bits = value.to_bits() as i32;
+        highest = highest.max(ordered(bits));
+        largest = largest.max(bits & i32::MAX);
+    }
+    if f32::from_bits(largest as u32).is_nan() { f32::INFINITY } else { f32::from_bits(ordered(highest) as u32) }
 }
 
-fn is_replaced(replaced: &[Candidate], id: u32) -> bool {
-    replaced.binary_search_by_key(&id, |candidate| candidate.id).is_ok()
+/// Turns a logit into its probability relative to that of the best.
+#[derive(Clone, Copy)]
+pub(crate) struct Weight {
+    peak: f32,
+    scale: f32,
+}
+
+impl Weight {
+    pub fn new(peak: f32, temperature: f32) -> Self {
+        Self { peak, scale: temperature.recip() }
+    }
+
+    #[inline(always)]
+    pub fn of(self, logit: f32) -> f32 {
+        exp((logit - self.peak) * self.scale)
+    }
 }
 
 /// `e^x` for `x <= 0`, within a few parts in ten million and never under `e^-80`. Unlike the system's, it is
 /// vectorised and gives the same bits everywhere, which a seed depends on.
 #[inline(always)]
-pub(crate) fn exp(x: f32) -> f32 {
+fn exp(x: f32) -> f32 {
     // Adding 1.5 * 2^23 rounds to a whole number and leaves it in the low bits.
     const ROUNDER: f32 = 12_582_912.0;
     const LN_2_HIGH: f32 = 355.0 / 512.0;
@@ -89,34 +237,19 @@ pub(crate) fn exp(x: f32) -> f32 {
     let shifted = x * std::f32::consts::LOG2_E + ROUNDER;
     let power = shifted - ROUNDER;
     let r = x - power * LN_2_HIGH - power * LN_2_LOW;
-    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r / 720.0)))));
+    let series =
+        1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * (1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0))))));
     series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
 pub(crate) fn logprobs(logits: &[f32], chosen: u32, count: usize) -> Result<Logprobs, NotFinite> {
     let mut best = Vec::new();
-    top(logits, &[], count, &mut best)?;
+    Row::new(logits).top(count, &mut best)?;
     let peak = best[0].value;
-    let total = total_by(logits, |value| exp(value - peak));
+    let total = Row::new(logits).total(Weight::new(peak, 1.0));
     let logprob = |value: f32| (f64::from(value - peak) - total.ln()) as f32;
     let top = best.iter().take(count).map(|candidate| (candidate.id, logprob(candidate.value))).collect();
     Ok(Logprobs { chosen: logprob(logits[chosen as usize]), top })
-}
-
-/// As [`sum_by`], for a row too long to sum in single precision.
-pub(crate) fn total_by(values: &[f32], term: impl Fn(f32) -> f32) -> f64 {
-    values.chunks(1024).map(|part| f64::from(sum_by(part, &term))).sum()
-}
-
-pub(crate) fn sum_by(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
-    let (groups, rest) = values.as_chunks::<16>();
-    let mut lanes = [0.0f32; 16];
-    for group in groups {
-        for (lane, &value) in lanes.iter_mut().zip(group) {
-            *lane += term(value);
-        }
-    }
-    lanes.into_iter().chain(rest.iter().map(|&value| term(value))).sum()
 }
 
 #[cfg(test)]
@@ -128,34 +261,52 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..300 {
             // Few distinct values, so that ties are common.
-            let logits: Vec<f32> = (0..random.usize(1..700)).map(|_| random.i32(-40..40) as f32).collect();
+            let logits: Vec<f32> = (0..random.usize(1..3000)).map(|_| random.i32(-200..200) as f32).collect();
             let mut all: Vec<_> = (0..).zip(&logits).map(|(id, &value)| Candidate { id, value }).collect();
             let mut replaced = Vec::new();
             for candidate in &mut all {
-                if random.u8(..20) == 0 {
-                    candidate.value = random.i32(-50..50) as f32;
+                if random.u8(..200) == 0 {
+                    candidate.value = random.i32(-210..210) as f32;
                     replaced.push(*candidate);
                 }
             }
-            let count = random.usize(1..50);
+            let word = |index: usize| [u32::MAX, 0, random.u32(..)][index / 12 % 3];
+            let mask: Vec<u32> = (0..logits.len().div_ceil(40)).map(word).collect();
+            let allowed = random.bool().then_some(&mask[..]);
+            let is_set = |id: u32| mask.get(id as usize / 32).is_some_and(|word| word >> (id % 32) & 1 == 1);
+            all.retain(|candidate| allowed.is_none() || is_set(candidate.id));
+            let peaks: Vec<f32> =
+                logits.chunks(PEAK_RUN).map(|run| run.iter().copied().fold(f32::MIN, f32::max)).collect();
+            let logits = Logits { values: &logits, peaks: if random.bool() { &peaks } else { &[] } };
+            let count = 1 << random.usize(..7);
             all.sort_by(best_first);
             all.truncate(count);
             let mut best = Vec::new();
-            top(&logits, &replaced, count, &mut best).unwrap();
+            Row { logits, replaced: &replaced, allowed }.top(count, &mut best).unwrap();
             assert_eq!(best, all);
         }
     }
 
     #[test]
     fn a_bad_logit_is_noticed_anywhere() {
-        for bad in [f32::NAN, f32::INFINITY] {
-            for position in 0..200 {
-                let mut logits: Vec<f32> = (0..200).map(|id| -(id as f32)).collect();
+        for bad in [f32::NAN, -f32::NAN, f32::INFINITY] {
+            for position in 0..600 {
+                let mut logits: Vec<f32> = (0..600).map(|id| -(id as f32)).collect();
                 logits[position] = bad;
-                assert_eq!(top(&logits, &[], 1, &mut Vec::new()), Err(NotFinite));
+                assert_eq!(Row::new(&logits).top(1, &mut Vec::new()), Err(NotFinite));
             }
         }
-        assert_eq!(top(&[f32::NEG_INFINITY; 9], &[], 1, &mut Vec::new()), Err(NotFinite));
+        assert_eq!(Row::new(&[f32::NEG_INFINITY; 9]).top(1, &mut Vec::new()), Err(NotFinite));
+    }
+
+    #[test]
+    fn peaks_spare_the_reading_of_all_but_the_best_runs() {
+        let mut values = [f32::NAN; 3 * PEAK_RUN + 1];
+        values[PEAK_RUN..].fill(1.0);
+        values[600] = 2.0;
+        let mut best = Vec::new();
+        Row::new(Logits { values: &values, peaks: &[0.0, 1.0, 2.0, 99.0] }).top(1, &mut best).unwrap();
+        assert_eq!(best, [Candidate { id: 600, value: 2.0 }]);
     }
 
     #[test]

@@ -1,13 +1,22 @@
-//! Draws one request's tokens. With top-k or at temperature zero, a draw is a single pass over the logits.
+//! Draws one request's tokens. With top-k or at temperature zero, a draw is at most one pass over the logits.
+//!
+//! The tokens that pass the filters race: each has its logit raised by Gumbel noise, and the highest wins, which is an
+//! exact draw. The noise depends only on the seed, the place in the answer and the token. So a draft can be made with
+//! the noise of the draw that will judge it, and is then right far more often than the likeliest token would be.
+
+mod noise;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::{BuildHasher, RandomState};
 
-use crate::Sampling;
-use crate::logits::{self, Candidate, NotFinite};
+use cuesta_model::Logits;
 
-/// Weights summed at once, when a draw is from the whole vocabulary.
-const STRETCH: usize = 1024;
+use self::noise::Noise;
+use crate::logits::{Candidate, NotFinite, Row, Weight, best_first};
+use crate::{Guess, Sampling};
+
+/// Without top-k, this many tokens are tried first, and then ever more until top-p or min-p cuts among them.
+const FIRST_CANDIDATES: usize = 64;
 /// Tokens under this weight hold less than 1e-6 of the probability, in a vocabulary of a million.
 const LEAST_WEIGHT: f32 = 1e-12;
 /// A lower temperature is taken as zero.
@@ -15,21 +24,20 @@ const LEAST_TEMPERATURE: f32 = 1e-5;
 
 pub struct Sampler {
     settings: Sampling,
-    random: SplitMix,
+    /// Of the next draw.
+    noise: Noise,
     recent: VecDeque<u32>,
     counts: BTreeMap<u32, u32>,
     /// The logits that bias and penalties change, by id.
     replaced: Vec<Candidate>,
     candidates: Vec<Candidate>,
-    /// Without top-k: every token's weight.
-    weights: Vec<f32>,
 }
 
 impl Sampler {
     pub fn new(settings: Sampling) -> Self {
-        let random = SplitMix(settings.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
-        let (recent, counts, replaced, candidates, weights) = Default::default();
-        Self { settings, random, recent, counts, replaced, candidates, weights }
+        let noise = Noise::new(settings.seed.unwrap_or_else(|| RandomState::new().hash_one(0)));
+        let (recent, counts, replaced, candidates) = Default::default();
+        Self { settings, noise, recent, counts, replaced, candidates }
     }
 
     /// Notes a token of the answer, for the penalties.
@@ -48,115 +56,112 @@ impl Sampler {
         }
     }
 
-    pub fn sample(&mut self, logits: &[f32]) -> Result<u32, NotFinite> {
-        self.apply_bias_and_penalties(logits);
+    pub fn sample<'a>(&mut self, logits: impl Into<Logits<'a>>) -> Result<u32, NotFinite> {
+        self.sample_among(logits.into(), None)
+    }
+
+    /// `allowed` is as from [`Guide::mask`](crate::Guide::mask).
+    pub fn sample_among(&mut self, logits: Logits<'_>, allowed: Option<&[u32]>) -> Result<u32, NotFinite> {
+        let noise = self.noise;
+        self.noise = noise.ahead(1);
+        self.replace_logits(logits.values);
+        let row = Row { logits, replaced: &self.replaced, allowed };
         let Sampling { temperature, top_k, top_p, min_p, .. } = self.settings;
-        let greedy = temperature < LEAST_TEMPERATURE;
-        let sorted = (1..logits.len()).contains(&top_k);
-        logits::top(logits, &self.replaced, if sorted && !greedy { top_k } else { 1 }, &mut self.candidates)?;
-        let best = self.candidates[0];
-        if greedy {
-            return Ok(best.id);
+        let limited = (1..logits.values.len()).contains(&top_k);
+        if temperature < LEAST_TEMPERATURE || !self.is_filtered(logits.values.len()) {
+            row.top(1, &mut self.candidates)?;
+            let best = self.candidates[0];
+            let draw = || row.at_fraction(Weight::new(best.value, temperature), noise.fraction());
+            return Ok((temperature >= LEAST_TEMPERATURE).then(draw).flatten().unwrap_or(best.id));
         }
-        // From here a candidate's value is its weight: its probability relative to the best one's.
-        let weight = |logit: f32| logits::exp((logit - best.value) / temperature);
-        let total = if sorted {
-            self.candidates.iter_mut().for_each(|candidate| candidate.value = weight(candidate.value));
-            mass(&self.candidates)
-        } else {
-            self.weights.clear();
-            self.weights.extend(logits.iter().map(|&logit| weight(logit)));
-            self.replaced.iter().for_each(|candidate| self.weights[candidate.id as usize] = weight(candidate.value));
-            if top_p >= 1.0 && min_p <= 0.0 {
-                return Ok(self.draw_from_all().unwrap_or(best.id));
-            }
-            self.gather_likeliest()?
+        let mut count = if limited { top_k } else { FIRST_CANDIDATES };
+        row.top(count, &mut self.candidates)?;
+        let weight = Weight::new(self.candidates[0].value, temperature);
+        let total = (!limited && top_p < 1.0).then(|| row.total(weight));
+        let mut kept = self.kept(&self.candidates, total);
+        while !limited && kept == count && weight.of(self.candidates[count - 1].value) >= LEAST_WEIGHT.max(min_p) {
+            count *= 8;
+            row.top(count, &mut self.candidates)?;
+            kept = self.kept(&self.candidates, total);
+        }
+        Ok(race(&mut self.candidates[..kept], noise, temperature).id)
+    }
+
+    /// The token that is expected to be drawn after `drafts`, from a draft layer's `best` logits, of which there is at
+    /// least one. `vocabulary` is the model's.
+    pub(crate) fn predict(&self, best: &mut [Candidate], drafts: &[u32], vocabulary: usize) -> Guess {
+        for candidate in best.iter_mut() {
+            let drafted = drafts.iter().filter(|&&token| token == candidate.id).count() as u32;
+            let count = self.counts.get(&candidate.id).map_or(drafted, |count| count + drafted);
+            candidate.value = self.adjusted(candidate.id, candidate.value, count);
+        }
+        best.sort_unstable_by(best_first);
+        let Sampling { temperature, top_k, .. } = self.settings;
+        let mut winner = best[0];
+        if temperature >= LEAST_TEMPERATURE && self.is_filtered(vocabulary) {
+            let kept = self.kept(best.get(..top_k).filter(|top| !top.is_empty()).unwrap_or(best), None);
+            winner = race(&mut best[..kept], self.noise.ahead(drafts.len()), temperature);
+        }
+        // The winner's lead, noise included, says how large an error in the logits it would survive.
+        let peak = best.iter().fold(winner.value, |peak, candidate| peak.max(candidate.value));
+        let weight = Weight::new(peak, 1.0);
+        let total: f32 = best.iter().map(|candidate| weight.of(candidate.value)).sum();
+        Guess { token: winner.id, confidence: weight.of(winner.value) / total }
+    }
+
+    /// Without a filter a race would have every token in it, so one number picks from their running sum instead.
+    fn is_filtered(&self, vocabulary: usize) -> bool {
+        (1..vocabulary).contains(&self.settings.top_k) || self.settings.top_p < 1.0 || self.settings.min_p > 0.0
+    }
+
+    /// How many of the sorted `best` pass top-p and min-p. `total` is the weight that top-p is a share of, if not theirs.
+    fn kept(&self, best: &[Candidate], total: Option<f64>) -> usize {
+        let Sampling { temperature, top_p, min_p, .. } = self.settings;
+        let weight = Weight::new(best[0].value, temperature);
+        let weights = || best.iter().map(|candidate| f64::from(weight.of(candidate.value)));
+        let mut wanted = f64::from(top_p) * total.unwrap_or_else(|| weights().sum());
+        let is_kept = |weight: &f64| {
+            let kept = (top_p >= 1.0 || wanted > 0.0) && *weight >= f64::from(min_p);
+            wanted -= weight;
+            kept
         };
-        if let Some(last) = reach(&self.candidates, f64::from(top_p) * total) {
-            self.candidates.truncate(last + 1);
-        }
-        self.candidates.retain(|candidate| candidate.value >= min_p);
-        let target = self.random.fraction() * mass(&self.candidates);
-        Ok(reach(&self.candidates, target).map_or(best.id, |index| self.candidates[index].id))
+        weights().take_while(is_kept).count().max(1)
     }
 
-    fn apply_bias_and_penalties(&mut self, logits: &[f32]) {
+    fn replace_logits(&mut self, logits: &[f32]) {
+        let mut replaced = std::mem::take(&mut self.replaced);
+        let only_biased = self.settings.logit_bias.keys().filter(|id| !self.counts.contains_key(id)).map(|id| (id, &0));
+        replaced.clear();
+        replaced.extend(self.counts.iter().chain(only_biased).filter_map(|(&id, &count)| {
+            Some(Candidate { id, value: self.adjusted(id, *logits.get(id as usize)?, count) })
+        }));
+        replaced.sort_unstable_by_key(|candidate| candidate.id);
+        self.replaced = replaced;
+    }
+
+    /// A logit after the bias, and the penalties for a token that came `count` times.
+    fn adjusted(&self, id: u32, logit: f32, count: u32) -> f32 {
         let settings = &self.settings;
-        let only_biased = settings.logit_bias.keys().filter(|id| !self.counts.contains_key(id)).map(|id| (id, &0));
-        self.replaced.clear();
-        for (&id, &count) in self.counts.iter().chain(only_biased) {
-            let Some(logit) = logits.get(id as usize) else { continue };
-            let mut value = logit + settings.logit_bias.get(&id).unwrap_or(&0.0);
-            if count > 0 {
-                value = if value > 0.0 { value / settings.repeat_penalty } else { value * settings.repeat_penalty };
-                value -= settings.presence_penalty + settings.frequency_penalty * count as f32;
-            }
-            self.replaced.push(Candidate { id, value });
+        let value = logit + settings.logit_bias.get(&id).unwrap_or(&0.0);
+        if count == 0 {
+            return value;
         }
-        self.replaced.sort_unstable_by_key(|candidate| candidate.id);
+        let value = if value > 0.0 { value / settings.repeat_penalty } else { value * settings.repeat_penalty };
+        value - (settings.presence_penalty + settings.frequency_penalty * count as f32)
     }
+}
 
-    /// Draws a stretch of the weights, then a token in it.
-    fn draw_from_all(&mut self) -> Option<u32> {
-        let stretch = |(id, weights)| Candidate { id, value: logits::sum_by(weights, |weight| weight) };
-        self.candidates.clear();
-        self.candidates.extend((0..).step_by(STRETCH).zip(self.weights.chunks(STRETCH)).map(stretch));
-        let target = self.random.fraction() * mass(&self.candidates);
-        let index = reach(&self.candidates, target)?;
-        let (first, rest) = (self.candidates[index].id, target - mass(&self.candidates[..index]));
-        let tokens = (first..).zip(&self.weights[first as usize..]).take(STRETCH);
-        self.candidates.clear();
-        self.candidates.extend(tokens.map(|(id, &value)| Candidate { id, value }));
-        reach(&self.candidates, rest).map(|index| self.candidates[index].id)
-    }
-
-    /// Lowers a floor until all that top-p and min-p may keep is above it, and sorts only that. Returns the total weight.
-    fn gather_likeliest(&mut self) -> Result<f64, NotFinite> {
-        let total = logits::total_by(&self.weights, |weight| weight);
-        let mut floor = 1.0;
-        loop {
-            floor /= 16.0;
-            self.candidates.clear();
-            logits::scan(&self.weights, floor, |candidate| {
-                self.candidates.push(candidate);
-                floor
-            })?;
-            let enough = mass(&self.candidates) >= f64::from(self.settings.top_p) * total;
-            if enough || floor < self.settings.min_p.max(LEAST_WEIGHT) {
-                self.candidates.sort_unstable_by(logits::best_first);
-                return Ok(total);
-            }
+/// Adds each runner's noise to its logit, and returns the winner.
+fn race(runners: &mut [Candidate], noise: Noise, temperature: f32) -> Candidate {
+    let (peak, mut winner) = (runners[0].value, (f64::NEG_INFINITY, runners[0]));
+    for runner in runners {
+        let score = f64::from(runner.value - peak) + f64::from(temperature) * noise.gumbel(runner.id);
+        runner.value = peak + score as f32;
+        if score > winner.0 {
+            winner = (score, *runner);
         }
     }
-}
-
-fn mass(candidates: &[Candidate]) -> f64 {
-    candidates.iter().map(|candidate| f64::from(candidate.value)).sum()
-}
-
-/// The first candidate at which the running sum reaches `target`.
-fn reach(candidates: &[Candidate], target: f64) -> Option<usize> {
-    let mut sum = 0.0;
-    candidates.iter().position(|candidate| {
-        sum += f64::from(candidate.value);
-        sum >= target
-    })
-}
-
-/// SplitMix64, spelled out so that no update of a library changes what a seed gives.
-struct SplitMix(u64);
-
-impl SplitMix {
-    fn next(&mut self) -> u64 {
-        self.0 = self.0.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mixed = (self.0 ^ (self.0 >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        let mixed = (mixed ^ (mixed >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        mixed ^ (mixed >> 31)
-    }
-
-    fn fraction(&mut self) -> f64 {
-        (self.next() >> 11) as f64 / (1u64 << 53) as f64
-    }
+    winner.1
 }
 
 #[cfg(test)]
@@ -230,6 +235,21 @@ mod tests {
         assert_eq!(answer(Sampling { repeat_penalty: 2.0, ..greedy() }, &[-2.0, -3.0, -9.0], 3), [0, 1, 0]);
         let forgetful = Sampling { presence_penalty: 1.5, penalty_last_n: 1, ..greedy() };
         assert_eq!(answer(forgetful, &[3.0, 2.0, 0.0], 4), [0, 1, 0, 1]);
+    }
+
+    #[test]
+    fn a_draft_with_the_true_logits_is_always_right() {
+        let logits: Vec<f32> = (0..30).map(|id| id as f32 / 10.0).collect();
+        let penalised = Sampling { top_k: 20, top_p: 0.8, presence_penalty: 1.5, temperature: 0.7, ..plain() };
+        for settings in [Sampling { top_k: 9, ..plain() }, Sampling { min_p: 0.2, ..plain() }, penalised] {
+            let (sampler, mut drafts) = (Sampler::new(settings.clone()), Vec::new());
+            for _ in 0..40 {
+                let mut best: Vec<_> = (0..).zip(&logits).map(|(id, &value)| Candidate { id, value }).collect();
+                drafts.push(sampler.predict(&mut best, &drafts, logits.len()).token);
+            }
+            assert_eq!(drafts, answer(settings, &logits, 40));
+            assert!(drafts.iter().any(|&token| token < 25));
+        }
     }
 
     #[test]

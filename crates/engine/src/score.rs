@@ -3,7 +3,7 @@
 use cuesta_model::{Backend, Span, StepError};
 
 use crate::logits::{NotFinite, logprobs};
-use crate::{DraftLayer, Logprobs};
+use crate::{DraftLayer, Logprobs, Sampler, Sampling};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ScoreError {
@@ -74,13 +74,14 @@ pub fn score_drafts(
     top: usize,
 ) -> Result<Vec<ScoredDrafts>, ScoreError> {
     layer.learn(backend.tokens(0));
+    let greedy = Sampler::new(Sampling::greedy());
     let score_after = |&token: &u32| {
         layer.learn(&[token]);
-        let mut top = logprobs(layer.logits(backend, 0, &[token])?, 0, top.max(1))?.top;
+        let mut top = logprobs(layer.logits(backend, 0, &[token])?.values, 0, top.max(1))?.top;
         top.iter_mut().for_each(|(id, _)| *id = layer.tokens()[*id as usize]);
         let mut window = vec![token, top[0].0];
         while window.len() <= count {
-            window.push(layer.guess(backend, 0, &window)?.token);
+            window.push(layer.guess(backend, 0, &window, &greedy)?.token);
         }
         let kept = backend.tokens(0).len() + 1;
         backend.step(&[Span { sequence: 0, tokens: &window, outputs: window.len() }])?;

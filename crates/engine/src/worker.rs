@@ -204,18 +204,20 @@ impl<'a> Worker<'a> {
             jobs.map(|job| Span { sequence: job.sequence, tokens: &job.feed, outputs: job.outputs() }).collect();
         let expected = spans.iter().map(|span| span.outputs).sum::<usize>() * self.limits.vocabulary;
         let began = Instant::now();
-        let logits = self.backend.step(&spans)?;
+        let logits = self.backend.step_with_peaks(&spans)?;
         if step.phase == Phase::Decode {
             self.drafter.record_step(spans.iter().map(|span| span.tokens.len()).sum(), began.elapsed());
         }
-        if logits.len() != expected {
-            return Err(StepError::Failed(format!("the backend gave {} logits instead of {expected}", logits.len())));
+        let given = logits.values.len();
+        if given != expected {
+            return Err(StepError::Failed(format!("the backend gave {given} logits instead of {expected}")));
         }
-        let mut rows = logits.chunks_exact(self.limits.vocabulary);
+        let mut rows = logits.rows(self.limits.vocabulary);
         for &(index, _) in &step.grants {
             let job = &mut self.jobs[index];
             job.advance(rows.by_ref().take(job.outputs()));
         }
+        drop(rows);
         for &(index, _) in &step.grants {
             self.drafter.settle(&mut *self.backend, &self.jobs[index])?;
         }

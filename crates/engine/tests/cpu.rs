@@ -35,6 +35,8 @@ macro_rules! cpu {
 
 conformance_tests!(f32_fastest, cpu!(F32, F32_LIMIT, Avx512, 3));
 conformance_tests!(tuned_fastest, cpu!(Tuned, TUNED_LIMIT, Avx512, 1));
+conformance_tests!(f32_drafts, cpu!(F32, F32_LIMIT, Avx512, 1), drafts);
+conformance_tests!(tuned_drafts, cpu!(Tuned, TUNED_LIMIT, Avx512, 1), drafts);
 conformance_tests!(f32_avx2, cpu!(F32, F32_LIMIT, Avx2, 1), [matches_transformers]);
 conformance_tests!(tuned_avx2, cpu!(Tuned, TUNED_LIMIT, Avx2, 1), [matches_transformers, truncation_forgets_the_tail]);
 conformance_tests!(f32_plain, cpu!(F32, F32_LIMIT, Plain, 1), [matches_transformers]);

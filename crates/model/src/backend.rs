@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::StateLayout;
+use crate::{Logits, StateLayout};
 
 /// The longest span of which any prefix can be kept by [`Backend::truncate`].
 pub const MAX_WINDOW: usize = 8;
@@ -85,6 +85,11 @@ pub trait Backend: Send {
     /// Appends each span to its sequence, no sequence twice, and returns the rows of logits in span order.
     fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError>;
 
+    /// [`Backend::step`], with the rows' peaks if the device finds them.
+    fn step_with_peaks(&mut self, spans: &[Span<'_>]) -> Result<Logits<'_>, StepError> {
+        self.step(spans).map(Logits::from)
+    }
+
     /// Cuts a sequence to `length` tokens if that is possible, and says whether it was.
     ///
     /// Zero and the present length always are. So is any length for a model with no recurrent state, and any length
@@ -137,7 +142,12 @@ pub trait Backend: Send {
         Err(StepError::Refused("the model has no draft layer".into()))
     }
 
-    /// Returns what was timed since the last call, and times the steps from now on if `on`. Timing slows them.
+    /// [`Backend::draft`], with the row's peaks if the device finds them.
+    fn draft_with_peaks(&mut self, sequence: usize, pending: &[u32]) -> Result<Logits<'_>, StepError> {
+        self.draft(sequence, pending).map(Logits::from)
+    }
+
+    /// Returns what was timed since the last call, and times the steps from now on if `on`.
     fn profile(&mut self, _on: bool) -> Result<Vec<ProfileEntry>, StepError> {
         Ok(Vec::new())
     }

@@ -10,6 +10,7 @@ mod granitemoe;
 mod input;
 mod keys;
 mod limits;
+mod logits;
 mod ngrams;
 mod program;
 mod qwen4exp;
@@ -23,6 +24,7 @@ use cuesta_formats::{Header, quoted};
 
 pub use backend::*;
 pub use error::ModelError;
+pub use logits::{Logits, PEAK_RUN};
 pub use program::*;
 pub use rope::{ModelOptions, RopeScaling};
 pub use sidecar::{has_own_draft_layer, takes_draft_layer};

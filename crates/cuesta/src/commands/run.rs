@@ -113,14 +113,7 @@ impl Chat<'_> {
                 Delta::Finished(ending, summary) => {
                     show(io::stdout(), "\n")?;
                     let cut = if ending == Ending::Length { "; cut off by --max-tokens or --max-context" } else { "" };
-                    tracing::info!(
-                        "prompt {} reused + {} read ({:.1} tok/s); {} generated ({:.1} tok/s){cut}",
-                        summary.cached_tokens,
-                        summary.read_tokens,
-                        summary.prompt_rate(),
-                        summary.generated_tokens,
-                        summary.decode_rate(),
-                    );
+                    tracing::info!("{summary}{cut}");
                 }
                 Delta::Failed(error) => return Err(error.into()),
             }

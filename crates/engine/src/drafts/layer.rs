@@ -1,15 +1,18 @@
 //! Guesses from the model's draft layer, over the part of the vocabulary that is likely to be needed.
 
 use cuesta_formats::{Metadata, Value};
-use cuesta_model::{Backend, StepError};
+use cuesta_model::{Backend, Logits, StepError};
 
-use crate::logits::{self, Candidate};
+use crate::Sampler;
+use crate::logits::{Candidate, Row};
 
 /// Tokenizers number their merges by frequency, so the lowest ids cover most English and code.
 const COMMON_TOKENS: usize = 40_960;
 const MOST_SPECIAL_TOKENS: usize = 2048;
 /// Other tokens that conversations have used. When there are more, the one learned first gives way.
 const MOST_LEARNED_TOKENS: usize = 24_576;
+/// The layer's best tokens, among which the request's sampler chooses.
+const CANDIDATES: usize = 32;
 
 /// The control and user-defined tokens, such as those that close a thought or open a tool call.
 pub fn special_tokens(metadata: &Metadata) -> Vec<u32> {
@@ -20,7 +23,7 @@ pub fn special_tokens(metadata: &Metadata) -> Vec<u32> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Guess {
     pub token: u32,
-    /// The draft layer's probability for the token, among those that it scores.
+    /// The draft layer's probability for the token, among its best and with the draw's noise.
     pub confidence: f32,
 }
 
@@ -72,30 +75,32 @@ impl DraftLayer {
         backend: &'a mut dyn Backend,
         sequence: usize,
         pending: &[u32],
-    ) -> Result<&'a [f32], StepError> {
+    ) -> Result<Logits<'a>, StepError> {
         if !self.sent {
             backend.set_draft_vocabulary(&self.tokens)?;
             self.sent = true;
         }
-        let logits = backend.draft(sequence, pending)?;
-        if logits.len() != self.tokens.len() {
-            let (given, wanted) = (logits.len(), self.tokens.len());
+        let logits = backend.draft_with_peaks(sequence, pending)?;
+        if logits.values.len() != self.tokens.len() {
+            let (given, wanted) = (logits.values.len(), self.tokens.len());
             return Err(StepError::Failed(format!("the draft layer gave {given} logits instead of {wanted}")));
         }
         Ok(logits)
     }
 
-    /// The likeliest token after the sequence and `pending`.
-    pub fn guess(&mut self, backend: &mut dyn Backend, sequence: usize, pending: &[u32]) -> Result<Guess, StepError> {
-        let row = self.logits(backend, sequence, pending)?;
-        logits::top(row, &[], 1, &mut self.best)
+    /// What `sampler` is expected to draw after the sequence and `pending`, the first of which it drew last.
+    pub fn guess(
+        &mut self,
+        backend: &mut dyn Backend,
+        sequence: usize,
+        pending: &[u32],
+        sampler: &Sampler,
+    ) -> Result<Guess, StepError> {
+        Row::new(self.logits(backend, sequence, pending)?)
+            .top(CANDIDATES, &mut self.best)
             .map_err(|_| StepError::Refused("the draft layer's logits are not finite numbers".into()))?;
-        let Candidate { id, value: peak } = self.best[0];
-        // Tokens further down add under 1% even if the whole vocabulary lies just there, and cost only a comparison.
-        let matters = |block: &&[f32]| block.iter().fold(false, |any, &value| any | (value > peak - 16.0));
-        let weigh = |block| logits::sum_by(block, |value| logits::exp(value - peak));
-        let total: f32 = row.chunks(128).filter(matters).map(weigh).sum();
-        Ok(Guess { token: self.tokens[id as usize], confidence: 1.0 / total.max(1.0) })
+        self.best.iter_mut().for_each(|candidate| candidate.id = self.tokens[candidate.id as usize]);
+        Ok(sampler.predict(&mut self.best, &pending[1..], self.listed.len()))
     }
 }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::Context;
+use anyhow::{Context, bail};
 use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{Drafting, LONGEST_MATCH, LoadError, LoadOptions};
 use cuesta_formats::Gguf;
@@ -76,6 +76,10 @@ impl DraftLayerFlag {
         drafting.model.own_draft_layer = true;
         match &self.mtp {
             Some(path) if path.as_os_str().eq_ignore_ascii_case("none") => {}
+            Some(path) if path.is_dir() => bail!(
+                "--mtp {} is a folder; name a sidecar GGUF, such as the one from `cuesta pull mtp-shared-q4_k_m`",
+                path.display()
+            ),
             Some(path) => {
                 cuesta_model::build(file.header(), &options.model).with_context(cannot_load)?;
                 let both = attach(&file, path, options).with_context(|| format!("--mtp {}", path.display()))?;

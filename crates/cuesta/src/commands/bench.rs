@@ -1,6 +1,6 @@
 //! `cuesta bench`: prompt and decode speed, through the engine that serves requests.
 
-mod drafts;
+mod parallel;
 mod profile;
 mod report;
 mod synthetic;
@@ -9,10 +9,10 @@ mod workload;
 use std::sync::Arc;
 use std::time::Instant;
 
-use cuesta_engine::{Engine, Summary};
+use cuesta_engine::{Drafting, Engine, Summary};
 use cuesta_formats::Gguf;
 
-use self::drafts::Drafts;
+use self::parallel::Parallel;
 use self::profile::Profile;
 use self::report::{Decode, Report, Speed};
 use self::synthetic::SyntheticFlags;
@@ -28,7 +28,7 @@ pub struct Args {
     /// Print the results as JSON
     #[arg(long)]
     json: bool,
-    /// Also time each kind of kernel on the card
+    /// Also time sampling, drafting and each kind of kernel on the card
     #[arg(long)]
     profile: bool,
     #[command(flatten)]
@@ -75,21 +75,20 @@ fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
     let load_seconds = began.elapsed().as_secs_f64();
     let limits = backend.limits();
     workload.check_context(limits.context)?;
-    let mut profiles = if profile { Profile::measure(&mut *backend, &workload)? } else { Vec::new() };
-    let drafts = backend.can_draft().then(|| {
-        let special = cuesta_engine::special_tokens(file.header().metadata());
-        Drafts::measure(&mut *backend, &workload, &special, profile.then_some(&mut profiles))
-    });
-    let drafts = drafts.transpose()?;
-    let engine = Engine::start(backend);
+    let special_tokens = cuesta_engine::special_tokens(file.header().metadata());
+    let profiles = if profile { Profile::measure(&mut *backend, &workload, &special_tokens)? } else { Vec::new() };
+    let drafts = backend.can_draft();
+    let drafting = if drafts { Drafting { special_tokens, ..Drafting::default() } } else { Drafting::off() };
+    let engine = Engine::start_with(backend, drafting);
 
     let mut source = TokenSource::new(workload.seed, limits.vocabulary);
     let (mut all_runs, mut decode) = (Vec::new(), Vec::new());
     for &window in &workload.windows {
         let runs = workload.measure(&engine, window, &mut source)?;
-        decode.push(Decode::of(window, &runs, drafts.as_ref()));
+        decode.push(Decode::of(window, &runs, drafts));
         all_runs.extend(runs);
     }
+    let parallel = Parallel::measure(&engine, &workload)?;
     let peak_vram_bytes = engine.counters().peak_vram_bytes;
     Ok(Report {
         model: file.paths()[0].display().to_string(),
@@ -101,7 +100,7 @@ fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
         load_seconds,
         prompt: Speed::of(all_runs.iter().map(Summary::prompt_rate)),
         decode,
-        drafts,
+        parallel,
         profiles,
         peak_vram_mib: (peak_vram_bytes > 0).then(|| peak_vram_bytes.div_ceil(1 << 20)),
     })

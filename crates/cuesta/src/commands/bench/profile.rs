@@ -1,15 +1,18 @@
-//! `--profile`: where the time of a prompt and of a decoding step goes on the card.
+//! `--profile`: where the time of a prompt and of a decoding step goes.
 
 use std::fmt;
 use std::time::Instant;
 
 use anyhow::ensure;
-use cuesta_model::{Backend, ProfileEntry, Span};
+use cuesta_engine::{DraftLayer, Sampler, Sampling};
+use cuesta_model::{Backend, MAX_WINDOW, ProfileEntry, Span};
 use serde::Serialize;
 
 use super::workload::{TokenSource, Workload};
 
 const PROFILED_STEPS: usize = 64;
+/// The first chains of drafts prepare their launches.
+const UNTIMED_CHAINS: usize = 8;
 
 #[derive(Serialize)]
 pub struct Profile {
@@ -17,9 +20,22 @@ pub struct Profile {
     rows: usize,
     /// Whether it is a chain of that many drafts instead.
     drafts: bool,
-    /// A step's time without the clock readings between launches, which the parts leave out too.
+    /// A step's time as the host sees it. The parts are of other steps, as the card's clock sees them.
     step_us: f64,
+    /// For a decoding step.
+    host: Option<Host>,
     parts: Vec<Part>,
+}
+
+/// What a decoding step needs besides the model's pass.
+#[derive(Serialize)]
+struct Host {
+    /// To sample all its rows, just as the device delivered them.
+    greedy_us: f64,
+    /// The same at temperature 1, top-k 20 and top-p 0.95.
+    sampled_us: f64,
+    /// Absent without a draft layer.
+    draft_us: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -30,23 +46,79 @@ struct Part {
     gb_s: Option<f64>,
 }
 
-/// Feeds `steps` steps of `rows` tokens, and returns the mean time of one in µs.
-fn feed(
-    backend: &mut dyn Backend,
-    source: &mut TokenSource,
-    rows: usize,
-    steps: usize,
-    outputs: usize,
-) -> anyhow::Result<f64> {
-    let began = Instant::now();
-    for _ in 0..steps {
-        backend.step(&[Span { sequence: 0, tokens: &source.take(rows), outputs }])?;
+/// The mean time of the model's pass and of sampling, in µs.
+struct Times {
+    step: f64,
+    sampling: f64,
+}
+
+fn microseconds_since(began: Instant) -> f64 {
+    began.elapsed().as_secs_f64() * 1e6
+}
+
+/// Feeds one sequence straight into a backend.
+struct Feeder<'a> {
+    backend: &'a mut dyn Backend,
+    source: TokenSource,
+    sampler: Sampler,
+    layer: DraftLayer,
+}
+
+impl Feeder<'_> {
+    fn feed(&mut self, rows: usize, steps: usize, outputs: usize) -> anyhow::Result<Times> {
+        let (mut step, mut sampling) = (0.0, 0.0);
+        for _ in 0..steps {
+            let (tokens, began) = (self.source.take(rows), Instant::now());
+            let logits = self.backend.step_with_peaks(&[Span { sequence: 0, tokens: &tokens, outputs }])?;
+            step += microseconds_since(began);
+            let began = Instant::now();
+            logits.rows(logits.values.len() / outputs).try_for_each(|row| self.sampler.sample(row).map(drop))?;
+            sampling += microseconds_since(began);
+        }
+        Ok(Times { step: step / steps.max(1) as f64, sampling: sampling / steps.max(1) as f64 })
     }
-    Ok(began.elapsed().as_secs_f64() * 1e6 / steps.max(1) as f64)
+
+    /// The mean time of a chain of `count` drafts, in µs.
+    fn draft(&mut self, count: usize, chains: usize) -> anyhow::Result<f64> {
+        let began = Instant::now();
+        for _ in 0..chains {
+            self.backend.truncate(0, self.backend.tokens(0).len());
+            let mut pending = self.source.take(1);
+            while pending.len() <= count {
+                pending.push(self.layer.guess(self.backend, 0, &pending, &self.sampler)?.token);
+            }
+        }
+        Ok(microseconds_since(began) / chains as f64)
+    }
+
+    /// The profile of a decoding step, then that of its drafts if there is a draft layer.
+    fn decode(&mut self, window: usize, warmup: usize) -> anyhow::Result<Vec<Profile>> {
+        self.feed(window, warmup.div_ceil(window), window)?;
+        self.sampler = Sampler::new(Sampling::greedy());
+        let greedy = self.feed(window, PROFILED_STEPS / 2, window)?;
+        self.sampler = Sampler::new(Sampling { temperature: 1.0, top_k: 20, top_p: 0.95, ..Sampling::greedy() });
+        let sampled = self.feed(window, PROFILED_STEPS / 2, window)?;
+        self.backend.profile(true)?;
+        self.feed(window, PROFILED_STEPS, window)?;
+        let step =
+            Profile::new(window, (greedy.step + sampled.step) / 2.0, PROFILED_STEPS, self.backend.profile(false)?);
+        let mut chain = None;
+        if window > 1 && self.backend.can_draft() {
+            self.draft(window - 1, UNTIMED_CHAINS)?;
+            let us = self.draft(window - 1, PROFILED_STEPS)?;
+            self.backend.profile(true)?;
+            self.draft(window - 1, PROFILED_STEPS)?;
+            let entries = self.backend.profile(false)?;
+            chain = Some(Profile { drafts: true, ..Profile::new(window - 1, us, PROFILED_STEPS, entries) });
+        }
+        let draft_us = chain.as_ref().map(|chain| chain.step_us);
+        let host = Some(Host { greedy_us: greedy.sampling, sampled_us: sampled.sampling, draft_us });
+        Ok([Profile { host, ..step }].into_iter().chain(chain).collect())
+    }
 }
 
 impl Profile {
-    pub fn new(rows: usize, step_us: f64, steps: usize, mut entries: Vec<ProfileEntry>) -> Profile {
+    fn new(rows: usize, step_us: f64, steps: usize, mut entries: Vec<ProfileEntry>) -> Profile {
         entries.sort_by_key(|entry| std::cmp::Reverse(entry.nanoseconds));
         let part = |entry: &ProfileEntry| Part {
             name: entry.name,
@@ -54,35 +126,33 @@ impl Profile {
             us: entry.nanoseconds as f64 / 1e3 / steps as f64,
             gb_s: (entry.weight_bytes > 0).then(|| entry.weight_bytes as f64 / entry.nanoseconds.max(1) as f64),
         };
-        Profile { rows, drafts: false, step_us, parts: entries.iter().map(part).collect() }
-    }
-
-    pub fn of_drafts(self) -> Profile {
-        Profile { drafts: true, ..self }
+        Profile { rows, drafts: false, step_us, host: None, parts: entries.iter().map(part).collect() }
     }
 
     /// One profile for a chunk of the prompt, and one for each window at the prompt's depth.
-    pub fn measure(backend: &mut dyn Backend, workload: &Workload) -> anyhow::Result<Vec<Profile>> {
+    pub fn measure(backend: &mut dyn Backend, workload: &Workload, special: &[u32]) -> anyhow::Result<Vec<Profile>> {
         let limits = backend.limits();
-        let decoded = workload.windows.iter().map(|window| workload.warmup + 2 * PROFILED_STEPS * window + 8);
+        let decoded =
+            workload.windows.iter().map(|window| workload.warmup + 2 * PROFILED_STEPS * window + 2 * MAX_WINDOW);
         let needed = workload.depth + decoded.sum::<usize>();
         ensure!(needed <= limits.context, "--profile needs a context of {needed} tokens; raise --max-context");
-        let mut source = TokenSource::new(!workload.seed, limits.vocabulary);
+        let mut feeder = Feeder {
+            backend,
+            source: TokenSource::new(!workload.seed, limits.vocabulary),
+            sampler: Sampler::new(Sampling::greedy()),
+            layer: DraftLayer::new(limits.vocabulary, special),
+        };
         let chunks = workload.depth.div_ceil(limits.rows);
         let rows = workload.depth / chunks;
-        let step_us = feed(backend, &mut source, rows, chunks, 1)?;
-        backend.truncate(0, 0);
-        backend.profile(true)?;
-        feed(backend, &mut source, rows, chunks, 1)?;
-        let mut profiles = vec![Profile::new(rows, step_us, chunks, backend.profile(false)?)];
+        let step_us = feeder.feed(rows, chunks, 1)?.step;
+        feeder.backend.truncate(0, 0);
+        feeder.backend.profile(true)?;
+        feeder.feed(rows, chunks, 1)?;
+        let mut profiles = vec![Profile::new(rows, step_us, chunks, feeder.backend.profile(false)?)];
         for &window in &workload.windows {
-            feed(backend, &mut source, window, workload.warmup.div_ceil(window), window)?;
-            let step_us = feed(backend, &mut source, window, PROFILED_STEPS, window)?;
-            backend.profile(true)?;
-            feed(backend, &mut source, window, PROFILED_STEPS, window)?;
-            profiles.push(Profile::new(window, step_us, PROFILED_STEPS, backend.profile(false)?));
+            profiles.extend(feeder.decode(window, workload.warmup)?);
         }
-        backend.truncate(0, 0);
+        feeder.backend.truncate(0, 0);
         Ok(profiles)
     }
 }
@@ -92,7 +162,18 @@ impl fmt::Display for Profile {
         let total: f64 = self.parts.iter().map(|part| part.us).sum();
         let Profile { rows, step_us, .. } = self;
         let what = if self.drafts { format!("a chain of {rows} drafts") } else { format!("a step of {rows} tokens") };
-        writeln!(f, "\n{what}: {step_us:.0} µs; on the card, timed launch by launch, {total:.0} µs")?;
+        writeln!(f, "\n{what}: {step_us:.0} µs")?;
+        if let Some(Host { greedy_us, sampled_us, draft_us }) = self.host {
+            writeln!(
+                f,
+                "  sampling adds {greedy_us:.0} µs if greedy, or {sampled_us:.0} µs with top-k 20 and top-p 0.95"
+            )?;
+            draft_us.map_or(Ok(()), |us| writeln!(f, "  drafting adds {us:.0} µs"))?;
+        }
+        if self.parts.is_empty() {
+            return Ok(());
+        }
+        writeln!(f, "  on the card: {total:.0} µs")?;
         writeln!(f, "  {:<34}{:>9}{:>10}{:>10}{:>7}", "part", "launches", "µs", "µs each", "GB/s")?;
         for Part { name, launches, us, gb_s } in &self.parts {
             let speed = gb_s.map_or(String::new(), |speed| format!("{speed:.0}"));

@@ -1,12 +1,13 @@
 //! A benchmark's results, as a table or as JSON.
 
 use std::fmt;
+use std::time::Duration;
 
 use cuesta_engine::Summary;
 use cuesta_model::Counters;
 use serde::Serialize;
 
-use super::drafts::Drafts;
+use super::parallel::Parallel;
 use super::profile::Profile;
 use super::workload::Workload;
 
@@ -22,8 +23,8 @@ pub struct Report {
     pub load_seconds: f64,
     pub prompt: Speed,
     pub decode: Vec<Decode>,
-    /// Absent without a draft layer.
-    pub drafts: Option<Drafts>,
+    /// Absent without `--parallel`.
+    pub parallel: Option<Parallel>,
     /// The whole card's highest reading; absent on the CPU.
     pub peak_vram_mib: Option<u64>,
     pub profiles: Vec<Profile>,
@@ -32,7 +33,7 @@ pub struct Report {
 /// Tokens a second.
 #[derive(Serialize)]
 pub struct Speed {
-    median: f64,
+    pub median: f64,
     runs: Vec<f64>,
 }
 
@@ -51,19 +52,26 @@ pub struct Decode {
     window: usize,
     #[serde(flatten)]
     speed: Speed,
+    /// A step with its sampling, but without its drafts, which the speed does include.
     step_us: f64,
-    /// The time of a chain of drafts over that of a step.
+    /// A step's `window - 1` drafts; absent without a draft layer.
+    draft_us: Option<f64>,
+    /// `draft_us` over `step_us`.
     draft_share: Option<f64>,
     experts: Option<Experts>,
 }
 
 impl Decode {
-    pub fn of(window: usize, runs: &[Summary], drafts: Option<&Drafts>) -> Self {
+    pub fn of(window: usize, runs: &[Summary], drafts: bool) -> Self {
         let counters: Vec<Counters> = runs.iter().map(|run| run.experts).collect();
         let speed = Speed::of(runs.iter().map(Summary::decode_rate));
-        let step_us = window as f64 * 1e6 / speed.median;
-        let draft_share = drafts.map(|drafts| drafts.us / step_us);
-        Self { window, speed, step_us, draft_share, experts: Experts::of(&counters) }
+        let each_step = |time: fn(&Summary) -> Duration| {
+            Speed::of(runs.iter().map(|run| time(run).as_secs_f64() * 1e6 / run.decode_steps.max(1) as f64)).median
+        };
+        let step_us = each_step(|run| run.decode_time.saturating_sub(run.draft_time));
+        let draft_us = (drafts && window > 1).then(|| each_step(|run| run.draft_time));
+        let draft_share = draft_us.map(|draft_us| draft_us / step_us);
+        Self { window, speed, step_us, draft_us, draft_share, experts: Experts::of(&counters) }
     }
 }
 
@@ -117,8 +125,8 @@ impl fmt::Display for Report {
         line("prompt", &self.prompt)?;
         for decode in &self.decode {
             line(&format!("decode, window {}", decode.window), &decode.speed)?;
-            if let Some((Drafts { count, us, .. }, share)) = self.drafts.as_ref().zip(decode.draft_share) {
-                let (percent, step_us) = (share * 100.0, decode.step_us);
+            if let Some((us, share)) = decode.draft_us.zip(decode.draft_share) {
+                let (count, percent, step_us) = (decode.window - 1, share * 100.0, decode.step_us);
                 line(
                     &format!("  {count} drafts"),
                     &format!("{us:.0} µs, {percent:.1}% of the step's {step_us:.0} µs"),
@@ -129,6 +137,7 @@ impl fmt::Display for Report {
                 line("  routed experts", &format!("{hit:.1}% hit, {pcie:.1}% over PCIe, {cpu:.1}% on the CPU"))?;
             }
         }
+        self.parallel.iter().try_for_each(|parallel| line("decode, parallel", parallel))?;
         self.peak_vram_mib.map_or(Ok(()), |mib| line("peak VRAM", &format!("{mib} MiB")))?;
         self.profiles.iter().try_for_each(|profile| profile.fmt(f))
     }

@@ -2,6 +2,7 @@
 //!
 //! Results go to standard output, and logs and progress to standard error.
 
+mod access_flags;
 mod cache_flags;
 mod commands;
 mod conversation_flags;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use cuesta_engine::{Engine, Sampling};
-use cuesta_formats::Gguf;
+use cuesta_formats::{Gguf, Metadata};
 use cuesta_server::ServedModel;
 use cuesta_text::{ChatTemplate, Tokenizer};
 
@@ -94,17 +94,54 @@ impl ServingFlags {
             Err(error) if needs_template => anyhow::bail!("{}: {error} (--raw)", cannot_use()),
             template => template.inspect_err(|error| tracing::warn!("chats will be refused: {error}")),
         };
-        let sampling = self.sampling.over(Sampling::from_metadata(metadata));
+        let (sampling, without_thinking) = recommended_sampling(metadata);
         let cache = kept.map(|flags| flags.options(&file)).unwrap_or_default();
         let backend = self.drafts.load(file.clone(), &self.engine.options_for_serving())?;
         let engine = Engine::start_with_cache(backend, self.drafts.drafting(&file), &cache);
-        Ok(ServedModel { name: name_of(&file), engine, tokenizer, template, sampling })
+        let mut model = ServedModel::new(name_of(&file), engine, tokenizer, template);
+        model.sampling = self.sampling.over(sampling);
+        // Whoever asks for the likeliest token does not mean the likeliest after a penalty.
+        let sampled = |sampling: &Sampling| sampling.temperature > 0.0;
+        model.sampling_without_thinking = without_thinking.map(|sampling| self.sampling.over(sampling)).filter(sampled);
+        Ok(model)
     }
+}
+
+/// With thinking, and without it if that differs. A file holds at most the first, so Qwen's figures are here.
+fn recommended_sampling(metadata: &Metadata) -> (Sampling, Option<Sampling>) {
+    let text = |key| metadata.optional::<&str>(key).ok().flatten().unwrap_or_default();
+    let mut thinking = Sampling::from_metadata(metadata);
+    if !text("general.architecture").starts_with("qwen") || !text("tokenizer.chat_template").contains("enable_thinking")
+    {
+        return (thinking, None);
+    }
+    if metadata.get("general.sampling.temp").is_none() {
+        thinking = Sampling { temperature: 1.0, top_p: 0.95, top_k: 20, ..thinking };
+    }
+    let plain = Sampling { temperature: 0.7, top_p: 0.8, top_k: 20, presence_penalty: 1.5, ..thinking.clone() };
+    (thinking, Some(plain))
 }
 
 fn name_of(file: &Gguf) -> String {
     match file.header().metadata().optional::<&str>("general.name") {
         Ok(Some(name)) if !name.trim().is_empty() => name.trim().into(),
         _ => file.paths()[0].file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_qwen_that_can_think_has_two_sets_of_defaults() {
+        let figures =
+            |sampling: Sampling| (sampling.temperature, sampling.top_p, sampling.top_k, sampling.presence_penalty);
+        let mut metadata = Metadata::new();
+        metadata.insert("general.architecture", "qwen4exp");
+        assert_eq!(recommended_sampling(&metadata), (Sampling::default(), None));
+        metadata.insert("tokenizer.chat_template", "{{ enable_thinking }}");
+        let (thinking, plain) = recommended_sampling(&metadata);
+        assert_eq!([thinking, plain.unwrap()].map(figures), [(1.0, 0.95, 20, 0.0), (0.7, 0.8, 20, 1.5)]);
     }
 }

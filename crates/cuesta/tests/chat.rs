@@ -1,4 +1,4 @@
-//! `cuesta run` and `cuesta serve`, on small models with random weights.
+//! `cuesta run`, `cuesta serve` and `cuesta connect`, on small models with random weights.
 
 mod common;
 
@@ -45,7 +45,7 @@ impl Served {
         let (mut socket, body) = (TcpStream::connect(&self.address).unwrap(), body.to_string());
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
         let head = format!("POST {path} HTTP/1.0\r\nHost: {}\r\nContent-Length: {}", self.address, body.len());
-        write!(socket, "{head}\r\n\r\n{body}").unwrap();
+        write!(socket, "{head}\r\nX-Api-Key: one\r\n\r\n{body}").unwrap();
         let mut response = String::new();
         socket.read_to_string(&mut response).unwrap();
         assert!(response.starts_with("HTTP/1.0 200"), "{response}");
@@ -150,4 +150,64 @@ fn a_signal_stops_the_server_cleanly() {
         assert_eq!(unsafe { libc::kill(served.child.id() as libc::pid_t, signal) }, 0);
         assert!(wait(&mut served.child).success());
     }
+}
+
+#[test]
+fn keys_come_from_flags_and_files_and_prompts_are_logged_only_on_request() {
+    let scratch = Scratch::new();
+    scratch.write("keys", "\u{feff}# mine\r\n three \r\n");
+    let served =
+        Served::start(&scratch, RECURRENT, &["--api-key", "one, two", "--api-key-file", "keys", "--log-prompts"]);
+    let connect = |key| scratch.run(["connect", "claude", "--url", &served.address, "--api-key", key]);
+    for key in ["one", "two", "three"] {
+        assert_eq!(connect(key).json()["env"]["ANTHROPIC_AUTH_TOKEN"], key);
+    }
+    connect("# mine").fails_with(&["--api-key"]);
+    served.post("/v1/completions", json!({"prompt": "a\nsecret", "max_tokens": 1}));
+    served.log_line(r#"prompt: "a\nsecret""#);
+
+    let serve = |flags: &[&str]| scratch.run([&["serve", "missing.gguf", "--port", "0"], flags].concat());
+    serve(&["--api-key", " "]).fails_with(&["key is empty"]);
+    serve(&["--chat-template-kwargs", "[]"]).fails_with(&["must be an object"]);
+    let warns = |flags: &[&str]| serve(flags).stderr.contains("anyone who can reach");
+    assert!(warns(&["--host", "0.0.0.0"]) && !warns(&[]) && !warns(&["--host", "0.0.0.0", "--api-key", "none"]));
+}
+
+#[test]
+fn connect_prints_settings_and_writes_them_only_on_request_keeping_the_others() {
+    let scratch = Scratch::new();
+    let served = Served::start(&scratch, RECURRENT, &["--alias", "a \"name\"", "--max-context", "1000"]);
+    let connect = |client, flags: &[&str]| {
+        let mut command = scratch.command();
+        command.envs(["CLAUDE_CONFIG_DIR", "CODEX_HOME", "XDG_CONFIG_HOME"].map(|name| (name, scratch.path())));
+        finish(command.args(["connect", client, "--url", &format!("http://{}/v1/", served.address)]).args(flags), "")
+    };
+    let read = |name: &str| std::fs::read_to_string(scratch.path().join(name)).unwrap();
+    let old = "\u{feff}{\"theme\": \"dark\",\r\n\"env\": {\"MINE\": \"1\", \"ANTHROPIC_MODEL\": \"old\"}}";
+    scratch.write("settings.json", old);
+    assert_eq!(connect("claude", &[]).json()["env"]["CLAUDE_CODE_MAX_CONTEXT_TOKENS"], "1000");
+    assert_eq!(read("settings.json"), old);
+    (0..2).for_each(|_| assert_eq!(connect("claude", &["--write"]).success(), ""));
+    let new: Value = serde_json::from_str(&read("settings.json")).unwrap();
+    assert_eq!([&new["theme"], &new["env"]["MINE"], &new["env"]["ANTHROPIC_MODEL"]], ["dark", "1", "a \"name\""]);
+    assert!(
+        read("settings.json.before-cuesta-1") == old && !scratch.path().join("settings.json.before-cuesta-2").exists()
+    );
+
+    scratch.write(
+        "cuesta.config.toml",
+        "model = \"old\"\n# mine\n[model_providers.cuesta]\nname = \"old\"\nmine = 1\n[b]\nmodel = 2\n",
+    );
+    connect("codex", &["--write"]).success();
+    let profile = read("cuesta.config.toml");
+    let lines =
+        ["model = \"a \\\"name\\\"\"\n", "model_context_window = 1000\n", "# mine\n", "mine = 1\n[b]\nmodel = 2\n"];
+    assert!(lines.iter().all(|line| profile.contains(line)) && !profile.contains("old"), "{profile}");
+
+    connect("opencode", &["--write"]).success();
+    let new: Value = serde_json::from_str(&read("opencode/opencode.json")).unwrap();
+    assert_eq!(new["provider"]["cuesta"]["models"]["a \"name\""]["limit"], json!({"context": 1000, "output": 250}));
+    scratch.write("opencode/opencode.json", "{} // mine");
+    connect("opencode", &["--write"]).fails_with(&["comments would be lost", "by hand"]);
+    assert_eq!(read("opencode/opencode.json"), "{} // mine");
 }

@@ -3,6 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
+use cuesta_model::Logits;
+
 use crate::Sampler;
 
 /// Called on the engine's thread, once for each token of the answer and in order, with or without drafts.
@@ -33,31 +35,18 @@ impl fmt::Debug for Guidance {
 /// One answer's guide, if it has one.
 pub(crate) struct Steering {
     guide: Option<Box<dyn Guide>>,
-    masked: Vec<f32>,
 }
 
 impl Steering {
     pub fn new(guidance: Option<&Guidance>) -> Self {
-        Self { guide: guidance.map(|guidance| guidance.0()), masked: Vec::new() }
+        Self { guide: guidance.map(|guidance| guidance.0()) }
     }
 
     /// The answer's next token.
-    pub fn draw(&mut self, sampler: &mut Sampler, logits: &[f32]) -> Result<u32, String> {
+    pub fn draw<'a>(&mut self, sampler: &mut Sampler, logits: impl Into<Logits<'a>>) -> Result<u32, String> {
         let Some(guide) = &mut self.guide else { return sampler.sample(logits).map_err(|error| error.to_string()) };
-        let logits = match guide.mask()? {
-            None => logits,
-            Some(mask) => {
-                self.masked.clear();
-                self.masked.resize(logits.len(), f32::NEG_INFINITY);
-                for ((kept, logits), word) in self.masked.chunks_mut(32).zip(logits.chunks(32)).zip(mask) {
-                    for (bit, (kept, &logit)) in kept.iter_mut().zip(logits).enumerate() {
-                        *kept = if word >> bit & 1 == 1 { logit } else { f32::NEG_INFINITY };
-                    }
-                }
-                &self.masked
-            }
-        };
-        guide.settle(sampler.sample(logits).map_err(|error| error.to_string())?)
+        let drawn = sampler.sample_among(logits.into(), guide.mask()?).map_err(|error| error.to_string())?;
+        guide.settle(drawn)
     }
 }
 
@@ -90,7 +79,7 @@ mod tests {
             let settings = Sampling { top_k, top_p, logit_bias, seed: Some(1), ..Sampling::default() };
             let mut sampler = Sampler::new(settings);
             let mut steering = Steering::new(Some(&Guidance::new(|| Box::new(TwoTokens))));
-            let drawn: BTreeSet<u32> = (0..200).map(|_| steering.draw(&mut sampler, &logits).unwrap()).collect();
+            let drawn: BTreeSet<u32> = (0..200).map(|_| steering.draw(&mut sampler, &logits[..]).unwrap()).collect();
             assert_eq!(drawn, [1, 2].into());
         }
     }

@@ -23,13 +23,21 @@ pub enum Delta {
     Failed(EngineError),
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ending {
     EndOfTurn,
     /// The turn ended, and its calls await their results.
     ToolCalls,
-    StopString,
+    StopString(String),
     Length,
+}
+
+/// How an answer's text is to be read.
+pub(crate) struct Reading {
+    pub splitter: Splitter,
+    pub stops: Stops,
+    pub most_calls: usize,
+    pub prompt_tokens: usize,
 }
 
 /// Iterating blocks for each delta, and dropping it cancels the work.
@@ -40,14 +48,18 @@ pub struct Answer {
     splitter: Splitter,
     stops: Stops,
     ready: VecDeque<Delta>,
-    called: bool,
+    calls: usize,
+    most_calls: usize,
+    prompt_tokens: usize,
+    reasoning_tokens: usize,
     /// Tokens up to a stop string, and their time. The engine may have run past it.
     tokens: usize,
     decode_time: Duration,
 }
 
 impl Answer {
-    pub(crate) fn new(generation: Generation, tokenizer: Arc<Tokenizer>, splitter: Splitter, stops: Stops) -> Self {
+    pub(crate) fn new(generation: Generation, tokenizer: Arc<Tokenizer>, reading: Reading) -> Self {
+        let Reading { splitter, stops, most_calls, prompt_tokens } = reading;
         Self {
             generation,
             tokenizer,
@@ -55,7 +67,10 @@ impl Answer {
             splitter,
             stops,
             ready: VecDeque::new(),
-            called: false,
+            calls: 0,
+            most_calls,
+            prompt_tokens,
+            reasoning_tokens: 0,
             tokens: 0,
             decode_time: Duration::ZERO,
         }
@@ -63,6 +78,19 @@ impl Answer {
 
     pub fn generated_tokens(&self) -> usize {
         self.tokens
+    }
+
+    pub fn reasoning_tokens(&self) -> usize {
+        self.reasoning_tokens
+    }
+
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_tokens
+    }
+
+    /// Whether the model has written past the answer's end.
+    fn is_over(&self) -> bool {
+        self.stops.hit().is_some() || self.calls > self.most_calls
     }
 
     pub fn poll_delta(&mut self, context: &mut Context<'_>) -> Poll<Option<Delta>> {
@@ -77,7 +105,7 @@ impl Answer {
     fn take(&mut self, event: Event) {
         match event {
             Event::Progress(progress) => self.ready.push_back(Delta::Progress(progress)),
-            Event::Token(_) if self.stops.hit() => {}
+            Event::Token(_) if self.is_over() => {}
             Event::Token(token) => self.take_token(token),
             Event::Finished(summary) => self.finish(summary),
             Event::Failed(error) => self.ready.push_back(Delta::Failed(error)),
@@ -86,6 +114,7 @@ impl Answer {
 
     fn take_token(&mut self, token: Token) {
         self.tokens += 1;
+        self.reasoning_tokens += usize::from(self.splitter.is_reasoning());
         self.decode_time = token.elapsed;
         let mut text = String::new();
         if self.tokenizer.is_control(token.id) {
@@ -100,7 +129,7 @@ impl Answer {
         self.splitter.push(&text, &mut pieces);
         let pieces = self.apply_stops(pieces, false);
         self.ready.push_back(Delta::Output { pieces, scored: token.logprobs.map(|logprobs| (token.id, logprobs)) });
-        if self.stops.hit() {
+        if self.is_over() {
             self.generation.cancel();
         }
     }
@@ -112,11 +141,11 @@ impl Answer {
         self.splitter.finish(turn_ended, &mut pieces);
         let pieces = self.apply_stops(pieces, true);
         self.ready.push_back(Delta::Output { pieces, scored: None });
-        let ending = match (self.stops.hit(), turn_ended, self.called) {
-            (false, false, _) => Ending::Length,
-            (_, _, true) => Ending::ToolCalls,
-            (true, _, false) => Ending::StopString,
-            (false, true, false) => Ending::EndOfTurn,
+        let ending = match self.stops.hit() {
+            _ if !turn_ended && !self.is_over() => Ending::Length,
+            _ if self.calls > 0 => Ending::ToolCalls,
+            Some(stop) => Ending::StopString(stop.into()),
+            None => Ending::EndOfTurn,
         };
         let summary = Summary { generated_tokens: self.tokens, decode_time: self.decode_time, ..summary };
         self.ready.push_back(Delta::Finished(ending, summary));
@@ -126,12 +155,13 @@ impl Answer {
         let mut passed = Vec::new();
         for piece in pieces {
             match piece {
-                _ if self.stops.hit() => break,
+                _ if self.is_over() => break,
                 Piece::Content(text) => passed.push(Piece::Content(self.stops.push(&text))),
-                Piece::Reasoning(_) => passed.push(piece),
+                Piece::Reasoning(_) | Piece::Arguments(_) | Piece::CallEnd => passed.push(piece),
                 Piece::Call(_) => {
-                    self.called = true;
-                    passed.extend([Piece::Content(self.stops.flush()), piece]);
+                    self.calls += 1;
+                    passed.push(Piece::Content(self.stops.flush()));
+                    passed.extend((!self.is_over()).then_some(piece));
                 }
             }
         }

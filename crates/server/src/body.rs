@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use axum::body::{Body, HttpBody};
+use axum::body::{Body, BodyDataStream, HttpBody};
 use futures_util::StreamExt;
 use serde_json::Value;
 use tokio::time::timeout;
@@ -33,13 +33,21 @@ pub(crate) async fn read(body: Body) -> Result<Vec<u8>, Refusal> {
         .map_err(|_| Refusal::new(Cause::Timeout, format!("the body took over {} s", BODY_DEADLINE.as_secs())))?
         .map_err(|error| Refusal::new(Cause::Invalid, format!("the body could not be read: {error}")))?;
     if too_large {
-        tokio::spawn(timeout(DRAIN_DEADLINE, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+        drain(chunks);
         return Err(Refusal::new(Cause::TooLarge, format!("the body is over the limit of {} MiB", BODY_LIMIT >> 20)));
     }
     Ok(bytes)
 }
 
+pub(crate) fn drain(mut chunks: BodyDataStream) {
+    tokio::spawn(timeout(DRAIN_DEADLINE, async move { while let Some(Ok(_)) = chunks.next().await {} }));
+}
+
+/// No body is an object with no fields.
 pub(crate) fn parse(mut bytes: Vec<u8>) -> Result<Value, Refusal> {
+    if bytes.is_empty() {
+        return Ok(Value::Object(Default::default()));
+    }
     replace_lone_surrogates(&mut bytes);
     let problem = match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
         Ok(object @ Value::Object(_)) => return Ok(object),
@@ -94,7 +102,7 @@ mod tests {
             let units: Vec<u16> = (0..6).map(|_| [0x5c, 0x75, 0xd83d, 0xdbff, 0xdc00][random.usize(..5)]).collect();
             let escaped: String = units.iter().map(|unit| format!("\\u{unit:04X}")).collect();
             let body = format!(r#"{{"a": "{escaped}"}}"#).into_bytes();
-            assert!(parse(body[..random.usize(..body.len())].to_vec()).is_err());
+            assert!(parse(body[..random.usize(1..body.len())].to_vec()).is_err());
             assert_eq!(parse(body).unwrap()["a"], String::from_utf16_lossy(&units));
         }
     }

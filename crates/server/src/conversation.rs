@@ -3,17 +3,22 @@
 use cuesta_text::Chat;
 use serde_json::{Value, json};
 
-use crate::{Conversation, Effort, Message, Role, output};
+use crate::{Conversation, Effort, Message, Role, ToolCall, output};
 
-/// `template` is the template's source, which shows what it can render.
-pub(crate) fn to_chat(conversation: Conversation, template: &str) -> Chat {
-    let Conversation { mut messages, tools, effort, mut variables } = conversation;
+/// Claude Code opens its system prompt with a line that differs in every request.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
+
+/// Takes the messages and variables. `template` is the template's source, which shows what it can render.
+pub(crate) fn to_chat(conversation: &mut Conversation, template: &str) -> Chat {
+    let mut messages = std::mem::take(&mut conversation.messages);
+    let mut variables = std::mem::take(&mut conversation.variables);
+    drop_billing_lines(&mut messages);
     settle_system_messages(&mut messages);
     order_tool_results(&mut messages);
-    if let Some(effort) = effort {
+    if let Some(effort) = conversation.effort {
         variables.entry("enable_thinking").or_insert((effort != Effort::Off).into());
         let level = match effort {
-            Effort::Off => None,
+            Effort::Off | Effort::Default => None,
             Effort::Low => Some("low"),
             Effort::Medium => Some("medium"),
             Effort::High => Some(if template.contains("xhigh") { "xhigh" } else { "high" }),
@@ -24,7 +29,22 @@ pub(crate) fn to_chat(conversation: Conversation, template: &str) -> Chat {
     }
     let renders_calls = template.contains("tool_calls");
     let messages = messages.into_iter().map(|message| to_value(message, renders_calls)).collect();
+    // The list opens the prompt, and clients order it by which of their plug-ins started first.
+    conversation.tools.sort_by(|a, b| a.name.cmp(&b.name));
+    let listed = conversation.tools.iter().filter(|tool| !tool.deferred);
+    let tools = listed.map(|tool| tool.declaration.clone()).collect();
     Chat { messages, tools, add_generation_prompt: true, variables }
+}
+
+fn drop_billing_lines(messages: &mut Vec<Message>) {
+    messages.retain_mut(|message| {
+        if message.role != Role::System || !message.content.starts_with(BILLING_LINE) {
+            return true;
+        }
+        let rest = message.content.split_once('\n').map_or("", |(_, rest)| rest);
+        message.content = rest.trim_start().into();
+        !message.content.is_empty()
+    });
 }
 
 /// Templates take one system message, at the start. A later one stays in place as a user's, since moving it up would
@@ -45,7 +65,7 @@ fn order_tool_results(messages: &mut [Message]) {
     for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
         if let [caller, results @ ..] = turn {
             results.sort_by_cached_key(|result| {
-                caller.calls.iter().position(|(id, _)| Some(id) == result.answers.as_ref()).unwrap_or(usize::MAX)
+                caller.calls.iter().position(|call| Some(&call.id) == result.answers.as_ref()).unwrap_or(usize::MAX)
             });
         }
     }
@@ -61,12 +81,20 @@ fn to_value(message: Message, renders_calls: bool) -> Value {
     };
     let mut value = json!({"role": role});
     if !calls.is_empty() {
-        let functions = calls.iter().map(|(_, call)| json!({"name": call.name, "arguments": call.arguments}));
+        let function = |ToolCall { id, name, arguments }| {
+            (id, [("name", name.into()), ("arguments", Value::Object(arguments))].into_iter().collect::<Value>())
+        };
+        let functions = calls.into_iter().map(function);
         if renders_calls {
-            let wrap = |(id, function)| json!({"id": id, "type": "function", "function": function});
-            value["tool_calls"] = calls.iter().map(|(id, _)| id).zip(functions).map(wrap).collect();
+            let wrap = |(id, function)| {
+                let mut call = json!({"id": id, "type": "function"});
+                call["function"] = function;
+                call
+            };
+            value["tool_calls"] = functions.map(wrap).collect();
         } else {
-            content = format!("{content}{}{}", output::CALL, functions.collect::<Value>());
+            content =
+                format!("{content}{}{}", output::CALL, functions.map(|(_, function)| function).collect::<Value>());
         }
     }
     value["content"] = content.into();
@@ -81,10 +109,9 @@ fn to_value(message: Message, renders_calls: bool) -> Value {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::ToolCall;
 
     fn turns(messages: Vec<Message>, template: &str) -> Vec<String> {
-        let chat = to_chat(Conversation { messages, ..Conversation::default() }, template);
+        let chat = to_chat(&mut Conversation { messages, ..Conversation::default() }, template);
         let text = |message: &Value, key: &str| message[key].as_str().unwrap().to_owned();
         chat.messages.iter().map(|message| text(message, "role") + ":" + &text(message, "content")).collect()
     }
@@ -98,7 +125,7 @@ mod tests {
 
     #[test]
     fn results_follow_the_order_of_their_calls_and_calls_are_never_dropped() {
-        let call = |id: &str| (id.to_owned(), ToolCall { name: id.into(), arguments: Default::default() });
+        let call = |id: &str| ToolCall { id: id.into(), name: id.into(), arguments: Default::default() };
         let result = |id: &str| Message { answers: Some(id.into()), ..Message::new(Role::Tool, id) };
         let caller = Message { calls: vec![call("f"), call("g")], ..Message::new(Role::Assistant, "") };
         let messages = vec![caller, result("g"), result("f")];

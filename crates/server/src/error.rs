@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use cuesta_engine::EngineError;
 
-use crate::TaskError;
+use crate::{Overflow, TaskError};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
@@ -16,18 +16,24 @@ pub(crate) struct Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Cause {
     Invalid,
-    /// `prompt` is absent if it was too long to count.
-    ContextOverflow {
-        prompt: Option<usize>,
-        context: usize,
-    },
+    ContextOverflow(Overflow),
+    Unauthorized,
+    Forbidden,
     NotFound,
     WrongMethod,
     Timeout,
+    Conflict,
     TooLarge,
     Busy,
     Failed,
     Unavailable,
+}
+
+/// A protocol's names for the fields that hold the prompt and the answer's schema.
+#[derive(Clone, Copy)]
+pub(crate) struct FieldNames {
+    pub input: &'static str,
+    pub format: &'static str,
 }
 
 impl Refusal {
@@ -40,25 +46,26 @@ impl Refusal {
         Self { field: Some(field.into()), ..Self::new(Cause::Invalid, format!("`{field}` {problem}")) }
     }
 
-    /// `input` is the protocol's name for the field that holds the prompt.
-    pub fn of_task(error: TaskError, input: &str) -> Self {
+    pub fn of_task(error: TaskError, names: FieldNames) -> Self {
         match error {
-            TaskError::Input(problem) => Self::invalid(input, format!("cannot be used: {problem}")),
-            TaskError::Engine(EngineError::Invalid { field: "prompt", problem }) => Self::invalid(input, problem),
-            TaskError::Engine(error @ EngineError::ContextOverflow { .. }) => {
-                Self { field: Some(input.into()), ..error.into() }
-            }
-            TaskError::TooLong { context, .. } => {
-                let cause = Cause::ContextOverflow { prompt: None, context };
-                Self { cause, message: error.to_string(), field: Some(input.into()) }
-            }
+            TaskError::Input(problem) => Self::invalid(names.input, format!("cannot be used: {problem}")),
+            TaskError::Format(problem) => Self::invalid(names.format, format!("cannot be enforced: {problem}")),
+            TaskError::ToolChoice(problem) => Self::invalid("tool_choice", format!("cannot be enforced: {problem}")),
+            TaskError::Overflow(overflow) => Self {
+                field: Some(names.input.into()),
+                ..Self::new(Cause::ContextOverflow(overflow), error.to_string())
+            },
+            TaskError::Engine(EngineError::Invalid { field: "prompt", problem }) => Self::invalid(names.input, problem),
             TaskError::Engine(error) => error.into(),
         }
     }
 
     pub fn status(&self) -> StatusCode {
         match self.cause {
-            Cause::Invalid | Cause::ContextOverflow { .. } => StatusCode::BAD_REQUEST,
+            Cause::Invalid | Cause::ContextOverflow(_) => StatusCode::BAD_REQUEST,
+            Cause::Unauthorized => StatusCode::UNAUTHORIZED,
+            Cause::Forbidden => StatusCode::FORBIDDEN,
+            Cause::Conflict => StatusCode::CONFLICT,
             Cause::NotFound => StatusCode::NOT_FOUND,
             Cause::WrongMethod => StatusCode::METHOD_NOT_ALLOWED,
             Cause::Timeout => StatusCode::REQUEST_TIMEOUT,
@@ -83,7 +90,7 @@ impl From<EngineError> for Refusal {
         let cause = match error {
             EngineError::Invalid { field, problem } => return Self::invalid(field, problem),
             EngineError::ContextOverflow { prompt, context } => {
-                Cause::ContextOverflow { prompt: Some(prompt), context }
+                Cause::ContextOverflow(Overflow { tokens: prompt, counted: true, most: context - 1, context })
             }
             EngineError::QueueFull(_) => Cause::Busy,
             EngineError::Step(_) => Cause::Failed,

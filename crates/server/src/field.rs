@@ -70,6 +70,20 @@ impl<'a> Field<'a> {
         self.read("an object", Value::as_object)
     }
 
+    /// This field, once it is known to be an object or absent.
+    pub fn group(self) -> Result<Self, Refusal> {
+        self.object()?;
+        Ok(self)
+    }
+
+    pub fn is_absent(&self) -> bool {
+        self.value.is_null()
+    }
+
+    pub fn count(&self) -> Result<Option<usize>, Refusal> {
+        Ok(self.integer(0..=i64::MAX)?.map(|count| count as usize))
+    }
+
     /// The elements of an array; none if it is absent.
     pub fn items(&self) -> Result<impl Iterator<Item = Field<'a>>, Refusal> {
         let items = self.read("an array", Value::as_array)?.into_iter().flatten();

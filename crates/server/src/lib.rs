@@ -1,26 +1,44 @@
 //! The HTTP server.
 //!
-//! A protocol turns its request into a [`Task`]. [`ServedModel`] renders and tokenizes it and hands it to the engine.
-//! Each [`Answer`] that comes back is a stream of [`Delta`]s, already split into reasoning, text and tool calls,
-//! which the protocol spells in its own way. [`Server`] owns the socket.
+//! A protocol (`openai`, `responses`, `anthropic`, `native`) turns its request into a [`Task`]. [`ServedModel`] renders
+//! and tokenizes it and hands it to the engine. Each [`Answer`] that comes back is a stream of [`Delta`]s, already split
+//! into reasoning, text and tool calls, which the protocol spells in its own way. `exchange` carries a request through
+//! these steps, and [`Server`] owns the socket.
 
+mod about;
+mod access;
 mod answer;
+mod anthropic;
+mod blocks;
 mod body;
+mod content;
 mod conversation;
 mod error;
+mod exchange;
 mod field;
+mod grammar;
 mod listen;
+mod metrics;
 mod model;
+mod native;
 mod openai;
+mod options;
+mod outline;
 mod output;
+mod patience;
 mod reply;
+mod responses;
 mod routes;
+mod sessions;
 mod signals;
+mod slots;
+mod steering;
 mod task;
 
+pub use access::Access;
 pub use answer::{Answer, Delta, Ending};
 pub use body::BODY_LIMIT;
 pub use listen::{Server, ServerError, Settings};
-pub use model::{ServedModel, TaskError};
-pub use output::{Piece, ToolCall};
-pub use task::{Conversation, Effort, Input, Message, Role, Task};
+pub use model::{ChatDefaults, Overflow, ServedModel, TaskError};
+pub use output::Piece;
+pub use task::{Conversation, Effort, Input, Message, Pin, Role, Task, Tool, ToolCall, ToolChoice};

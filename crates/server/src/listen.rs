@@ -2,8 +2,9 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::PathBuf;
 use std::pin::pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -12,12 +13,13 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 
+use crate::patience::Impatient;
 use crate::routes::{self, App};
-use crate::{ServedModel, signals};
+use crate::{Access, ServedModel, signals};
 
 /// The wait for a request's headers, and so the life of an idle connection.
 const HEADER_DEADLINE: Duration = Duration::from_secs(120);
@@ -35,11 +37,23 @@ pub struct Settings {
     pub port: u16,
     /// The longest silence in a stream.
     pub keep_alive: Duration,
+    /// How long a client may leave its reply unread before its request is cancelled.
+    pub write_deadline: Duration,
+    pub access: Access,
+    /// Where `/slots` saves conversations.
+    pub slot_folder: Option<PathBuf>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        Self { host: "127.0.0.1".into(), port: 8080, keep_alive: Duration::from_secs(10) }
+        Self {
+            host: "127.0.0.1".into(),
+            port: 8080,
+            keep_alive: Duration::from_secs(10),
+            write_deadline: Duration::from_secs(300),
+            access: Access::default(),
+            slot_folder: None,
+        }
     }
 }
 
@@ -64,8 +78,9 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn bind(settings: Settings) -> Result<Self, ServerError> {
-        let Settings { host, port, keep_alive } = settings;
+    pub fn bind(mut settings: Settings) -> Result<Self, ServerError> {
+        let (host, port, write_deadline) = (settings.host.clone(), settings.port, settings.write_deadline);
+        settings.access.allowed_hosts.push(host.clone());
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(THREADS).max_blocking_threads(2 * THREADS).enable_all().build()?;
         let listener = match runtime.block_on(TcpListener::bind((host.trim_matches(['[', ']']), port))) {
@@ -76,9 +91,9 @@ impl Server {
             Err(source) => return Err(ServerError::Bind { host, port, source }),
         };
         let address = listener.local_addr()?;
-        let app = Arc::new(App { loaded: OnceLock::new(), keep_alive, started: routes::unix_time() });
+        let app = Arc::new(App::new(settings));
         let (stopping, stop) = watch::channel(false);
-        runtime.spawn(accept(listener, routes::router(app.clone()), stop));
+        runtime.spawn(accept(listener, routes::router(app.clone()), write_deadline, stop));
         Ok(Self { runtime: Some(runtime), address, app, stopping })
     }
 
@@ -100,8 +115,9 @@ impl Server {
         runtime.block_on(async {
             let mut signal = pin!(signals::listen().map_err(ServerError::Start)?);
             tracing::info!("listening on http://{}; loading the model", self.address);
-            if !self.address.ip().is_loopback() {
-                tracing::warn!("the server has no API key: anyone who can reach {} can use it", self.address);
+            let access = &self.app.settings.access;
+            if !(self.address.ip().is_loopback() || access.has_keys() || access.keyless_on_purpose) {
+                tracing::warn!("anyone who can reach {} can use the server; set --api-key", self.address);
             }
             let (sender, loading) = oneshot::channel();
             let loader = std::thread::Builder::new().name("loader".into());
@@ -141,10 +157,16 @@ async fn stopped(mut stop: watch::Receiver<bool>) {
     let _ = stop.wait_for(|&stopping| stopping).await;
 }
 
-async fn accept(listener: TcpListener, router: Router, stop: watch::Receiver<bool>) {
+async fn accept(listener: TcpListener, router: Router, write_deadline: Duration, stop: watch::Receiver<bool>) {
     while let Either::Right((accepted, _)) = select(pin!(stopped(stop.clone())), pin!(listener.accept())).await {
         match accepted {
-            Ok((socket, _)) => drop(tokio::spawn(converse(socket, router.clone(), stop.clone()))),
+            Ok((socket, _)) => {
+                // Each token is a small packet that should leave at once.
+                if let Err(error) = socket.set_nodelay(true) {
+                    tracing::debug!("cannot set TCP_NODELAY: {error}");
+                }
+                tokio::spawn(converse(Impatient::new(socket, write_deadline), router.clone(), stop.clone()));
+            }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
                 tokio::time::sleep(ACCEPT_PAUSE).await;
@@ -153,11 +175,7 @@ async fn accept(listener: TcpListener, router: Router, stop: watch::Receiver<boo
     }
 }
 
-async fn converse(socket: TcpStream, router: Router, stop: watch::Receiver<bool>) {
-    // Each token is a small packet that should leave at once.
-    if let Err(error) = socket.set_nodelay(true) {
-        tracing::debug!("cannot set TCP_NODELAY: {error}");
-    }
+async fn converse(socket: Impatient, router: Router, stop: watch::Receiver<bool>) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
         *request.uri_mut() = routes::canonical(request.uri());

@@ -1,16 +1,20 @@
 //! All the answers to one HTTP request as one stream, with their totals and the request's line in the log.
 
 use std::future::poll_fn;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use cuesta_engine::Summary;
+use cuesta_engine::{Engine, Summary};
+use serde_json::{Value, json};
 
+use crate::metrics::{Metrics, Outcome};
 use crate::{Answer, Delta, Ending};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Usage {
     /// A prompt counts once, however many answers it gets.
+    pub prompt_tokens: usize,
     pub cached_tokens: usize,
     pub read_tokens: usize,
     pub prompt_time: Duration,
@@ -18,15 +22,49 @@ pub(crate) struct Usage {
     /// Generated tokens less each answer's first, which its prompt's last step gives.
     pub decoded_tokens: usize,
     pub decode_time: Duration,
+    pub reasoning_tokens: usize,
+    pub drafted_tokens: usize,
+    pub accepted_drafts: usize,
 }
 
 impl Usage {
+    pub fn add(&mut self, other: &Self) {
+        self.prompt_tokens += other.prompt_tokens;
+        self.cached_tokens += other.cached_tokens;
+        self.read_tokens += other.read_tokens;
+        self.prompt_time += other.prompt_time;
+        self.generated_tokens += other.generated_tokens;
+        self.decoded_tokens += other.decoded_tokens;
+        self.decode_time += other.decode_time;
+        self.reasoning_tokens += other.reasoning_tokens;
+        self.drafted_tokens += other.drafted_tokens;
+        self.accepted_drafts += other.accepted_drafts;
+    }
+
     pub fn prompt_rate(&self) -> f64 {
         ratio(self.read_tokens as f64, self.prompt_time.as_secs_f64())
     }
 
     pub fn decode_rate(&self) -> f64 {
         ratio(self.decoded_tokens as f64, self.decode_time.as_secs_f64())
+    }
+
+    /// As llama-server reports them.
+    pub fn timings(&self) -> Value {
+        let (prompt_ms, predicted_ms) = (self.prompt_time.as_secs_f64() * 1e3, self.decode_time.as_secs_f64() * 1e3);
+        json!({
+            "cache_n": self.cached_tokens,
+            "prompt_n": self.read_tokens,
+            "prompt_ms": prompt_ms,
+            "prompt_per_token_ms": ratio(prompt_ms, self.read_tokens as f64),
+            "prompt_per_second": self.prompt_rate(),
+            "predicted_n": self.generated_tokens,
+            "predicted_ms": predicted_ms,
+            "predicted_per_token_ms": ratio(predicted_ms, self.decoded_tokens as f64),
+            "predicted_per_second": self.decode_rate(),
+            "draft_n": self.drafted_tokens,
+            "draft_n_accepted": self.accepted_drafts,
+        })
     }
 }
 
@@ -53,11 +91,15 @@ pub(crate) struct Reply {
     pub usage: Usage,
     finished: Vec<(Ending, Summary)>,
     failure: Option<String>,
+    engine: Engine,
+    metrics: Arc<Metrics>,
 }
 
 impl Reply {
-    pub fn new(id: String, answers: Vec<Answer>, choices: usize) -> Self {
-        Self { id, answers, choices, usage: Usage::default(), finished: Vec::new(), failure: None }
+    pub fn new(id: String, answers: Vec<Answer>, choices: usize, engine: Engine, metrics: Arc<Metrics>) -> Self {
+        let prompt_tokens = answers.iter().step_by(choices).map(Answer::prompt_tokens).sum();
+        let usage = Usage { prompt_tokens, ..Usage::default() };
+        Self { id, answers, choices, usage, finished: Vec::new(), failure: None, engine, metrics }
     }
 
     pub fn is_complete(&self) -> bool {
@@ -75,7 +117,7 @@ impl Reply {
         for index in 0..self.answers.len() {
             if let Poll::Ready(Some(delta)) = self.answers[index].poll_delta(context) {
                 match &delta {
-                    Delta::Finished(ending, summary) => self.count(index, *ending, *summary),
+                    Delta::Finished(ending, summary) => self.count(index, ending.clone(), *summary),
                     Delta::Failed(error) => self.failure = Some(error.to_string()),
                     Delta::Progress(_) | Delta::Output { .. } => {}
                 }
@@ -94,6 +136,9 @@ impl Reply {
         self.usage.generated_tokens += summary.generated_tokens;
         self.usage.decoded_tokens += summary.generated_tokens.saturating_sub(1);
         self.usage.decode_time += summary.decode_time;
+        self.usage.reasoning_tokens += self.answers[index].reasoning_tokens();
+        self.usage.drafted_tokens += summary.drafted_tokens;
+        self.usage.accepted_drafts += summary.accepted_drafts;
         self.finished.push((ending, summary));
     }
 }
@@ -103,33 +148,23 @@ impl Drop for Reply {
         let Self { id, usage, .. } = &*self;
         let generated: usize = self.answers.iter().map(Answer::generated_tokens).sum();
         if let Some(failure) = &self.failure {
+            self.metrics.count(Outcome::Failed, usage);
             return tracing::warn!("{id}: failed after {generated} tokens: {failure}");
         }
-        let Some((ending, first)) = self.finished.first().filter(|_| self.is_complete()) else {
+        if !self.is_complete() {
+            self.metrics.count(Outcome::Cancelled, usage);
             return tracing::info!("{id}: cancelled after {generated} tokens, as the connection closed");
-        };
-        let ending = match ending {
-            Ending::EndOfTurn => "end of turn",
-            Ending::ToolCalls => "tool calls",
-            Ending::StopString => "stop string",
-            Ending::Length => "token limit",
-        };
-        let on_card = first.experts.peak_vram_bytes > 0;
-        let experts = first.hit_rate().filter(|_| on_card).map_or(String::new(), |rate| {
-            let counts = first.experts;
-            let (fetched, on_cpu) = (counts.experts_fetched, counts.experts_on_cpu);
-            format!("; experts {:.1}% cached, {fetched} fetched, {on_cpu} on the CPU", 100.0 * rate)
-        });
-        tracing::info!(
-            "{id}: queued {:.2} s; prompt {} reused + {} read in {:.2} s ({:.1} tok/s); \
-             {generated} generated in {:.2} s ({:.1} tok/s){experts}; {ending}",
-            first.queue_time.as_secs_f64(),
-            usage.cached_tokens,
-            usage.read_tokens,
-            usage.prompt_time.as_secs_f64(),
-            usage.prompt_rate(),
-            usage.decode_time.as_secs_f64(),
-            usage.decode_rate(),
-        );
+        }
+        self.metrics.count(Outcome::Finished, usage);
+        let checkpoints = self.engine.load().cache.checkpoints;
+        for (ending, summary) in &self.finished {
+            let ending = match ending {
+                Ending::EndOfTurn => "end of turn",
+                Ending::ToolCalls => "tool calls",
+                Ending::StopString(_) => "stop string",
+                Ending::Length => "token limit",
+            };
+            tracing::info!("{id}: {summary}; {checkpoints} checkpoints; {ending}");
+        }
     }
 }

@@ -1,35 +1,66 @@
-//! The paths that the server answers.
+//! The paths that the server answers, and the checks that every request passes first.
 
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, SystemTime};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use axum::Router;
-use axum::body::Body;
-use axum::extract::State;
-use axum::http::Uri;
-use axum::http::header::CONTENT_TYPE;
+use axum::extract::{Request, State};
+use axum::http::header::{
+    ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
+    ACCESS_CONTROL_REQUEST_HEADERS, CONTENT_TYPE, VARY,
+};
+use axum::http::{HeaderValue, Method, StatusCode, Uri};
+use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
-use serde_json::{Value, json};
+use axum::routing::{MethodRouter, get, post};
+use serde_json::Value;
 
-use crate::ServedModel;
 use crate::error::{Cause, Refusal};
-use crate::openai::{self, Endpoint};
+use crate::exchange::{self, Dialect, Protocol, json_response, unix_time};
+use crate::metrics::{Metrics, Outcome};
+use crate::reply::Usage;
+use crate::{ServedModel, Settings, about, anthropic, body, native, openai, responses, slots};
 
-const ROUTES: &str = "GET /health, GET /v1/models, POST /v1/chat/completions and POST /v1/completions";
+const ROUTES: &str =
+    "POST /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages, and GET /v1/models and /health";
+/// They need no key.
+const OPEN_PATHS: [&str; 2] = ["/", "/health"];
 
 pub(crate) struct App {
     pub loaded: OnceLock<Arc<ServedModel>>,
-    pub keep_alive: Duration,
+    pub settings: Settings,
     pub started: u64,
+    pub metrics: Arc<Metrics>,
+    pub slot_work: Mutex<()>,
 }
 
 impl App {
+    pub fn new(settings: Settings) -> Self {
+        let (loaded, metrics, slot_work) = Default::default();
+        Self { loaded, settings, started: unix_time(), metrics, slot_work }
+    }
+
     /// The model, if a request to it would be served.
     pub fn model(&self) -> Result<Arc<ServedModel>, Refusal> {
         let model = self.loaded.get().ok_or_else(|| Refusal::new(Cause::Unavailable, "the model is loading"))?;
         model.engine.health()?;
         Ok(model.clone())
+    }
+
+    pub fn note_refusal(&self, refusal: &Refusal) {
+        self.metrics.count(Outcome::Refused, &Usage::default());
+        tracing::info!("refused a request with {}: {}", refusal.status().as_u16(), refusal.for_log());
+    }
+
+    pub fn refuse(&self, refusal: &Refusal, dialect: Dialect) -> Response {
+        self.note_refusal(refusal);
+        dialect.spell(refusal)
+    }
+
+    /// Refuses a request whose body is still to come.
+    fn turn_away(&self, refusal: &Refusal, request: Request) -> Response {
+        let dialect = Dialect::of(&request);
+        body::drain(request.into_body().into_data_stream());
+        self.refuse(refusal, dialect)
     }
 }
 
@@ -37,19 +68,39 @@ type Shared = State<Arc<App>>;
 
 /// Paths are as [`canonical`] leaves them.
 pub(crate) fn router(app: Arc<App>) -> Router {
-    let complete =
-        |endpoint| post(move |app: Shared, body: Body| async move { openai::complete(&app, endpoint, body).await });
-    let refuse =
-        |cause, what| async move { openai::refuse(&Refusal::new(cause, format!("{what}; there are {ROUTES}"))) };
+    let refuse = |cause, what| {
+        move |app: Shared, request: Request| async move {
+            app.turn_away(&Refusal::new(cause, format!("{what}; the main routes are {ROUTES}")), request)
+        }
+    };
+    let metrics =
+        report(|app, model| ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render(model)).into_response());
     Router::new()
         .route("/", get(async || format!("cuesta serves {ROUTES}\n")))
-        .route("/health", get(health))
-        .route("/models", get(list_models))
-        .route("/models/{*id}", get(describe_model))
-        .route("/chat/completions", complete(Endpoint::Chat))
-        .route("/completions", complete(Endpoint::Completions))
-        .method_not_allowed_fallback(move || refuse(Cause::WrongMethod, "wrong method"))
-        .fallback(move || refuse(Cause::NotFound, "no such path"))
+        .route("/health", describe(about::health))
+        .route("/models", describe(about::models))
+        // Any id means the one model, as it does in a request.
+        .route("/models/{*id}", describe(about::model))
+        .route("/props", describe(about::props))
+        .route("/status", describe(about::status))
+        .route("/metrics", metrics.clone())
+        .route("/metrics/prometheus", metrics)
+        .route("/slots", describe(|_, model| slots::list(model)))
+        .route("/slots/{id}", accept(slots::act))
+        .route("/chat/completions", accept(openai::chat))
+        .route("/completions", accept(openai::complete))
+        .route("/responses", accept(responses::create))
+        .route("/responses/input_tokens", accept(responses::count_tokens))
+        .route("/messages", accept(anthropic::create))
+        .route("/messages/count_tokens", accept(anthropic::count_tokens))
+        .route("/completion", accept(native::complete))
+        .route("/infill", accept(native::infill))
+        .route("/tokenize", accept(native::tokenize))
+        .route("/detokenize", accept(native::detokenize))
+        .route("/apply-template", accept(native::apply_template))
+        .method_not_allowed_fallback(refuse(Cause::WrongMethod, "wrong method"))
+        .fallback(refuse(Cause::NotFound, "no such path"))
+        .layer(from_fn_with_state(app.clone(), admit))
         .with_state(app)
 }
 
@@ -61,31 +112,43 @@ pub(crate) fn canonical(uri: &Uri) -> Uri {
     format!("/{}{query}", parts.join("/")).parse().unwrap_or_else(|_| uri.clone())
 }
 
-/// Answers from the model's description. Monitors poll these paths, so they are not logged.
-fn about_model(app: &App, describe: impl FnOnce(&ServedModel) -> Value) -> Response {
-    app.model().map_or_else(|refusal| openai::error_response(&refusal), |model| json_response(&describe(&model)))
+fn accept(protocol: Protocol) -> MethodRouter<Arc<App>> {
+    post(move |State(app): Shared, request: Request| exchange::serve(app, protocol, request))
 }
 
-async fn health(app: Shared) -> Response {
-    about_model(&app, |model| {
-        let (context, device) = (model.engine.limits().context, model.engine.device_name());
-        json!({"status": "ok", "model": model.name, "max_context": context, "device": device})
+/// Monitors poll these paths, so they are not logged.
+fn report(respond: impl Fn(&App, &ServedModel) -> Response + Clone + Send + Sync + 'static) -> MethodRouter<Arc<App>> {
+    get(move |app: Shared, request: Request| async move {
+        app.model().map_or_else(|refusal| Dialect::of(&request).spell(&refusal), |model| respond(&app, &model))
     })
 }
 
-async fn list_models(app: Shared) -> Response {
-    about_model(&app, |model| json!({"object": "list", "data": [openai::describe(model, app.started)]}))
+fn describe(describe: fn(&App, &ServedModel) -> Value) -> MethodRouter<Arc<App>> {
+    report(move |app, model| json_response(&describe(app, model)))
 }
 
-/// Any id means the one model, as it does in a request.
-async fn describe_model(app: Shared) -> Response {
-    about_model(&app, |model| openai::describe(model, app.started))
-}
-
-pub(crate) fn json_response(value: &Value) -> Response {
-    ([(CONTENT_TYPE, "application/json")], value.to_string()).into_response()
-}
-
-pub(crate) fn unix_time() -> u64 {
-    SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs())
+async fn admit(app: Shared, request: Request, next: Next) -> Response {
+    let (access, headers) = (&app.settings.access, request.headers());
+    let origin = access.cors_origin(headers);
+    // A browser asks whether it may send a key before it sends one.
+    let preflight = origin.is_some() && request.method() == Method::OPTIONS;
+    let needs_key = !preflight && !OPEN_PATHS.contains(&request.uri().path());
+    let verdict =
+        access.check_sender(headers).and_then(|()| if needs_key { access.check_key(headers) } else { Ok(()) });
+    let mut response = match verdict {
+        Err(refusal) => app.turn_away(&refusal, request),
+        Ok(()) if preflight => {
+            let wanted = headers.get(ACCESS_CONTROL_REQUEST_HEADERS).cloned().unwrap_or(HeaderValue::from_static("*"));
+            let methods = HeaderValue::from_static("GET, POST");
+            (StatusCode::NO_CONTENT, [(ACCESS_CONTROL_ALLOW_METHODS, methods), (ACCESS_CONTROL_ALLOW_HEADERS, wanted)])
+                .into_response()
+        }
+        Ok(()) => next.run(request).await,
+    };
+    if let Some(origin) = origin {
+        response
+            .headers_mut()
+            .extend([(ACCESS_CONTROL_ALLOW_ORIGIN, origin), (VARY, HeaderValue::from_static("origin"))]);
+    }
+    response
 }

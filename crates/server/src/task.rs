@@ -1,9 +1,9 @@
 //! The one request type. Every protocol, and the terminal, maps to it.
 
 use cuesta_engine::Sampling;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
-use crate::ToolCall;
+use crate::output::Parameters;
 
 #[derive(Clone, Debug)]
 pub struct Task {
@@ -13,13 +13,27 @@ pub struct Task {
     pub sampling: Sampling,
     /// Strings that end the answer. They do not apply to reasoning.
     pub stop: Vec<String>,
+    /// Tokens that end it, beside the model's own.
+    pub stop_tokens: Vec<u32>,
     /// Report each token's log-probability, and this many of the likeliest tokens.
     pub logprobs: Option<usize>,
     /// Answers to draw. With a seed, each takes the next one.
     pub choices: usize,
     /// Go on past the model's own end of text.
     pub ignore_eos: bool,
+    /// A JSON schema that the answer must fit.
+    pub format: Option<Value>,
     pub cache_prompt: bool,
+    /// Keep nothing of this request for later ones.
+    pub transient: bool,
+    pub pin: Option<Pin>,
+}
+
+/// A prefix of the prompt that other prompts will share.
+#[derive(Clone, Copy, Debug)]
+pub enum Pin {
+    Messages(usize),
+    Tokens(usize),
 }
 
 impl Task {
@@ -29,10 +43,14 @@ impl Task {
             max_tokens: None,
             sampling,
             stop: Vec::new(),
+            stop_tokens: Vec::new(),
             logprobs: None,
             choices: 1,
             ignore_eos: false,
+            format: None,
             cache_prompt: true,
+            transient: false,
+            pin: None,
         }
     }
 }
@@ -59,11 +77,61 @@ impl Input {
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
     pub messages: Vec<Message>,
-    /// Each is `{"type": "function", "function": {"name", "description", "parameters"}}`, as templates expect.
-    pub tools: Vec<Value>,
+    pub tools: Vec<Tool>,
+    pub tool_choice: ToolChoice,
+    /// The answer ends before a second call.
+    pub single_call: bool,
     pub effort: Option<Effort>,
+    /// The most tokens of reasoning.
+    pub thinking_budget: Option<usize>,
     /// Variables for the chat template, which win over `effort`.
     pub variables: Map<String, Value>,
+    /// The text that the answer goes on from, with no reasoning.
+    pub prefill: Option<String>,
+    /// The client's own name for the conversation.
+    pub session: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Tool {
+    pub name: String,
+    /// `{"type": "function", "function": {"name", "description", "parameters"}}`, as templates expect.
+    pub declaration: Value,
+    /// It may be called, but is not in the prompt's list: the message that found it describes it.
+    pub deferred: bool,
+}
+
+impl Tool {
+    pub fn new(name: &str, description: Option<&str>, parameters: Option<Value>) -> Self {
+        let parameters = parameters.unwrap_or_else(|| json!({"type": "object", "properties": {}}));
+        let function = json!({"name": name, "description": description.unwrap_or_default(), "parameters": null});
+        let mut declaration = json!({"type": "function", "function": function});
+        declaration["function"]["parameters"] = parameters;
+        Self { name: name.into(), declaration, deferred: false }
+    }
+
+    pub(crate) fn parameters(&self) -> Parameters<'_> {
+        Parameters(&self.declaration["function"]["parameters"])
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum ToolChoice {
+    #[default]
+    Auto,
+    None,
+    /// The answer is calls, of any tools.
+    Required,
+    /// The answer is one call of this tool.
+    Named(String),
+}
+
+/// A call in the history.
+#[derive(Clone, Debug, PartialEq)]
+pub struct ToolCall {
+    pub id: String,
+    pub name: String,
+    pub arguments: Map<String, Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -79,8 +147,7 @@ pub struct Message {
     pub role: Role,
     pub content: String,
     pub reasoning: Option<String>,
-    /// An assistant's calls, each with its id.
-    pub calls: Vec<(String, ToolCall)>,
+    pub calls: Vec<ToolCall>,
     /// The id of the call that a tool's message answers.
     pub answers: Option<String>,
 }
@@ -95,6 +162,8 @@ impl Message {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Effort {
     Off,
+    /// It thinks, as long as its template says.
+    Default,
     Low,
     Medium,
     High,
@@ -108,7 +177,7 @@ impl std::str::FromStr for Effort {
             "none" | "minimal" | "off" | "false" => Ok(Self::Off),
             "low" => Ok(Self::Low),
             "medium" => Ok(Self::Medium),
-            "high" | "xhigh" | "max" => Ok(Self::High),
+            "high" | "xhigh" | "max" | "ultra" => Ok(Self::High),
             _ => Err("must be none, low, medium or high"),
         }
     }

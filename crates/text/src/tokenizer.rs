@@ -194,6 +194,11 @@ impl Tokenizer {
         Ok(())
     }
 
+    /// The control or user-defined token with this spelling.
+    pub fn token(&self, spelling: &str) -> Option<u32> {
+        self.control.id(spelling).or_else(|| self.user_defined.id(spelling))
+    }
+
     /// The text of `tokens`, control tokens spelled out. Bytes that are not UTF-8 become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> String {
         let bytes: Vec<u8> = tokens.iter().flat_map(|&id| self.token_bytes(id)).copied().collect();

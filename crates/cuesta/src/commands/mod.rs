@@ -1,6 +1,7 @@
 //! The subcommands. Each is a module with its `Args` and a `run`.
 
 mod bench;
+mod connect;
 mod inspect;
 mod pull;
 mod run;
@@ -9,8 +10,10 @@ mod serve;
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Serve a model over HTTP, with the OpenAI API
+    /// Serve a model over HTTP, with OpenAI's and Anthropic's APIs
     Serve(serve::Args),
+    /// Print or write the settings that point a coding agent at a running server
+    Connect(connect::Args),
     /// Chat in the terminal, or answer one prompt
     Run(run::Args),
     /// Download a model, or list the short names
@@ -27,6 +30,7 @@ impl Command {
     pub fn run(self) -> anyhow::Result<()> {
         match self {
             Command::Serve(args) => serve::run(args),
+            Command::Connect(args) => connect::run(args),
             Command::Run(args) => run::run(args),
             Command::Pull(args) => pull::run(args),
             Command::Inspect(args) => inspect::run(args),

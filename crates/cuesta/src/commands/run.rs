@@ -86,7 +86,8 @@ impl Chat<'_> {
     /// Prints the answer as it comes: its text on standard output, and its reasoning on standard error.
     fn answer(&self, input: Input) -> anyhow::Result<Message> {
         let max_tokens = self.args.max_tokens.map(usize::from);
-        let task = Task { max_tokens, ..Task::new(input, self.model.sampling.clone()) };
+        let sampling = self.model.sampling_for(&input).clone();
+        let task = Task { max_tokens, ..Task::new(input, sampling) };
         let (mut reasoning, mut content) = (String::new(), String::new());
         for delta in self.model.start(task)?.into_iter().flatten() {
             match delta {
@@ -106,7 +107,7 @@ impl Chat<'_> {
                                 content += &text;
                             }
                             // No tools are declared, so none can be called.
-                            Piece::Call(_) => {}
+                            Piece::Call(_) | Piece::Arguments(_) | Piece::CallEnd => {}
                         }
                     }
                 }

@@ -1,7 +1,11 @@
 //! `cuesta serve`: the HTTP server.
 
-use cuesta_server::{ServedModel, Server, Settings};
+use std::path::PathBuf;
 
+use anyhow::Context;
+use cuesta_server::{ChatDefaults, Effort, Server, Settings};
+
+use crate::access_flags::AccessFlags;
 use crate::conversation_flags::ConversationFlags;
 use crate::serving::ServingFlags;
 
@@ -16,16 +20,59 @@ pub struct Args {
     /// The model's id in replies [default: the name in its file]
     #[arg(short, long, value_name = "NAME")]
     alias: Option<String>,
+    /// The folder in which /slots saves conversations [default: none, and saving is refused]
+    #[arg(long, value_name = "FOLDER")]
+    slot_save_path: Option<PathBuf>,
+    /// Write the text of every prompt to the log
+    #[arg(long)]
+    log_prompts: bool,
     #[command(flatten)]
     serving: ServingFlags,
     #[command(flatten)]
     conversations: ConversationFlags,
+    #[command(flatten)]
+    chat: ChatFlags,
+    #[command(flatten)]
+    access: AccessFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Chats (for what a request leaves out)")]
+struct ChatFlags {
+    /// How long the model thinks first [default: its template's]
+    #[arg(long, value_name = "none|low|medium|high")]
+    reasoning_effort: Option<Effort>,
+    /// The most tokens of thinking; 0 is no thinking, and -1 no cap
+    #[arg(long, value_name = "TOKENS", default_value_t = -1, allow_negative_numbers = true)]
+    reasoning_budget: i64,
+    /// Variables for the chat template, as a JSON object
+    #[arg(long, value_name = "JSON")]
+    chat_template_kwargs: Option<String>,
+}
+
+impl ChatFlags {
+    fn defaults(&self) -> anyhow::Result<ChatDefaults> {
+        let variables = serde_json::from_str(self.chat_template_kwargs.as_deref().unwrap_or("{}"));
+        let variables = variables.context("--chat-template-kwargs is not valid JSON")?;
+        let mut defaults = ChatDefaults::from_variables(variables).map_err(anyhow::Error::msg)?;
+        defaults.effort = self.reasoning_effort.or(defaults.effort);
+        match self.reasoning_budget {
+            0 => defaults.effort = Some(Effort::Off),
+            budget => defaults.thinking_budget = budget.try_into().ok(),
+        }
+        Ok(defaults)
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Args { host, port, alias, serving, conversations } = args;
-    Server::bind(Settings { host, port, ..Settings::default() })?.run(move || {
-        let model = serving.load_with(false, Some(&conversations))?;
-        Ok(ServedModel { name: alias.unwrap_or(model.name), ..model })
+    let Args { host, port, alias, slot_save_path, log_prompts, serving, conversations, chat, access } = args;
+    let chat = chat.defaults()?;
+    let settings =
+        Settings { host, port, access: access.access()?, slot_folder: slot_save_path, ..Settings::default() };
+    Server::bind(settings)?.run(move || {
+        let mut model = serving.load_with(false, Some(&conversations))?;
+        model.name = alias.unwrap_or(model.name);
+        (model.chat, model.log_prompts) = (chat, log_prompts);
+        Ok(model)
     })
 }

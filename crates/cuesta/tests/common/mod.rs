@@ -44,6 +44,9 @@ impl Scratch {
         for name in ["CUESTA_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"] {
             command.env_remove(name);
         }
+        for name in ["CUESTA_API_KEY", "STRATA_API_KEY", "LLAMA_API_KEY"] {
+            command.env_remove(name);
+        }
         command
     }
 

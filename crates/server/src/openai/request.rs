@@ -1,25 +1,16 @@
-//! From a request's JSON to tasks. Unknown fields are ignored; a known one that cannot be honoured is refused.
+//! From a request's JSON to tasks.
 
-use cuesta_engine::Sampling;
 use serde_json::Value;
 
 use super::{Endpoint, messages};
 use crate::error::Refusal;
+use crate::exchange::Call;
 use crate::field::Field;
-use crate::{Input, Task};
+use crate::{Input, Task, options};
 
 /// Answers to one request: `n` times the prompts.
 const MOST_ANSWERS: usize = 128;
 const MOST_LOGPROBS: i64 = 100;
-const MOST_STOPS: usize = 64;
-const LONGEST_STOP: usize = 1024;
-
-pub(super) struct Order {
-    pub inputs: Vec<Input>,
-    /// The settings for every input.
-    pub task: Task,
-    pub delivery: Delivery,
-}
 
 /// How the client wants its answers.
 #[derive(Clone, Copy)]
@@ -31,54 +22,48 @@ pub(super) struct Delivery {
     pub logprobs: bool,
 }
 
-pub(super) fn parse(endpoint: Endpoint, body: &Value, defaults: &Sampling) -> Result<Order, Refusal> {
-    let body = Field::root(body);
+/// A task for each prompt.
+pub(super) fn parse(endpoint: Endpoint, call: &Call) -> Result<(Vec<Task>, Delivery), Refusal> {
+    let body = call.body();
     let flag = |key| body.get(key).boolean();
     let inputs = match endpoint {
-        Endpoint::Chat => vec![Input::Conversation(messages::conversation(&body)?)],
+        Endpoint::Chat => vec![Input::Conversation(messages::conversation(call)?)],
         Endpoint::Completions => prompts(&body.get("prompt"))?,
     };
-    let limit = body.get("max_completion_tokens").or(body.get("max_tokens")).or(body.get("n_predict"));
-    let task = Task {
-        max_tokens: limit.integer(-1..=i64::MAX)?.filter(|&tokens| tokens > 0).map(|tokens| tokens as usize),
-        stop: stop_strings(&body.get("stop"))?,
-        logprobs: logprobs(&body)?,
-        choices: body.get("n").integer(1..=MOST_ANSWERS as i64)?.unwrap_or(1) as usize,
-        ignore_eos: flag("ignore_eos")?.unwrap_or(false),
-        cache_prompt: flag("cache_prompt")?.unwrap_or(true),
-        ..Task::new(Input::Tokens(Vec::new()), sampling(&body, defaults)?)
-    };
-    if inputs.len() * task.choices > MOST_ANSWERS {
+    let choices = body.get("n").integer(1..=MOST_ANSWERS as i64)?.unwrap_or(1) as usize;
+    if inputs.len() * choices > MOST_ANSWERS {
         return Err(body.get("prompt").invalid(format!("times `n` asks for over {MOST_ANSWERS} answers")));
     }
-    body.get("stream_options").object()?;
+    let (logprobs, format) = (logprobs(&body)?, format(&body)?);
     let delivery = Delivery {
-        stream: flag("stream")?.unwrap_or(false),
-        include_usage: body.get("stream_options").get("include_usage").boolean()?.unwrap_or(false),
+        stream: call.streams()?,
+        include_usage: body.get("stream_options").group()?.get("include_usage").boolean()?.unwrap_or(false),
         progress: flag("return_progress")?.unwrap_or(false),
         echo: endpoint == Endpoint::Completions && flag("echo")?.unwrap_or(false),
-        logprobs: task.logprobs.is_some(),
+        logprobs: logprobs.is_some(),
     };
     if delivery.echo && delivery.logprobs {
         return Err(body.get("echo").invalid("cannot be combined with `logprobs`; `cuesta score` scores a prompt"));
     }
-    refuse_unsupported(&body)?;
-    Ok(Order { inputs, task, delivery })
+    if body.get("suffix").string()?.is_some_and(|suffix| !suffix.is_empty()) {
+        return Err(body.get("suffix").invalid("is not supported here; use /infill"));
+    }
+    let task =
+        |input| Ok(Task { logprobs, choices, format: format.clone(), ..options::task(&body, input, &call.model)? });
+    Ok((inputs.into_iter().map(task).collect::<Result<_, Refusal>>()?, delivery))
 }
 
-fn refuse_unsupported(body: &Field<'_>) -> Result<(), Refusal> {
-    let format = body.get("response_format");
-    if format.object()?.is_some() && format.get("type").string()?.is_some_and(|kind| kind != "text") {
-        return Err(format.invalid("can only be of type \"text\"; ask for JSON in the prompt instead"));
+/// OpenAI's `response_format`, or llama-server's `json_schema`.
+pub(crate) fn format(body: &Field<'_>) -> Result<Option<Value>, Refusal> {
+    if body.get("grammar").string()?.is_some_and(|grammar| !grammar.is_empty()) {
+        return Err(body.get("grammar").invalid("is not supported; give a JSON schema in `response_format`"));
     }
-    if body.get("suffix").string()?.is_some_and(|suffix| !suffix.is_empty()) {
-        return Err(body.get("suffix").invalid("is not supported; write the model's fill-in tokens in `prompt`"));
-    }
-    Ok(())
+    let bare = body.get("json_schema").object()?.map(|schema| schema.clone().into());
+    Ok(options::format(&body.get("response_format"))?.or(bare))
 }
 
 /// A text, a list of token ids, or a list of either.
-fn prompts(field: &Field<'_>) -> Result<Vec<Input>, Refusal> {
+pub(crate) fn prompts(field: &Field<'_>) -> Result<Vec<Input>, Refusal> {
     let input = |field: &Field<'_>| {
         let ids = |items: &Vec<Value>| items.iter().map(|id| u32::try_from(id.as_u64()?).ok()).collect();
         let text = field.value.as_str().map(|text| Input::Text(text.into()));
@@ -92,17 +77,6 @@ fn prompts(field: &Field<'_>) -> Result<Vec<Input>, Refusal> {
     }
 }
 
-fn stop_strings(field: &Field<'_>) -> Result<Vec<String>, Refusal> {
-    let strings: Vec<String> = match field.value {
-        Value::String(text) => vec![text.clone()],
-        _ => field.items()?.map(|item| item.required_string().map(String::from)).collect::<Result<_, _>>()?,
-    };
-    if strings.len() > MOST_STOPS || strings.iter().any(|stop| stop.len() > LONGEST_STOP) {
-        return Err(field.invalid(format!("may hold up to {MOST_STOPS} strings of up to {LONGEST_STOP} bytes")));
-    }
-    Ok(strings)
-}
-
 /// Chats spell it as a switch and a count, and plain completions as a count. Either is taken from both.
 fn logprobs(body: &Field<'_>) -> Result<Option<usize>, Refusal> {
     let top = body.get("top_logprobs").integer(0..=MOST_LOGPROBS)?;
@@ -112,40 +86,4 @@ fn logprobs(body: &Field<'_>) -> Result<Option<usize>, Refusal> {
         _ => body.get("logprobs").integer(0..=MOST_LOGPROBS)?,
     };
     Ok(count.map(|count| count as usize))
-}
-
-fn sampling(body: &Field<'_>, defaults: &Sampling) -> Result<Sampling, Refusal> {
-    let number = |key, default| body.get(key).number().map(|number| number.unwrap_or(default));
-    let repeat_penalty = body.get("repeat_penalty").or(body.get("repetition_penalty")).number()?;
-    let last_n = body.get("penalty_last_n").or(body.get("repeat_last_n")).integer(-1..=i64::MAX)?;
-    let seed = body.get("seed");
-    Ok(Sampling {
-        temperature: number("temperature", defaults.temperature)?,
-        top_k: body.get("top_k").integer(-1..=i64::MAX)?.map_or(defaults.top_k, |count| count.max(0) as usize),
-        top_p: number("top_p", defaults.top_p)?,
-        min_p: number("min_p", defaults.min_p)?,
-        presence_penalty: number("presence_penalty", defaults.presence_penalty)?,
-        frequency_penalty: number("frequency_penalty", defaults.frequency_penalty)?,
-        repeat_penalty: repeat_penalty.unwrap_or(defaults.repeat_penalty),
-        penalty_last_n: last_n.map_or(defaults.penalty_last_n, |count| count.try_into().unwrap_or(usize::MAX)),
-        logit_bias: logit_bias(&body.get("logit_bias"))?.into_iter().collect(),
-        seed: match (seed.value.as_u64(), seed.integer(i64::MIN..=i64::MAX)?) {
-            (_, None) => defaults.seed,
-            (_, Some(-1)) => None,
-            (unsigned, Some(signed)) => unsigned.or(Some(signed as u64)),
-        },
-    })
-}
-
-/// OpenAI's `{"ID": bias}`, or llama-server's `[[ID, bias]]`, in which `false` forbids a token.
-fn logit_bias(field: &Field<'_>) -> Result<Vec<(u32, f32)>, Refusal> {
-    let bias = |value: &Value| if value == false { Some(f32::NEG_INFINITY) } else { value.as_f64().map(|x| x as f32) };
-    let pair = |pair: &Value| Some((pair[0].as_u64()?.try_into().ok()?, bias(&pair[1])?));
-    let biases = match field.value {
-        Value::Null => Some(Vec::new()),
-        Value::Object(map) => map.iter().map(|(id, value)| Some((id.parse().ok()?, bias(value)?))).collect(),
-        Value::Array(pairs) => pairs.iter().map(pair).collect(),
-        _ => None,
-    };
-    biases.ok_or_else(|| field.invalid("must map token ids to numbers"))
 }

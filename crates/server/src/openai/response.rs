@@ -1,17 +1,17 @@
 //! From answers to OpenAI's JSON: a chunk for each delta, or one object at the end.
 
-use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 
-use cuesta_engine::Logprobs;
+use cuesta_engine::{Logprobs, Progress};
 use cuesta_text::Tokenizer;
 use serde_json::{Map, Value, json};
 
 use super::Endpoint;
 use super::request::Delivery;
-use crate::reply::{Usage, ratio};
-use crate::routes::unix_time;
-use crate::{Delta, Ending, Input, Piece, ServedModel, ToolCall};
+use crate::error::Refusal;
+use crate::exchange::{self, Events, fresh_id, unix_time};
+use crate::reply::Usage;
+use crate::{Delta, Ending, Input, Piece, ServedModel};
 
 /// JSON has no minus infinity; this is what OpenAI writes for it.
 const LEAST_LOGPROB: f32 = -9999.0;
@@ -21,15 +21,22 @@ const LEAST_LOGPROB: f32 = -9999.0;
 struct Unsent {
     reasoning: String,
     content: String,
-    calls: Vec<ToolCall>,
+    calls: Vec<CallPart>,
     scored: Vec<(u32, Logprobs)>,
     ending: Option<Ending>,
+}
+
+struct CallPart {
+    index: usize,
+    /// Only a call's first part has it.
+    name: Option<String>,
+    arguments: String,
 }
 
 #[derive(Default)]
 struct Choice {
     unsent: Unsent,
-    calls_sent: usize,
+    calls: usize,
     /// Characters of the tokens whose log-probabilities were sent.
     offset: usize,
 }
@@ -51,10 +58,6 @@ pub(super) fn echo(input: &Input, tokenizer: &Tokenizer) -> String {
     }
 }
 
-fn fresh_id(prefix: &str) -> String {
-    format!("{prefix}{:016x}", RandomState::new().hash_one(0))
-}
-
 impl Writer {
     /// `echoes` has the text that each answer begins with.
     pub fn new(model: Arc<ServedModel>, endpoint: Endpoint, delivery: Delivery, echoes: Vec<String>) -> Self {
@@ -63,16 +66,8 @@ impl Writer {
         Self { model, endpoint, delivery, id, created: unix_time(), choices: echoes.into_iter().map(choice).collect() }
     }
 
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    pub fn streams(&self) -> bool {
-        self.delivery.stream
-    }
-
-    pub fn gather(&mut self, index: usize, delta: Delta) {
-        let unsent = &mut self.choices[index].unsent;
+    fn gather(&mut self, index: usize, delta: Delta) {
+        let Choice { unsent, calls, .. } = &mut self.choices[index];
         match delta {
             Delta::Output { pieces, scored } => {
                 unsent.scored.extend(scored);
@@ -80,7 +75,15 @@ impl Writer {
                     match piece {
                         Piece::Reasoning(text) => unsent.reasoning += &text,
                         Piece::Content(text) => unsent.content += &text,
-                        Piece::Call(call) => unsent.calls.push(call),
+                        Piece::Call(name) => {
+                            unsent.calls.push(CallPart { index: *calls, name: Some(name), arguments: String::new() });
+                            *calls += 1;
+                        }
+                        Piece::Arguments(arguments) => match unsent.calls.last_mut() {
+                            Some(call) => call.arguments += &arguments,
+                            None => unsent.calls.push(CallPart { index: *calls - 1, name: None, arguments }),
+                        },
+                        Piece::CallEnd => {}
                     }
                 }
             }
@@ -89,46 +92,26 @@ impl Writer {
         }
     }
 
-    pub fn whole(&mut self, usage: &Usage) -> Value {
-        let choices = (0..self.choices.len()).map(|index| self.take_choice(index)).collect();
-        self.with_usage(choices, usage)
-    }
-
-    /// The chunks that start a stream before any token exists.
-    pub fn opening(&self) -> Vec<Value> {
-        let delta = json!({"role": "assistant", "content": ""});
-        let choice = |index| json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
-        let count = if self.endpoint == Endpoint::Chat { self.choices.len() } else { 0 };
-        (0..count).map(|index| self.envelope(vec![choice(index)])).collect()
-    }
-
     /// The chunk for a delta, if it shows the client anything. `usage` comes with the very last delta.
-    pub fn chunk(&mut self, index: usize, delta: Delta, usage: Option<&Usage>) -> Option<Value> {
+    fn chunk(&mut self, index: usize, delta: Delta, usage: Option<&Usage>) -> Option<Value> {
         let progress = match &delta {
             Delta::Progress(progress) if self.delivery.progress => Some(*progress),
             Delta::Progress(_) => return None,
-            Delta::Output { pieces, scored: None } if pieces.is_empty() => return None,
+            Delta::Output { pieces, scored: None } if pieces.iter().all(|piece| *piece == Piece::CallEnd) => {
+                return None;
+            }
             _ => None,
         };
         self.gather(index, delta);
         let choice = self.take_choice(index);
         let mut chunk = self.envelope(vec![choice]);
         if let Some(progress) = progress {
-            chunk["prompt_progress"] = json!({
-                "total": progress.total,
-                "cache": progress.cached,
-                "processed": progress.processed,
-                "time_ms": progress.elapsed.as_millis() as u64,
-            });
+            chunk["prompt_progress"] = self::progress(progress);
         }
         if let Some(usage) = usage.filter(|_| !self.delivery.include_usage) {
-            chunk["timings"] = timings(usage);
+            chunk["timings"] = usage.timings();
         }
         Some(chunk)
-    }
-
-    pub fn closing(&self, usage: &Usage) -> Option<Value> {
-        self.delivery.include_usage.then(|| self.with_usage(Vec::new(), usage))
     }
 
     fn envelope(&self, choices: Vec<Value>) -> Value {
@@ -141,23 +124,23 @@ impl Writer {
     }
 
     fn with_usage(&self, choices: Vec<Value>, usage: &Usage) -> Value {
-        let prompt_tokens = usage.cached_tokens + usage.read_tokens;
         let mut envelope = self.envelope(choices);
         envelope["usage"] = json!({
-            "prompt_tokens": prompt_tokens,
+            "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.generated_tokens,
-            "total_tokens": prompt_tokens + usage.generated_tokens,
+            "total_tokens": usage.prompt_tokens + usage.generated_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         });
-        envelope["timings"] = timings(usage);
+        envelope["timings"] = usage.timings();
         envelope
     }
 
     fn take_choice(&mut self, index: usize) -> Value {
         let choice = &mut self.choices[index];
         let unsent = std::mem::take(&mut choice.unsent);
-        let reason = unsent.ending.map(|ending| match ending {
-            Ending::EndOfTurn | Ending::StopString => "stop",
+        let reason = unsent.ending.as_ref().map(|ending| match ending {
+            Ending::EndOfTurn | Ending::StopString(_) => "stop",
             Ending::ToolCalls => "tool_calls",
             Ending::Length => "length",
         });
@@ -168,16 +151,64 @@ impl Writer {
         });
         let (key, output) = match (self.endpoint, self.delivery.stream) {
             (Endpoint::Completions, _) => ("text", unsent.content.into()),
-            (Endpoint::Chat, true) => ("delta", chat_delta(unsent, &mut choice.calls_sent)),
+            (Endpoint::Chat, true) => ("delta", chat_delta(unsent)),
             (Endpoint::Chat, false) => ("message", chat_message(unsent)),
         };
         json!({"index": index, key: output, "logprobs": logprobs, "finish_reason": reason})
     }
 }
 
-fn tool_call(call: ToolCall) -> Value {
-    let function = json!({"name": call.name, "arguments": Value::Object(call.arguments).to_string()});
-    json!({"id": fresh_id("call_"), "type": "function", "function": function})
+impl exchange::Writer for Writer {
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn open(&mut self, _: &Usage, events: &mut Events) {
+        let delta = json!({"role": "assistant", "content": ""});
+        for index in (0..self.choices.len()).filter(|_| self.endpoint == Endpoint::Chat) {
+            let choice = json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
+            events.data(self.envelope(vec![choice]));
+        }
+    }
+
+    fn take(&mut self, index: usize, delta: Delta, totals: Option<&Usage>, events: &mut Events) {
+        if !self.delivery.stream {
+            self.gather(index, delta);
+        } else if let Some(chunk) = self.chunk(index, delta, totals) {
+            events.data(chunk);
+        }
+    }
+
+    fn close(&mut self, usage: &Usage, events: &mut Events) {
+        if self.delivery.include_usage {
+            events.data(self.with_usage(Vec::new(), usage));
+        }
+        events.data("[DONE]");
+    }
+
+    fn fail(&mut self, refusal: &Refusal, events: &mut Events) {
+        events.data(super::error_body(refusal));
+        events.data("[DONE]");
+    }
+
+    fn whole(&mut self, usage: &Usage) -> Value {
+        let choices = (0..self.choices.len()).map(|index| self.take_choice(index)).collect();
+        self.with_usage(choices, usage)
+    }
+}
+
+pub(crate) fn progress(progress: Progress) -> Value {
+    let time_ms = progress.elapsed.as_millis() as u64;
+    json!({"total": progress.total, "cache": progress.cached, "processed": progress.processed, "time_ms": time_ms})
+}
+
+fn tool_call(CallPart { name, arguments, .. }: CallPart) -> Value {
+    match name {
+        Some(name) => {
+            json!({"id": fresh_id("call_"), "type": "function", "function": {"name": name, "arguments": arguments}})
+        }
+        None => json!({"function": {"arguments": arguments}}),
+    }
 }
 
 fn chat_message(Unsent { reasoning, content, calls, .. }: Unsent) -> Value {
@@ -192,14 +223,14 @@ fn chat_message(Unsent { reasoning, content, calls, .. }: Unsent) -> Value {
     message
 }
 
-fn chat_delta(Unsent { reasoning, content, calls, .. }: Unsent, calls_sent: &mut usize) -> Value {
+fn chat_delta(Unsent { reasoning, content, calls, .. }: Unsent) -> Value {
     let texts = [("reasoning_content", reasoning), ("content", content)];
     let mut delta: Value = texts.into_iter().filter(|(_, text)| !text.is_empty()).collect();
     if !calls.is_empty() {
-        let numbered = |call| {
-            let mut call = tool_call(call);
-            call["index"] = (*calls_sent).into();
-            *calls_sent += 1;
+        let numbered = |part: CallPart| {
+            let index = part.index;
+            let mut call = tool_call(part);
+            call["index"] = index.into();
             call
         };
         delta["tool_calls"] = calls.into_iter().map(numbered).collect();
@@ -207,7 +238,7 @@ fn chat_delta(Unsent { reasoning, content, calls, .. }: Unsent, calls_sent: &mut
     delta
 }
 
-fn chat_logprobs(scored: &[(u32, Logprobs)], tokenizer: &Tokenizer) -> Value {
+pub(crate) fn chat_logprobs(scored: &[(u32, Logprobs)], tokenizer: &Tokenizer) -> Value {
     let entry = |id: u32, logprob: f32| {
         let (token, bytes) = (tokenizer.decode(&[id]), tokenizer.token_bytes(id));
         json!({"id": id, "token": token, "logprob": logprob.max(LEAST_LOGPROB), "bytes": bytes})
@@ -239,19 +270,4 @@ fn text_logprobs(scored: &[(u32, Logprobs)], tokenizer: &Tokenizer, offset: &mut
     }
     let content = chat_logprobs(scored, tokenizer)["content"].take();
     json!({"tokens": tokens, "token_logprobs": chosen, "top_logprobs": tops, "text_offset": offsets, "content": content})
-}
-
-fn timings(usage: &Usage) -> Value {
-    let (prompt_ms, predicted_ms) = (usage.prompt_time.as_secs_f64() * 1e3, usage.decode_time.as_secs_f64() * 1e3);
-    json!({
-        "cache_n": usage.cached_tokens,
-        "prompt_n": usage.read_tokens,
-        "prompt_ms": prompt_ms,
-        "prompt_per_token_ms": ratio(prompt_ms, usage.read_tokens as f64),
-        "prompt_per_second": usage.prompt_rate(),
-        "predicted_n": usage.generated_tokens,
-        "predicted_ms": predicted_ms,
-        "predicted_per_token_ms": ratio(predicted_ms, usage.decoded_tokens as f64),
-        "predicted_per_second": usage.decode_rate(),
-    })
 }

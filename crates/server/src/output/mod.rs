@@ -1,64 +1,98 @@
 //! Splits a model's text into reasoning, answer and tool calls, the same way wherever token boundaries fall.
 
-mod calls;
+mod json_call;
+mod scan;
 mod schema;
 mod stops;
+mod tagged;
 
-use serde_json::Value;
+use std::sync::Arc;
 
-pub use calls::ToolCall;
-use calls::Verdict;
+use json_call::JsonCall;
+use scan::{Match, Pending, unfinished_from};
+pub(crate) use schema::Parameters;
 pub(crate) use stops::Stops;
+use tagged::TaggedCall;
+
+use crate::Tool;
 
 pub(crate) const THINK: &str = "<think>";
-const END_THINK: &str = "</think>";
+pub(crate) const END_THINK: &str = "</think>";
 pub(crate) const CALL: &str = "<tool_call>";
-const END_CALL: &str = "</tool_call>";
+pub(crate) const END_CALL: &str = "</tool_call>";
 /// Granite's: a JSON list of calls follows, to the end of the turn.
-const CALL_LIST: &str = "<|tool_call|>";
+pub(crate) const CALL_LIST: &str = "<|tool_call|>";
+pub(crate) const FUNCTION: &str = "<function=";
+pub(crate) const END_FUNCTION: &str = "</function>";
+pub(crate) const PARAMETER: &str = "<parameter=";
+pub(crate) const END_PARAMETER: &str = "</parameter>";
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Piece {
     Reasoning(String),
     Content(String),
-    Call(ToolCall),
+    /// A call of the declared tool with this name begins.
+    Call(String),
+    /// More of the JSON object that holds the open call's arguments.
+    Arguments(String),
+    /// The open call is whole. One that the token limit cuts off never gets this.
+    CallEnd,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+/// How many bytes a reader consumed, and what comes next.
+enum Step {
+    /// It can go on at once.
+    Took(usize),
+    /// It needs more text.
+    Wait(usize),
+    /// Its call has ended.
+    Done(usize),
+}
+
 enum State {
     /// A plain completion, which has no markup.
     Raw,
     /// The model may yet open a reasoning block.
     Start,
     Reasoning,
-    Content,
-    /// Inside a call, whose first `searched` bytes are known not to close it.
-    Call {
-        opener: &'static str,
+    /// Reasoning that holds a call, which is meant if no answer follows. The first bytes are known not to close it.
+    CallInReasoning {
         searched: usize,
     },
+    Content,
+    /// After the opening of a call, or after a call that others may follow.
+    BetweenCalls {
+        opened: bool,
+    },
+    /// With the index of its tool.
+    Tagged(usize, TaggedCall),
+    Json(JsonCall),
 }
 
 pub(crate) struct Splitter {
     state: State,
-    tools: Vec<Value>,
+    tools: Arc<[Tool]>,
     /// Text that the next token may turn into markup.
     held: String,
-    /// Whitespace before a call, which is text again if the call proves false.
-    gap: String,
+    complete: bool,
+    /// The whitespace and markup before a call, which are text again if the call proves false.
+    opening: String,
     /// Line ends after markup are layout.
     after_markup: bool,
+    /// Whether the answer has any text yet.
+    spoken: bool,
 }
 
 impl Splitter {
     pub fn raw() -> Self {
-        Self { state: State::Raw, ..Self::chat(false, Vec::new()) }
+        Self { state: State::Raw, ..Self::chat(false, Arc::default()) }
     }
 
     /// `thinking` says that the prompt has opened a reasoning block.
-    pub fn chat(thinking: bool, tools: Vec<Value>) -> Self {
+    pub fn chat(thinking: bool, tools: Arc<[Tool]>) -> Self {
         let state = if thinking { State::Reasoning } else { State::Start };
-        Self { state, tools, held: String::new(), gap: String::new(), after_markup: thinking }
+        let (held, opening) = Default::default();
+        Self { state, tools, held, complete: false, opening, after_markup: thinking, spoken: false }
     }
 
     /// Whether a control token with this spelling means something here.
@@ -66,9 +100,13 @@ impl Splitter {
         match self.state {
             State::Raw => false,
             State::Start if spelling == THINK => true,
-            State::Reasoning => spelling == END_THINK,
+            State::Reasoning | State::CallInReasoning { .. } if spelling == END_THINK => true,
             _ => !self.tools.is_empty() && [CALL, END_CALL, CALL_LIST].contains(&spelling),
         }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        matches!(self.state, State::Reasoning | State::CallInReasoning { .. })
     }
 
     pub fn push(&mut self, text: &str, out: &mut Vec<Piece>) {
@@ -76,58 +114,54 @@ impl Splitter {
         while self.advance(out) {}
     }
 
-    /// Gives up what is held. A call that lacks its closing tag counts only if the model ended its turn.
+    /// Gives up what is held. Closing tags that a call lacks are supplied only if the model ended its turn.
     pub fn finish(&mut self, turn_ended: bool, out: &mut Vec<Piece>) {
+        self.complete = turn_ended;
+        while self.advance(out) {}
         let held = std::mem::take(&mut self.held);
-        match self.state {
+        match std::mem::replace(&mut self.state, State::Raw) {
             State::Reasoning => emit(out, Piece::Reasoning, held.trim_end()),
-            State::Call { opener, .. } => {
-                let body = held.trim_end().trim_end_matches(END_CALL);
-                match calls::parse_at_end(body, &self.tools) {
-                    Verdict::Calls(calls) if turn_ended => out.extend(calls.into_iter().map(Piece::Call)),
-                    _ => {
-                        let opener = if opener == CALL_LIST { "" } else { opener };
-                        emit(out, Piece::Content, &format!("{}{opener}{held}", self.gap));
-                    }
-                }
-            }
-            _ => emit(out, Piece::Content, &held),
+            State::CallInReasoning { .. } => self.finish_reasoning(&held, out),
+            State::Tagged(..) | State::BetweenCalls { opened: false } => {}
+            State::Json(call) if call.is_announced() => {}
+            State::Json(call) => self.give_back(&(call.written + &held), out),
+            State::BetweenCalls { opened: true } => self.give_back(&held, out),
+            State::Raw | State::Start | State::Content => emit(out, Piece::Content, &held),
         }
     }
 
-    /// Passes on what is certain, and says whether the state changed.
+    /// Passes on what is certain, and says whether there may be more.
     fn advance(&mut self, out: &mut Vec<Piece>) -> bool {
         if self.after_markup {
             self.held.drain(..self.held.len() - self.held.trim_start_matches(['\r', '\n']).len());
             self.after_markup = self.held.is_empty();
         }
-        match self.state {
-            State::Start => {
-                let text = self.held.trim_start();
-                if let Some(rest) = text.strip_prefix(THINK) {
-                    self.enter(State::Reasoning, self.held.len() - rest.len());
-                } else if !THINK.starts_with(text) {
-                    self.state = State::Content;
-                }
-                self.state != State::Start
-            }
-            State::Reasoning => {
-                let closed = self.pass_until(&[END_THINK], Piece::Reasoning, out).is_some();
-                if closed {
-                    self.enter(State::Content, 0);
-                }
-                closed
-            }
-            State::Content if !self.tools.is_empty() => {
-                let opener = self.pass_until(&[CALL, CALL_LIST], Piece::Content, out);
-                opener.inspect(|opener| self.state = State::Call { opener, searched: 0 }).is_some()
-            }
+        let pending = Pending { text: &self.held, complete: self.complete };
+        let step = match &mut self.state {
+            State::Start => return self.read_start(),
+            State::Reasoning => return self.read_reasoning(out),
+            &mut State::CallInReasoning { searched } => return self.await_answer(searched, out),
+            State::Content if !self.tools.is_empty() => return self.read_content(out),
             State::Content | State::Raw => {
-                emit(out, Piece::Content, self.held.drain(..).as_str());
-                false
+                emit(out, Piece::Content, &self.held);
+                Step::Wait(self.held.len())
             }
-            State::Call { opener, searched } => self.close_call(opener, searched, out),
+            &mut State::BetweenCalls { opened } => return self.read_between_calls(opened, out),
+            State::Tagged(tool, call) => call.read(pending, self.tools[*tool].parameters(), out),
+            State::Json(call) => call.read(pending, &self.tools, out),
+        };
+        let (Step::Took(read) | Step::Wait(read) | Step::Done(read)) = step;
+        self.held.drain(..read);
+        if let Step::Done(_) = step {
+            match std::mem::replace(&mut self.state, State::BetweenCalls { opened: false }) {
+                State::Json(call) if !call.is_announced() => self.give_back(&call.written, out),
+                _ => {
+                    self.opening.clear();
+                    out.push(Piece::CallEnd);
+                }
+            }
         }
+        !matches!(step, Step::Wait(_))
     }
 
     fn enter(&mut self, state: State, consumed: usize) {
@@ -136,41 +170,121 @@ impl Splitter {
         self.after_markup = true;
     }
 
-    /// Passes on the text before the first of `markers`, less the whitespace next to it, and consumes the marker.
+    fn read_start(&mut self) -> bool {
+        let text = self.held.trim_start();
+        if let Some(rest) = text.strip_prefix(THINK) {
+            self.enter(State::Reasoning, self.held.len() - rest.len());
+        } else if !THINK.starts_with(text) {
+            self.state = State::Content;
+        }
+        !matches!(self.state, State::Start)
+    }
+
+    fn read_reasoning(&mut self, out: &mut Vec<Piece>) -> bool {
+        let markers: &[_] = if self.tools.is_empty() { &[END_THINK] } else { &[END_THINK, CALL] };
+        let Some((blank, marker)) = self.pass_until(markers, Piece::Reasoning, out) else { return false };
+        match marker {
+            END_THINK => self.enter(State::Content, blank + marker.len()),
+            _ => self.state = State::CallInReasoning { searched: 0 },
+        }
+        true
+    }
+
+    /// A model that goes on to answer was only thinking about a call.
+    fn await_answer(&mut self, searched: usize, out: &mut Vec<Piece>) -> bool {
+        let Some(start) = self.held[searched..].find(END_THINK).map(|offset| searched + offset) else {
+            self.state = State::CallInReasoning { searched: unfinished_from(&self.held, &[END_THINK]) };
+            return false;
+        };
+        let answered = !self.held[start + END_THINK.len()..].trim().is_empty();
+        if answered {
+            emit(out, Piece::Reasoning, self.held[..start].trim_end());
+            self.enter(State::Content, start + END_THINK.len());
+        }
+        answered
+    }
+
+    fn finish_reasoning(&self, held: &str, out: &mut Vec<Piece>) {
+        let text = held.split(END_THINK).next().unwrap_or(held).trim_end();
+        if !self.complete {
+            return emit(out, Piece::Reasoning, text);
+        }
+        let (mut pieces, mut calls) = (Vec::new(), Self::chat(false, self.tools.clone()));
+        calls.push(text, &mut pieces);
+        calls.finish(true, &mut pieces);
+        out.extend(pieces.into_iter().map(|piece| match piece {
+            Piece::Content(text) => Piece::Reasoning(text),
+            other => other,
+        }));
+    }
+
+    fn read_content(&mut self, out: &mut Vec<Piece>) -> bool {
+        let pieces = out.len();
+        let found = self.pass_until(&[CALL, CALL_LIST, FUNCTION], Piece::Content, out);
+        self.spoken |= out.len() > pieces;
+        let Some((blank, marker)) = found else { return false };
+        let begins_line = !self.spoken || self.held[..blank].ends_with('\n');
+        let length = blank + if marker == FUNCTION && begins_line { 0 } else { marker.len() };
+        self.opening = self.held.drain(..length).collect();
+        self.state = State::BetweenCalls { opened: true };
+        // A call may lack its outer tags, but then it is not in the middle of a sentence.
+        if marker == FUNCTION && !begins_line {
+            self.give_back("", out);
+        }
+        true
+    }
+
+    /// Passes on the text before the first of `markers`, less the whitespace next to it, whose length it returns.
     fn pass_until(
         &mut self,
         markers: &[&'static str],
         piece: fn(String) -> Piece,
         out: &mut Vec<Piece>,
-    ) -> Option<&'static str> {
+    ) -> Option<(usize, &'static str)> {
         let found = markers.iter().filter_map(|&marker| Some((self.held.find(marker)?, marker))).min();
         let end = found.map_or_else(|| unfinished_from(&self.held, markers), |(start, _)| start);
         let text = self.held[..end].trim_end().len();
         emit(out, piece, self.held.drain(..text).as_str());
-        let (_, marker) = found?;
-        self.gap = self.held.drain(..end - text).collect();
-        self.held.drain(..marker.len());
-        Some(marker)
+        found.map(|(_, marker)| (end - text, marker))
     }
 
-    fn close_call(&mut self, opener: &'static str, searched: usize, out: &mut Vec<Piece>) -> bool {
-        let Some(start) = self.held[searched..].find(END_CALL).map(|offset| searched + offset) else {
-            self.state = State::Call { opener, searched: unfinished_from(&self.held, &[END_CALL]) };
+    fn read_between_calls(&mut self, opened: bool, out: &mut Vec<Piece>) -> bool {
+        let blank = self.held.len() - self.held.trim_start().len();
+        let rest = Pending { text: &self.held[blank..], complete: self.complete };
+        let separators: &[_] = if opened { &["["] } else { &[END_FUNCTION, END_CALL, CALL, CALL_LIST, ",", "]"] };
+        let separator = separators.iter().find(|&word| rest.text.starts_with(word));
+        let (tag, name) = rest.named_tag(FUNCTION);
+        let tool = self.tools.iter().position(|tool| tool.name == name);
+        if let (Match::Yes(length), Some(tool)) = (tag, tool) {
+            out.push(Piece::Call(name.into()));
+            self.held.drain(..blank + length);
+            self.state = State::Tagged(tool, TaggedCall::default());
+        } else if let Some(&separator) = separator {
+            let markup = self.held.drain(..blank + separator.len());
+            let opens = ["[", ",", CALL, CALL_LIST].contains(&separator);
+            self.opening.extend(markup.filter(|_| opens));
+            self.state = State::BetweenCalls { opened: opens };
+        } else if opened && rest.text.starts_with('{') {
+            self.opening.extend(self.held.drain(..blank));
+            self.state = State::Json(JsonCall::default());
+        } else if tag == Match::Maybe || separators.iter().any(|word| rest.starts(word) == Match::Maybe) {
             return false;
-        };
-        let end = start + END_CALL.len();
-        match calls::parse(&self.held[..start], &self.tools) {
-            Verdict::Calls(calls) => {
-                out.extend(calls.into_iter().map(Piece::Call));
-                self.enter(State::Content, end);
-            }
-            Verdict::Unfinished => self.state = State::Call { opener, searched: end },
-            Verdict::Text => {
-                emit(out, Piece::Content, &format!("{}{opener}{}", self.gap, self.held.drain(..end).as_str()));
-                self.state = State::Content;
-            }
+        } else if opened {
+            // The tag of an undeclared tool must not be found a second time.
+            let length = if rest.text.starts_with(FUNCTION) { blank + FUNCTION.len() } else { 0 };
+            let text: String = self.held.drain(..length).collect();
+            self.give_back(&text, out);
+        } else {
+            self.enter(State::Content, blank);
         }
         true
+    }
+
+    /// What looked like a call, up to and with `text`, was none.
+    fn give_back(&mut self, text: &str, out: &mut Vec<Piece>) {
+        let opening = std::mem::take(&mut self.opening).replace(CALL_LIST, "");
+        emit(out, Piece::Content, &(opening + text));
+        (self.state, self.spoken) = (State::Content, true);
     }
 }
 
@@ -178,15 +292,6 @@ fn emit(out: &mut Vec<Piece>, piece: fn(String) -> Piece, text: &str) {
     if !text.is_empty() {
         out.push(piece(text.into()));
     }
-}
-
-/// Where the longest ending of `text` that begins one of `markers` starts; the text's length if there is none.
-fn unfinished_from(text: &str, markers: &[impl AsRef<str>]) -> usize {
-    let longest = markers.iter().map(|marker| marker.as_ref().len()).max().unwrap_or(0);
-    (text.len().saturating_sub(longest)..text.len())
-        .filter(|&start| text.is_char_boundary(start))
-        .find(|&start| markers.iter().any(|marker| marker.as_ref().starts_with(&text[start..])))
-        .unwrap_or(text.len())
 }
 
 #[cfg(test)]

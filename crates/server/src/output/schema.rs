@@ -5,23 +5,49 @@ use serde_json::Value;
 /// Schemas looked at for one parameter. References may form cycles.
 const MOST_SCHEMAS: usize = 1024;
 
-/// The text as JSON if the schema allows that type, and otherwise as a string. Where both fit it stays a string,
-/// except for `null`.
-pub(super) fn typed(text: &str, key: &str, parameters: &Value) -> Value {
-    let objects = alternatives(vec![parameters], parameters);
-    let properties = objects.iter().filter_map(|object| object["properties"].get(key)).collect();
-    let allowed: Vec<&str> = alternatives(properties, parameters).into_iter().flat_map(types).collect();
-    let allows = |name| allowed.contains(&name);
-    let parsed = serde_json::from_str(text).ok().or_else(|| match text.trim() {
-        "True" if allows("boolean") => Some(true.into()),
-        "False" if allows("boolean") => Some(false.into()),
-        "None" if allows("null") && !allows("string") => Some(Value::Null),
-        _ => None,
-    });
-    match parsed {
-        Some(Value::Null) if allows("null") => Value::Null,
-        Some(value) if !allows("string") && !value.is_string() => value,
-        _ => text.into(),
+/// The schema of a tool's arguments.
+#[derive(Clone, Copy)]
+pub(crate) struct Parameters<'a>(pub &'a Value);
+
+impl<'a> Parameters<'a> {
+    fn properties(self, key: &str) -> Vec<&'a Value> {
+        alternatives(vec![self.0], self.0).iter().filter_map(|object| object["properties"].get(key)).collect()
+    }
+
+    fn types(self, key: &str) -> Vec<&'a str> {
+        alternatives(self.properties(key), self.0).into_iter().flat_map(types).collect()
+    }
+
+    pub fn declares(self, key: &str) -> bool {
+        !self.properties(key).is_empty()
+    }
+
+    /// Whether the parameter's text may be a string, which the model writes bare.
+    pub fn allows_string(self, key: &str) -> bool {
+        self.types(key).contains(&"string")
+    }
+
+    /// Whether [`Self::typed`] gives a string, whatever the text.
+    pub fn is_always_string(self, key: &str) -> bool {
+        self.allows_string(key) && !self.types(key).contains(&"null")
+    }
+
+    /// The text as JSON if the schema allows that type, and otherwise as a string. Where both fit it stays a string,
+    /// except for `null`.
+    pub fn typed(self, key: &str, text: &str) -> Value {
+        let allowed = self.types(key);
+        let allows = |name| allowed.contains(&name);
+        let parsed = serde_json::from_str(text).ok().or_else(|| match text.trim() {
+            "True" if allows("boolean") => Some(true.into()),
+            "False" if allows("boolean") => Some(false.into()),
+            "None" if allows("null") && !allows("string") => Some(Value::Null),
+            _ => None,
+        });
+        match parsed {
+            Some(Value::Null) if allows("null") => Value::Null,
+            Some(value) if !allows("string") && !value.is_string() => value,
+            _ => text.into(),
+        }
     }
 }
 
@@ -64,12 +90,13 @@ mod tests {
             (json!({"type": "array"}), "[1, \"a\"]", json!([1, "a"])),
             (json!({"type": ["string", "null"]}), "null", json!(null)),
             (json!({"anyOf": [{"type": "null"}, {"$ref": "#/$defs/name"}]}), "12", json!("12")),
+            (json!({"oneOf": [{"type": "boolean"}, {"type": "number"}]}), "true", json!(true)),
             (json!({"enum": ["1", "2"]}), "1", json!("1")),
             (json!({"$ref": "#/properties/key"}), "1.5", json!(1.5)),
         ];
         for (schema, text, expected) in cases {
             let parameters = json!({"properties": {"key": schema}, "$defs": {"name": {"type": "string"}}});
-            assert_eq!(typed(text, "key", &parameters), expected, "{parameters}");
+            assert_eq!(Parameters(&parameters).typed("key", text), expected, "{parameters}");
         }
     }
 }

@@ -15,29 +15,42 @@ fn random_parts<'a>(mut text: &'a str, random: &mut fastrand::Rng) -> Vec<&'a st
     parts
 }
 
-fn split_parts(parts: &[&str], thinking: bool, turn_ended: bool) -> Split {
+fn splitter(thinking: bool) -> Splitter {
     let properties = json!({"text": {"type": "string"}, "count": {"type": "integer"}});
-    let tool = json!({"type": "function", "function": {"name": "say", "parameters": {"properties": properties}}});
-    let mut splitter = Splitter::chat(thinking, vec![tool]);
-    let mut pieces = Vec::new();
+    Splitter::chat(thinking, [Tool::new("say", None, Some(json!({"properties": properties})))].into())
+}
+
+fn split_parts(parts: &[&str], thinking: bool, turn_ended: bool) -> Split {
+    let (mut splitter, mut pieces) = (splitter(thinking), Vec::new());
     parts.iter().for_each(|part| splitter.push(part, &mut pieces));
     splitter.finish(turn_ended, &mut pieces);
-    let mut split = Split::default();
+    let (mut split, mut open) = (Split::default(), None);
     for piece in pieces {
-        match piece {
-            Piece::Reasoning(text) => split.0 += &text,
-            Piece::Content(text) => split.1 += &text,
-            Piece::Call(call) => split.2.push(json!([call.name, call.arguments])),
+        match (piece, &mut open) {
+            (Piece::Reasoning(text), None) => split.0 += &text,
+            (Piece::Content(text), None) => split.1 += &text,
+            (Piece::Call(name), None) => open = Some((name, String::new())),
+            (Piece::Arguments(text), Some((_, json))) => *json += &text,
+            (Piece::CallEnd, Some((name, json))) => {
+                split.2.push(json!([name, serde_json::from_str::<Value>(json).unwrap_or(json.as_str().into())]));
+                open = None;
+            }
+            (piece, _) => panic!("{piece:?} is out of place in {parts:?}"),
         }
     }
+    assert!(!turn_ended || open.is_none(), "{parts:?}");
+    split.2.extend(open.map(|(name, json)| json!([name, json, "cut off"])));
     split
 }
 
 /// Splits the text whole, and checks that cutting it up changes nothing.
 fn split(text: &str, thinking: bool) -> Split {
     let whole = split_parts(&[text], thinking, true);
+    let letters: Vec<_> = text.split_inclusive(|_| true).collect();
+    assert_eq!(split_parts(&letters, thinking, true), whole, "{text:?}");
+    assert_eq!(split_parts(&letters, thinking, false), split_parts(&[text], thinking, false), "{text:?}");
     let mut random = fastrand::Rng::with_seed(1);
-    for _ in 0..10 {
+    for _ in 0..4 {
         assert_eq!(split_parts(&random_parts(text, &mut random), thinking, true), whole, "{text:?}");
     }
     whole
@@ -57,11 +70,44 @@ fn reasoning_is_split_from_the_answer() {
 
 #[test]
 fn calls_keep_their_whitespace_and_may_quote_markup() {
-    for value in ["\n  indented\n", "", "12", "a </parameter> b </tool_call> c", "<tool_call>\n</function>"] {
+    let quotes = ["a </parameter> b </tool_call> c", "<tool_call>\n</function>", "\n<parameter=text>\n", &say("inner")];
+    for value in ["\n  indented\n", "", "\n", "007", "true", "{\"a\": 1}", "\t\\ \r"].into_iter().chain(quotes) {
         let text = format!("Here.\n\n{}\n{}\n", say(value), say("2"));
         let calls = vec![json!(["say", {"text": value}]), json!(["say", {"text": "2"}])];
         assert_eq!(split(&text, false), ("".into(), "Here.".into(), calls));
     }
+}
+
+#[test]
+fn a_quoted_opening_that_is_never_closed_still_ends() {
+    let value = "<tool_call>\n<function=";
+    assert_eq!(split(&say(value), false).2, [json!(["say", {"text": value}])]);
+}
+
+#[test]
+fn the_name_and_the_arguments_leave_before_the_call_is_whole() {
+    let starts = [
+        ("<tool_call>\n<function=say>\n<parameter=text>\nso far", r#"{"text":"so far"#),
+        (r#"<|tool_call|>[{"name": "say", "arguments": {"text": "so far"#, r#"{"text": "so far"#),
+    ];
+    for (text, arguments) in starts {
+        assert_eq!(split_parts(&[text], false, false).2, [json!(["say", arguments, "cut off"])]);
+        assert_eq!(split(text, false).2, [json!(["say", {"text": "so far"}])], "the model ended its turn");
+    }
+}
+
+#[test]
+fn a_call_in_the_reasoning_counts_unless_an_answer_follows() {
+    let (call, calls) = (say("x"), vec![json!(["say", {"text": "x"}])]);
+    assert_eq!(split(&format!("So:\n{call}"), true), ("So:".into(), "".into(), calls.clone()));
+    assert_eq!(split(&format!("So:\n{call}\n</think>\n\n"), true), ("So:".into(), "".into(), calls.clone()));
+    assert_eq!(split(&format!("Like {call}\n</think>\n\n{call}"), true), (format!("Like {call}"), "".into(), calls));
+}
+
+#[test]
+fn a_value_without_its_closing_tag_ends_at_the_next_parameter() {
+    let text = say("a\n<parameter=count>\n3");
+    assert_eq!(split(&text, false).2, [json!(["say", {"text": "a", "count": 3}])]);
 }
 
 #[test]
@@ -72,17 +118,22 @@ fn json_calls_and_near_misses_are_read() {
         "<tool_call>\n<function=say>\n<parameter=count>\n3\n</parameter>\n</function>",
         "<tool_call>\n<function=say>\n<parameter=count>\n3\n</parameter>\n</tool_call>",
         "<tool_call>\n<function=say>\n<parameter=count>\n3\n</function>\n</tool_call>",
+        "<function=say>\n<parameter=count>3</parameter>\n</function>\n</tool_call>",
+        "<tool_call>\n<function=say>\n{\"count\": 3}\n</function>\n</tool_call>",
+        r#"<tool_call>{"arguments": {"count": 3}, "name": "say"}</tool_call>"#,
+        r#"<tool_call>{"name": "say", "parameters": {"count": 3</tool_call>"#,
     ] {
         assert_eq!(split(text, false), ("".into(), "".into(), vec![json!(["say", {"count": 3}])]), "{text}");
     }
 }
 
 #[test]
-fn undeclared_and_cut_off_calls_stay_text() {
+fn undeclared_calls_and_mentions_stay_text() {
     let undeclared = format!("See\n{} and so on", say("x").replace("say", "shout"));
-    assert_eq!(split(&undeclared, false), ("".into(), undeclared.clone(), vec![]));
-    let cut = "<tool_call>\n<function=say>\n";
-    assert_eq!(split_parts(&[cut], false, false), ("".into(), cut.into(), vec![]));
+    let json = r#"<tool_call> [{"name": "shout", "arguments": {}}]</tool_call>"#;
+    for text in [&undeclared, json, "Write <function=say> after <tool_call>.", "<tool_call>\n<function=sa"] {
+        assert_eq!(split(text, false), ("".into(), text.into(), vec![]));
+    }
 }
 
 #[test]
@@ -104,6 +155,9 @@ fn any_jumble_of_markup_splits_the_same_however_it_is_cut() {
         "{\"name\":\"say\"",
         "}",
         "[",
+        ",\"arguments\":{",
+        "<parameter=count>",
+        "<tool_call>\n<function=say>\n<parameter=text>\n",
     ];
     let mut random = fastrand::Rng::with_seed(2);
     for _ in 0..2000 {
@@ -124,6 +178,6 @@ fn text_ends_where_a_stop_string_is_first_complete() {
         let mut stops = Stops::new(&strings);
         let parts = random_parts(&text, &mut fastrand::Rng::with_seed(seed));
         let passed = parts.iter().map(|part| stops.push(part)).collect::<String>() + &stops.flush();
-        assert_eq!((passed.as_str(), stops.hit()), (expected.unwrap_or(&text), expected.is_some()));
+        assert_eq!((passed.as_str(), stops.hit().is_some()), (expected.unwrap_or(&text), expected.is_some()));
     }
 }

@@ -14,10 +14,18 @@ pub struct Exchange(BufReader<TcpStream>);
 
 impl Exchange {
     pub fn open(address: SocketAddr, request: &str, body: &[u8]) -> Self {
+        Self::with_headers(address, request, &format!("Host: {address}"), body)
+    }
+
+    pub fn with_headers(address: SocketAddr, request: &str, headers: &str, body: &[u8]) -> Self {
+        let head = format!("{request} HTTP/1.0\r\n{headers}\r\nContent-Length: {}\r\n\r\n", body.len());
+        Self::raw(address, &[head.as_bytes(), body].concat())
+    }
+
+    pub fn raw(address: SocketAddr, bytes: &[u8]) -> Self {
         let mut socket = TcpStream::connect(address).unwrap();
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
-        write!(socket, "{request} HTTP/1.0\r\nHost: {address}\r\nContent-Length: {}\r\n\r\n", body.len()).unwrap();
-        socket.write_all(body).unwrap();
+        socket.write_all(bytes).unwrap();
         Self(BufReader::new(socket))
     }
 
@@ -40,6 +48,18 @@ impl Exchange {
         let text = self.rest();
         let (head, body) = text.split_once("\r\n\r\n").unwrap();
         (head.split(' ').nth(1).unwrap().parse().unwrap(), serde_json::from_str(body).unwrap())
+    }
+
+    /// The rest of a stream whose events, if they are named, are named by their type.
+    pub fn typed_events(self) -> Vec<Value> {
+        let (text, mut events) = (self.rest(), Vec::new());
+        for (before, line) in std::iter::once("").chain(text.lines()).zip(text.lines()) {
+            if let Some(event) = line.strip_prefix("data: ").map(|data| serde_json::from_str::<Value>(data).unwrap()) {
+                assert!(before.strip_prefix("event: ").is_none_or(|name| event["type"] == name), "{text}");
+                events.push(event);
+            }
+        }
+        events
     }
 
     /// The rest of a stream's events, which must end in `[DONE]`.

@@ -1,25 +1,29 @@
-//! A stand-in model with a token for each byte, which answers every prompt with the same text.
+//! A stand-in for a model, which writes answers that are given to it. Like a recurrent model it cannot be rewound.
 
+use std::ops::Range;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
-use cuesta_engine::{Engine, Sampling};
+use cuesta_engine::{CacheOptions, Drafting, Engine, Sampling};
 use cuesta_formats::Metadata;
-use cuesta_model::{Backend, Checkpoint, Counters, Limits, Span, StepError};
+use cuesta_model::{Backend, Checkpoint, Counters, Limits, MAX_WINDOW, Span, StateLayout, StepError};
 use cuesta_server::ServedModel;
 use cuesta_text::{ChatTemplate, Tokenizer, byte_spelling};
 
-use crate::client::DEADLINE;
-
-const CONTROL: [&str; 3] = ["<|im_end|>", "<|answer|>", "<|tool_call|>"];
+const CONTROL: [&str; 7] =
+    ["<|im_end|>", "<|answer|>", "<|tool_call|>", "<|im_start|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"];
+const TAGS: [&str; 6] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
+/// The ids of the first two control tokens, if there is a token for each byte.
 pub const END: u32 = 256;
-/// The scripted answer begins after this token.
 pub const ANSWER: u32 = 257;
-const VOCABULARY: usize = 259;
 /// A byte that makes the backend fail. The model never writes it.
 pub const POISON: char = '\u{7}';
+/// The tokens before an answer in which its cue is looked for.
+const CUE_TOKENS: usize = 4096;
+const GATE_DEADLINE: Duration = Duration::from_secs(3600);
 
-const TEMPLATE: &str = "\
+const PLAIN: &str = "\
     {% for tool in tools or [] %}[{{ tool.function.name }}]{% endfor %}\
     {% for message in messages %}\
         {% if message.content == 'forbidden' %}{{ raise_exception('not that') }}{% endif %}\
@@ -29,46 +33,108 @@ const TEMPLATE: &str = "\
     {{ reasoning_effort }}<|answer|>{% if enable_thinking %}<think>{% endif %}";
 
 pub struct Script {
-    /// Followed by the end of the turn. A model that is asked to think must begin it with `<think>`.
-    pub answer: &'static str,
+    /// Cues and answers. The first whose cue is near the prompt's end is written, and then the end of the turn.
+    pub answers: Vec<(String, String)>,
+    pub template: &'static str,
+    /// An answer begins after the last of these tokens.
+    pub anchor: &'static str,
+    /// A tokenizer's tokens and merges.
+    pub vocabulary: Metadata,
     pub context: usize,
+    pub sequences: usize,
+    pub rows: usize,
+    pub drafting: Drafting,
     /// The first step waits for this to close.
     pub gate: Option<Receiver<()>>,
-    /// What the sequence holds, as text.
+    /// The text of the sequence that was last stepped, kept up to date while another handle exists.
     pub seen: Arc<Mutex<String>>,
 }
 
 impl Script {
-    pub fn new(answer: &'static str) -> Self {
-        Self { answer, context: 1000, gate: None, seen: Arc::default() }
-    }
-
-    pub fn into_model(self) -> ServedModel {
-        let tokens = (0..=255).map(|byte| byte_spelling(byte).to_string()).chain(CONTROL.map(String::from));
-        let mut metadata = Metadata::new();
-        metadata.insert("tokenizer.ggml.model", "gpt2");
-        metadata.insert("tokenizer.ggml.pre", "qwen2");
-        metadata.insert("tokenizer.ggml.tokens", tokens.collect::<Vec<_>>());
-        metadata.insert("tokenizer.ggml.token_type", [vec![1i32; 256], vec![3; CONTROL.len()]].concat());
-        metadata.insert("tokenizer.ggml.merges", Vec::<String>::new());
-        let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
-        let answer = tokenizer.encode(self.answer, true).unwrap();
-        let backend = Scripted { script: self, answer, tokens: Vec::new(), logits: Vec::new() };
-        ServedModel {
-            name: "scripted".into(),
-            engine: Engine::start(Box::new(backend)),
-            tokenizer,
-            template: ChatTemplate::with_source(&metadata, TEMPLATE),
-            sampling: Sampling::greedy(),
+    /// A model with a token for each byte, and the barest of templates.
+    pub fn new(answer: &str) -> Self {
+        let mut vocabulary = Metadata::new();
+        let bytes = (0..=255).map(|byte| byte_spelling(byte).to_string());
+        vocabulary.insert("tokenizer.ggml.tokens", bytes.collect::<Vec<_>>());
+        vocabulary.insert("tokenizer.ggml.merges", Vec::<String>::new());
+        Self {
+            answers: vec![(String::new(), answer.into())],
+            template: PLAIN,
+            anchor: "<|answer|>",
+            vocabulary,
+            context: 1000,
+            sequences: 1,
+            rows: 64,
+            drafting: Drafting::off(),
+            gate: None,
+            seen: Arc::default(),
         }
     }
+
+    /// One that is prompted as Qwen's models are. Its answer begins inside the reasoning.
+    pub fn thinking(answer: &str) -> Self {
+        let template = include_str!("chatml.jinja");
+        Self { template, anchor: "<think>", context: 8000, rows: 512, ..Self::new(&format!("\n{answer}")) }
+    }
+
+    pub fn into_model(mut self) -> ServedModel {
+        let words = |key| self.vocabulary.require::<Vec<String>>(key).unwrap();
+        let (mut tokens, mut metadata) = (words("tokenizer.ggml.tokens"), Metadata::new());
+        let kinds = [vec![1i32; tokens.len()], vec![3; CONTROL.len()], vec![4; TAGS.len()]].concat();
+        tokens.extend(CONTROL.into_iter().chain(TAGS).map(String::from));
+        metadata.insert("tokenizer.ggml.model", "gpt2");
+        metadata.insert("tokenizer.ggml.pre", "qwen35");
+        metadata.insert("tokenizer.ggml.tokens", tokens);
+        metadata.insert("tokenizer.ggml.token_type", kinds);
+        metadata.insert("tokenizer.ggml.merges", words("tokenizer.ggml.merges"));
+        let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
+        let template = ChatTemplate::with_source(&metadata, self.template);
+        let drafting = std::mem::replace(&mut self.drafting, Drafting::off());
+        let backend = Scripted {
+            answers: self.answers.iter().map(|(_, answer)| tokenizer.encode(answer, true).unwrap()).collect(),
+            tokenizer: tokenizer.clone(),
+            sequences: vec![Sequence::default(); self.sequences],
+            logits: Vec::new(),
+            script: self,
+        };
+        let cache = CacheOptions { ram_bytes: 64 << 20, ..CacheOptions::default() };
+        let engine = Engine::start_with_cache(Box::new(backend), drafting, &cache);
+        let mut model = ServedModel::new("scripted".into(), engine, tokenizer, template);
+        model.sampling = Sampling::greedy();
+        model
+    }
+}
+
+#[derive(Clone, Default)]
+struct Sequence {
+    tokens: Vec<u32>,
+    /// The shortest length but zero that it can be cut to.
+    floor: usize,
 }
 
 struct Scripted {
     script: Script,
-    answer: Vec<u32>,
-    tokens: Vec<u32>,
+    answers: Vec<Vec<u32>>,
+    tokenizer: Arc<Tokenizer>,
+    sequences: Vec<Sequence>,
     logits: Vec<f32>,
+}
+
+impl Scripted {
+    fn next_token(&self, tokens: &[u32]) -> u32 {
+        let token = |spelling| self.tokenizer.token(spelling).unwrap();
+        let after = |tokens: &[u32], wanted: u32| tokens.iter().rposition(|&id| id == wanted).map(|at| at + 1);
+        let (prompt, written) = tokens.split_at(after(tokens, token(self.script.anchor)).unwrap_or(0));
+        let near = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(CUE_TOKENS)..]);
+        let cued = self.script.answers.iter().position(|(cue, _)| near.contains(cue));
+        let answer = cued.map_or(&[][..], |index| &self.answers[index]);
+        // The reasoning may have been closed for it.
+        let next = match (after(written, token("</think>")), after(answer, token("</think>"))) {
+            (Some(closed), Some(scripted)) => scripted + written.len() - closed,
+            _ => written.len(),
+        };
+        answer.get(next).copied().unwrap_or(token("<|im_end|>"))
+    }
 }
 
 impl Backend for Scripted {
@@ -77,41 +143,72 @@ impl Backend for Scripted {
     }
 
     fn limits(&self) -> Limits {
-        Limits { sequences: 1, context: self.script.context, rows: 64, outputs: 8, vocabulary: VOCABULARY }
+        let Script { sequences, context, rows, .. } = self.script;
+        Limits { sequences, context, rows, outputs: MAX_WINDOW, vocabulary: self.tokenizer.vocabulary() }
     }
 
-    fn tokens(&self, _: usize) -> &[u32] {
-        &self.tokens
+    fn tokens(&self, sequence: usize) -> &[u32] {
+        &self.sequences[sequence].tokens
     }
 
     fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError> {
         if let Some(gate) = self.script.gate.take() {
-            let _ = gate.recv_timeout(DEADLINE);
+            let _ = gate.recv_timeout(GATE_DEADLINE);
         }
-        if spans[0].tokens.contains(&(POISON as u32)) {
-            return Err(StepError::Failed("the card fell off".into()));
+        self.logits.clear();
+        let is_window = spans.iter().map(|span| span.tokens.len()).sum::<usize>() <= MAX_WINDOW;
+        for span in spans {
+            if span.tokens.contains(&(POISON as u32)) {
+                return Err(StepError::Failed("the card fell off".into()));
+            }
+            let sequence = &mut self.sequences[span.sequence];
+            sequence.floor = sequence.tokens.len() + if is_window { 1 } else { span.tokens.len() };
+            sequence.tokens.extend(span.tokens);
+            let tokens = &self.sequences[span.sequence].tokens;
+            if Arc::strong_count(&self.script.seen) > 1 {
+                *self.script.seen.lock().unwrap() = self.tokenizer.decode(tokens);
+            }
+            for end in tokens.len() + 1 - span.outputs..=tokens.len() {
+                let mut row = vec![0.0; self.tokenizer.vocabulary()];
+                row[POISON as usize] = f32::NEG_INFINITY;
+                row[self.next_token(&tokens[..end]) as usize] = 8.0;
+                self.logits.extend(row);
+            }
         }
-        self.tokens.extend(spans[0].tokens);
-        let spell = |&token: &u32| u8::try_from(token).map_or('|', char::from);
-        *self.script.seen.lock().unwrap() = self.tokens.iter().map(spell).collect();
-        let written = self.tokens.iter().rev().take_while(|&&token| token != ANSWER).count();
-        self.logits = vec![0.0; VOCABULARY];
-        self.logits[POISON as usize] = f32::NEG_INFINITY;
-        self.logits[*self.answer.get(written).unwrap_or(&END) as usize] = 8.0;
-        Ok(&self.logits[..spans[0].outputs * VOCABULARY])
+        Ok(&self.logits)
     }
 
-    fn truncate(&mut self, _: usize, length: usize) -> bool {
-        self.tokens.truncate(length);
-        true
+    fn truncate(&mut self, sequence: usize, length: usize) -> bool {
+        let Sequence { tokens, floor } = &mut self.sequences[sequence];
+        let possible = length == 0 || length == tokens.len() || (*floor..tokens.len()).contains(&length);
+        if possible {
+            tokens.truncate(length);
+            *floor = length;
+        }
+        possible
     }
 
-    fn checkpoint(&mut self, _: usize) -> Result<Checkpoint, StepError> {
-        Ok(Checkpoint { length: self.tokens.len(), bytes: Vec::new() })
+    fn checkpoint(&mut self, sequence: usize) -> Result<Checkpoint, StepError> {
+        Ok(Checkpoint { length: self.tokens(sequence).len(), bytes: vec![0] })
     }
 
-    fn restore(&mut self, _: usize, checkpoint: &Checkpoint) -> Result<(), StepError> {
-        self.tokens.truncate(checkpoint.length);
+    fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError> {
+        self.sequences[sequence].tokens.truncate(checkpoint.length);
+        self.sequences[sequence].floor = checkpoint.length;
+        Ok(())
+    }
+
+    fn state_layout(&self) -> Option<StateLayout> {
+        Some(StateLayout { identity: 0, recurrent: true, page_bytes: 1, checkpoint_bytes: 1 })
+    }
+
+    fn export(&mut self, _: usize, _: Range<usize>) -> Result<Vec<u8>, StepError> {
+        Ok(vec![0])
+    }
+
+    fn import(&mut self, sequence: usize, start: usize, tokens: &[u32], _: &[u8]) -> Result<(), StepError> {
+        self.sequences[sequence].tokens.splice(start.., tokens.iter().copied());
+        self.sequences[sequence].floor = start + tokens.len();
         Ok(())
     }
 

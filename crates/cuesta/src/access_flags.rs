@@ -1,0 +1,62 @@
+//! The flags that say who may use the server.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use cuesta_server::Access;
+
+/// Strata's and llama-server's count too, so that a server which had a key never starts without one.
+const KEY_VARIABLES: [&str; 3] = ["CUESTA_API_KEY", "STRATA_API_KEY", "LLAMA_API_KEY"];
+pub const NO_KEY: &str = "none";
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Access")]
+pub struct AccessFlags {
+    /// Keys that clients must send, with commas between; `none` means no key, on purpose [default: $CUESTA_API_KEY]
+    #[arg(long, value_name = "KEYS")]
+    api_key: Vec<String>,
+    /// A file with a key on each line, which keeps them out of the list of processes
+    #[arg(long, value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// With no key: further names under which clients reach this machine
+    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+    allowed_hosts: Vec<String>,
+    /// With no key: web origins that may send requests, such as that of a proxy in front
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
+    trusted_origins: Vec<String>,
+    /// Web origins whose pages may call the server; * is any
+    #[arg(long, value_name = "ORIGINS", value_delimiter = ',')]
+    cors_origins: Vec<String>,
+}
+
+pub fn keys_from_environment() -> Option<String> {
+    let keys = KEY_VARIABLES.iter().filter_map(std::env::var_os).map(|keys| keys.to_string_lossy().into_owned());
+    keys.into_iter().find(|keys| !keys.trim().is_empty())
+}
+
+impl AccessFlags {
+    pub fn access(self) -> anyhow::Result<Access> {
+        let mut lists = self.api_key;
+        if let Some(path) = &self.api_key_file {
+            let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim_start().starts_with('#'));
+            lists.push(lines.collect::<Vec<_>>().join(","));
+        }
+        if lists.is_empty() {
+            lists.extend(keys_from_environment());
+        }
+        let keys: Vec<_> =
+            lists.iter().flat_map(|list| list.split(',')).map(str::trim).filter(|key| !key.is_empty()).collect();
+        // An unset variable in a script must not open the server.
+        if keys.is_empty() && !lists.is_empty() {
+            bail!("the API key is empty; give one, or --api-key {NO_KEY} to serve without");
+        }
+        let mut access = Access::default();
+        access.keyless_on_purpose = keys.iter().any(|key| key.eq_ignore_ascii_case(NO_KEY));
+        keys.iter().filter(|key| !key.eq_ignore_ascii_case(NO_KEY)).for_each(|key| access.add_key(key));
+        access.allowed_hosts = self.allowed_hosts;
+        access.trusted_origins = self.trusted_origins;
+        access.cors_origins = self.cors_origins;
+        Ok(access)
+    }
+}

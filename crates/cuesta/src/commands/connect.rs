@@ -1,0 +1,75 @@
+//! `cuesta connect`: the settings that point a coding agent at a running server.
+
+mod clients;
+mod file;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Context, bail};
+use serde_json::Value;
+
+use crate::access_flags::{NO_KEY, keys_from_environment};
+use clients::{Client, Target};
+
+const DEADLINE: Duration = Duration::from_secs(10);
+/// An agent's own instructions and tools take 10,000 to 25,000 tokens.
+const LEAST_USEFUL_CONTEXT: u64 = 32_768;
+
+#[derive(clap::Args)]
+pub struct Args {
+    client: Client,
+    /// The server's address
+    #[arg(long, default_value = "http://127.0.0.1:8080")]
+    url: String,
+    /// The server's key, if it has one [default: $CUESTA_API_KEY]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Add the settings to the client's file, keeping its others and a copy of the old file
+    #[arg(long)]
+    write: bool,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let keys = args.api_key.or_else(keys_from_environment).unwrap_or_default();
+    // Clients refuse to start with no key, and a server with none takes any.
+    let key = keys.split(',').map(str::trim).find(|key| !key.is_empty()).unwrap_or(NO_KEY);
+    let target = ask_server(&args.url, key)?;
+    if target.context < LEAST_USEFUL_CONTEXT {
+        tracing::warn!("a context of {} tokens is too small for an agent; raise --max-context", target.context);
+    }
+    let (client, path) = (args.client, args.client.settings_path()?);
+    if !args.write {
+        io::stdout().write_all(client.merge("", &target)?.as_bytes())?;
+        writeln!(io::stderr(), "These go in {}; --write adds them. Then run: {}", path.display(), client.command())?;
+        return Ok(());
+    }
+    let cannot_change = || format!("cannot change {}; leave out --write and add the settings by hand", path.display());
+    let backup = file::update(&path, |old| client.merge(old, &target)).with_context(cannot_change)?;
+    let kept = backup.map_or(String::new(), |backup| format!(" The old file is {}.", backup.display()));
+    writeln!(io::stderr(), "The settings are in {}.{kept} Now run: {}", path.display(), client.command())?;
+    Ok(())
+}
+
+fn ask_server(url: &str, key: &str) -> anyhow::Result<Target> {
+    let url = url.trim().trim_end_matches('/').trim_end_matches("/v1");
+    let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
+    if !url.starts_with("http://") {
+        bail!("--url must be the server's own address, which begins with http://");
+    }
+    let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
+    let request = config.timeout_global(Some(DEADLINE)).build().new_agent().get(format!("{url}/v1/models"));
+    let no_server = || format!("no server answers at {url}; start `cuesta serve`, or give its address with --url");
+    let mut response = request.header("Authorization", format!("Bearer {key}")).call().with_context(no_server)?;
+    let reply: Value =
+        serde_json::from_str(&response.body_mut().read_to_string().with_context(no_server)?).unwrap_or_default();
+    let model = &reply["data"][0];
+    match (response.status().as_u16(), model["id"].as_str(), model["context_length"].as_u64()) {
+        (200, Some(model), Some(context)) => Ok(Target { url, key: key.into(), model: model.into(), context }),
+        (401, ..) => bail!("the server at {url} wants another key; give it with --api-key"),
+        (status, ..) => match reply["error"]["message"].as_str() {
+            Some(message) => bail!("the server at {url} answers {status}: {}", message.escape_debug()),
+            None => bail!("the program at {url} is not a cuesta server; give the right address with --url"),
+        },
+    }
+}

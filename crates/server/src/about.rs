@@ -1,0 +1,94 @@
+//! What the server says of itself and its model. Clients look for each fact under several names.
+
+use serde_json::{Value, json};
+
+use crate::ServedModel;
+use crate::routes::App;
+
+pub(crate) fn health(app: &App, model: &ServedModel) -> Value {
+    json!({
+        "status": "ok",
+        "service": "cuesta",
+        "model": model.name,
+        "max_context": model.engine.limits().context,
+        "device": model.engine.device_name(),
+        "loaded": true,
+        "images": false,
+        "api_key": app.settings.access.has_keys(),
+    })
+}
+
+/// OpenAI's list and Anthropic's at once.
+pub(crate) fn models(app: &App, model: &ServedModel) -> Value {
+    let name = &model.name;
+    json!({"object": "list", "data": [self::model(app, model)], "has_more": false, "first_id": name, "last_id": name})
+}
+
+pub(crate) fn model(app: &App, model: &ServedModel) -> Value {
+    let limits = model.engine.limits();
+    json!({
+        "id": model.name,
+        "object": "model",
+        "type": "model",
+        "display_name": model.name,
+        "created": app.started,
+        // Anthropic's value for a release date that is not known.
+        "created_at": "1970-01-01T00:00:00Z",
+        "owned_by": "cuesta",
+        "context_length": limits.context,
+        "max_model_len": limits.context,
+        "max_input_tokens": limits.context,
+        "meta": {"n_ctx": limits.context, "n_vocab": limits.vocabulary},
+        "status": {"value": "loaded"},
+        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+    })
+}
+
+pub(crate) fn props(_: &App, model: &ServedModel) -> Value {
+    let (limits, sampling) = (model.engine.limits(), &model.sampling);
+    let template = model.template.as_ref().map_or("", |template| template.source());
+    let tools = template.contains("tools");
+    let params = json!({
+        "temperature": sampling.temperature,
+        "top_k": sampling.top_k,
+        "top_p": sampling.top_p,
+        "min_p": sampling.min_p,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
+        "repeat_penalty": sampling.repeat_penalty,
+    });
+    json!({
+        "default_generation_settings": {"n_ctx": limits.context, "params": params},
+        "total_slots": limits.sequences,
+        "model_alias": model.name,
+        "chat_template": template,
+        "chat_template_caps": {
+            "supports_tools": tools,
+            "supports_tool_calls": tools,
+            "supports_parallel_tool_calls": tools,
+            "supports_system_role": !template.is_empty(),
+            "supports_preserve_reasoning": template.contains("reasoning_content"),
+        },
+        "modalities": {"vision": false, "audio": false},
+        "is_sleeping": false,
+        "build_info": concat!("cuesta ", env!("CARGO_PKG_VERSION")),
+    })
+}
+
+pub(crate) fn status(app: &App, model: &ServedModel) -> Value {
+    let (load, latest) = (model.engine.load(), app.metrics.latest());
+    let running = load.slots.iter().filter(|slot| slot.busy).count();
+    let phase = match load.slots.iter().any(|slot| slot.reading) {
+        true => "reading",
+        false if running > 0 => "generating",
+        false => "idle",
+    };
+    json!({
+        "model": model.name,
+        "phase": phase,
+        "running": running,
+        "queued": load.queued,
+        "prompt_per_second": latest.prompt_rate(),
+        "predicted_per_second": latest.decode_rate(),
+    })
+}

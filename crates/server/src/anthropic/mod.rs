@@ -1,0 +1,43 @@
+//! Anthropic's Messages.
+
+mod request;
+mod response;
+
+use serde_json::{Value, json};
+
+use crate::error::{Cause, FieldNames, Refusal};
+use crate::exchange::{Call, Prepared};
+use crate::{Input, Task, options};
+
+const FIELDS: FieldNames = FieldNames { input: "messages", format: "output_config.format" };
+
+pub(crate) fn create(call: &Call) -> Result<Prepared, Refusal> {
+    let body = call.body();
+    let format = options::format(&body.get("output_config").group()?.get("format").or(body.get("output_format")))?;
+    let task = options::task(&body, Input::Conversation(request::conversation(call)?), &call.model)?;
+    call.answer(vec![Task { format, ..task }], response::Writer::new(&call.model.name), FIELDS)
+}
+
+pub(crate) fn count_tokens(call: &Call) -> Result<Prepared, Refusal> {
+    let prompt = call.model.prompt(Input::Conversation(request::conversation(call)?));
+    Ok(Prepared::Json(json!({"input_tokens": prompt.map_err(|error| Refusal::of_task(error, FIELDS))?.len()})))
+}
+
+pub(crate) fn error_body(refusal: &Refusal) -> Value {
+    let kind = match refusal.cause {
+        Cause::Unauthorized => "authentication_error",
+        Cause::Forbidden => "permission_error",
+        Cause::NotFound => "not_found_error",
+        Cause::TooLarge => "request_too_large",
+        Cause::Busy => "rate_limit_error",
+        Cause::Failed => "api_error",
+        Cause::Unavailable => "overloaded_error",
+        _ => "invalid_request_error",
+    };
+    let message = match refusal.cause {
+        // Claude Code compacts its history on these words.
+        Cause::ContextOverflow(over) => format!("prompt is too long: {} tokens > {} maximum", over.tokens, over.most),
+        _ => refusal.message.clone(),
+    };
+    json!({"type": "error", "error": {"type": kind, "message": message}})
+}

@@ -1,0 +1,104 @@
+//! From a Messages request to a conversation.
+
+use serde_json::Value;
+
+use crate::content::{self, Media};
+use crate::error::Refusal;
+use crate::exchange::Call;
+use crate::field::Field;
+use crate::{Conversation, Effort, Message, Role, Tool, ToolCall, openai, options};
+
+pub(super) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
+    let body = call.body();
+    let mut tools = Vec::new();
+    for tool in body.get("tools").items()? {
+        // Tools of other types run on Anthropic's side, or have a schema that only its models know.
+        if tool.get("type").string()?.is_none_or(|kind| kind == "custom") {
+            tools.push(openai::function(&tool, "input_schema")?);
+        }
+    }
+    let mut messages = Vec::new();
+    let system = content::text(&body.get("system"), "\n", Media::Mention)?;
+    messages.extend((!system.is_empty()).then(|| Message::new(Role::System, system)));
+    let list = body.get("messages");
+    if list.items()?.next().is_none() {
+        return Err(list.invalid("is required, and must hold at least one message"));
+    }
+    for (index, item) in list.items()?.enumerate() {
+        item.object()?;
+        let role = match item.get("role").required_string()? {
+            "user" => Role::User,
+            "assistant" => Role::Assistant,
+            "system" | "developer" => Role::System,
+            _ => return Err(item.get("role").invalid("must be user or assistant")),
+        };
+        read_turn(
+            &item.get("content"),
+            role,
+            Media::of_message(role == Role::User, index, &list),
+            &tools,
+            &mut messages,
+        )?;
+    }
+    let is_prefill = |last: &mut Message| last.role == Role::Assistant && last.calls.is_empty();
+    let prefill = messages.pop_if(is_prefill).map(|last| last.content);
+    let choice = body.get("tool_choice");
+    let settings = options::conversation(&body, call.session.as_deref())?;
+    Ok(Conversation {
+        messages,
+        tools,
+        prefill,
+        tool_choice: openai::tool_choice(&choice)?,
+        single_call: choice.get("disable_parallel_tool_use").boolean()? == Some(true),
+        // In this protocol a model thinks only when asked, and callers read the first block as the answer.
+        effort: settings.effort.or(call.model.chat.effort).or(Some(Effort::Off)),
+        ..settings
+    })
+}
+
+/// A user's turn also holds tool results, each of which becomes a message of its own.
+fn read_turn(
+    content: &Field<'_>,
+    role: Role,
+    media: Media,
+    tools: &[Tool],
+    messages: &mut Vec<Message>,
+) -> Result<(), Refusal> {
+    let (mut texts, mut thoughts, mut calls, before) = (Vec::new(), Vec::new(), Vec::new(), messages.len());
+    match content.value {
+        Value::String(text) => texts.push(text.as_str()),
+        Value::Array(_) => {
+            for block in content.items()? {
+                match block.get("type").string()? {
+                    Some("thinking") => thoughts.extend(block.get("thinking").string()?),
+                    Some("tool_use") => calls.push(ToolCall {
+                        id: block.get("id").string()?.unwrap_or_default().into(),
+                        name: block.get("name").required_string()?.into(),
+                        arguments: content::arguments(block.get("input").value),
+                    }),
+                    Some("tool_result") => messages.push(Message {
+                        answers: block.get("tool_use_id").string()?.map(String::from),
+                        ..Message::new(Role::Tool, result(&block.get("content"), tools)?)
+                    }),
+                    _ => texts.extend(content::part(&block, media)?),
+                }
+            }
+        }
+        _ => return Err(content.invalid("must be a string or an array of blocks")),
+    }
+    if messages.len() == before || !texts.is_empty() {
+        let reasoning = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
+        messages.push(Message { reasoning, calls, ..Message::new(role, texts.join("\n")) });
+    }
+    Ok(())
+}
+
+/// A tool that a search found is described here, so that the list at the prompt's start stays as it was.
+fn result(content: &Field<'_>, tools: &[Tool]) -> Result<String, Refusal> {
+    let mut text = content::text(content, "\n", Media::Mention)?;
+    let references = content.value.as_array().into_iter().flatten().filter(|block| block["type"] == "tool_reference");
+    for tool in references.filter_map(|block| tools.iter().find(|tool| block["tool_name"] == tool.name)) {
+        text += &format!("{}{}", if text.is_empty() { "" } else { "\n" }, tool.declaration);
+    }
+    Ok(text)
+}

@@ -1,0 +1,200 @@
+//! Grammars that hold an answer to a JSON schema, or to calls in the model's own syntax.
+
+use std::fmt::Write;
+use std::sync::{Arc, OnceLock};
+
+use cuesta_text::Tokenizer;
+use llguidance::api::TopLevelGrammar;
+use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
+use llguidance::{Matcher, ParserFactory};
+use serde_json::{Value, json};
+
+use crate::Tool;
+use crate::output::{CALL, CALL_LIST, END_CALL, END_FUNCTION, END_PARAMETER, FUNCTION, PARAMETER};
+
+/// Characters of a grammar's error that are passed on. The rest lists the grammar.
+const LONGEST_ERROR: usize = 300;
+
+/// How a model writes its calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Syntax {
+    /// `<function=NAME>` with `<parameter=KEY>` blocks.
+    Tagged,
+    /// A JSON object between tags.
+    Object,
+    /// A control token, then a JSON list.
+    List,
+}
+
+impl Syntax {
+    pub fn of(template: &str, tokenizer: &Tokenizer) -> Self {
+        match template.contains(FUNCTION) {
+            true => Self::Tagged,
+            false if tokenizer.token(CALL_LIST).is_some() => Self::List,
+            false => Self::Object,
+        }
+    }
+
+    pub fn opener(self) -> &'static str {
+        if self == Self::List { CALL_LIST } else { CALL }
+    }
+}
+
+/// What an answer may be: JSON that fits `format`, or else calls of `tools`.
+pub(crate) struct Shape<'a> {
+    pub format: Option<&'a Value>,
+    pub tools: Vec<&'a Tool>,
+    pub syntax: Syntax,
+    pub single_call: bool,
+    /// Line ends follow the end of the reasoning.
+    pub after_reasoning: bool,
+}
+
+/// Compiles grammars for one vocabulary. The first takes a moment longer, to index the tokens.
+#[derive(Default)]
+pub(crate) struct Grammars(OnceLock<Result<ParserFactory, String>>);
+
+impl Grammars {
+    pub fn compile(&self, shape: &Shape<'_>, tokenizer: &Tokenizer) -> Result<Matcher, String> {
+        let factory = self.0.get_or_init(|| factory(tokenizer)).as_ref().map_err(String::clone)?;
+        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark(shape, tokenizer))));
+        matcher.compute_mask().map_err(explain)?;
+        Ok(matcher)
+    }
+}
+
+pub(crate) fn explain(error: impl ToString) -> String {
+    error.to_string().lines().next().unwrap_or_default().chars().take(LONGEST_ERROR).collect()
+}
+
+fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
+    let stops = tokenizer.stop_tokens();
+    let &end = stops.first().ok_or("the model has no token that ends an answer")?;
+    let spell = |id| {
+        let marker = (tokenizer.is_control(id) || stops.contains(&id)).then_some(TokTrie::SPECIAL_TOKEN_MARKER);
+        marker.into_iter().chain(tokenizer.token_bytes(id).iter().copied()).collect()
+    };
+    let words: Vec<Vec<u8>> = (0..tokenizer.vocabulary() as u32).map(spell).collect();
+    let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words).with_eos_tokens(stops);
+    let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
+    let mut factory = ParserFactory::new_simple(&tokens).map_err(explain)?;
+    factory.quiet().limits_mut().verbose_errors = false;
+    Ok(factory)
+}
+
+fn lark(shape: &Shape<'_>, tokenizer: &Tokenizer) -> String {
+    let marker = |spelling| match tokenizer.token(spelling).filter(|&id| tokenizer.is_control(id)) {
+        Some(id) => format!("<[{id}]>"),
+        None => literal(spelling),
+    };
+    let (mut rules, mut answers) = (String::new(), Vec::new());
+    if let Some(schema) = shape.format {
+        answers.push(add_rule(&mut rules, &json_rule(schema.clone())));
+    }
+    if !shape.tools.is_empty() {
+        let function = if shape.syntax == Syntax::Tagged { tagged_function } else { json_function };
+        let functions: Vec<_> = shape.tools.iter().map(|tool| function(tool, &mut rules)).collect();
+        let function = add_rule(&mut rules, &functions.join(" | "));
+        let repeated = |item: &str, separator| match shape.single_call {
+            true => item.to_owned(),
+            false => format!("{item} ({} {item})*", literal(separator)),
+        };
+        answers.push(match shape.syntax {
+            Syntax::List => format!(r#"{} "[" {} "]""#, marker(CALL_LIST), repeated(&function, ", ")),
+            _ => repeated(&format!(r#"{} "\n" {function} "\n" {}"#, marker(CALL), marker(END_CALL)), "\n"),
+        });
+    }
+    let lead = if shape.after_reasoning { r"/\n{1,2}/?" } else { "" };
+    let closing = END_PARAMETER.replace('/', r"\/");
+    format!("start: {lead} ({})\ntext[lazy]: /(?s:.*)\\n{closing}\\n/\n{rules}", answers.join(" | "))
+}
+
+/// Appends a rule, and returns its name.
+fn add_rule(rules: &mut String, body: &str) -> String {
+    let name = format!("rule{}", rules.len());
+    let _ = writeln!(rules, "{name}: {body}");
+    name
+}
+
+fn literal(text: &str) -> String {
+    Value::from(text).to_string()
+}
+
+/// Spaced as templates write JSON. Free spacing would let a model write blanks without end.
+fn json_rule(schema: Value) -> String {
+    let mut schema = if schema.is_object() { schema } else { json!({}) };
+    schema["x-guidance"] = json!({
+        "item_separator": ", ",
+        "key_separator": ": ",
+        "whitespace_flexible": false,
+        "coerce_one_of": true,
+        "lenient": true,
+    });
+    format!("%json {schema}")
+}
+
+fn json_function(tool: &Tool, rules: &mut String) -> String {
+    let mut schema = tool.parameters().0.clone();
+    if let Some(schema) = schema.as_object_mut() {
+        schema.entry("type").or_insert("object".into());
+        if schema.contains_key("properties") {
+            schema.entry("additionalProperties").or_insert(false.into());
+        }
+    }
+    let head = format!(r#"{{"name": {}, "arguments": "#, literal(&tool.name));
+    format!(r#"{} {} "}}""#, literal(&head), add_rule(rules, &json_rule(schema)))
+}
+
+/// The parameters come in the schema's order.
+fn tagged_function(tool: &Tool, rules: &mut String) -> String {
+    let parameters = tool.parameters();
+    let root = parameters.0;
+    let object = root["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(root);
+    let closing = literal(&format!("\n{END_PARAMETER}\n"));
+    let mut body = literal(&format!("{FUNCTION}{}>\n", tool.name));
+    for (key, schema) in object["properties"].as_object().into_iter().flatten() {
+        let choices = schema["enum"].as_array().cloned().or_else(|| schema.get("const").map(|only| vec![only.clone()]));
+        let value = match choices.filter(|choices| !choices.is_empty()) {
+            Some(choices) => {
+                let bare = |choice: &Value| choice.as_str().map_or_else(|| choice.to_string(), String::from);
+                let choice = |choice| literal(&format!("{}\n{END_PARAMETER}\n", bare(choice)));
+                format!("({})", choices.iter().map(choice).collect::<Vec<_>>().join(" | "))
+            }
+            None if parameters.allows_string(key) => "text".into(),
+            None => format!("{} {closing}", add_rule(rules, &json_rule(standalone(schema, root)))),
+        };
+        let required = object["required"].as_array().is_some_and(|keys| keys.iter().any(|name| name == key));
+        let tag = literal(&format!("{PARAMETER}{key}>\n"));
+        let _ = write!(body, " ({tag} {value}){}", if required { "" } else { "?" });
+    }
+    add_rule(rules, &format!("{body} {}", literal(END_FUNCTION)))
+}
+
+/// A part of `root`, with a copy of the whole for its references to point into.
+fn standalone(part: &Value, root: &Value) -> Value {
+    let mut part = part.clone();
+    if redirect_references(&mut part) && part.is_object() {
+        let mut root = root.clone();
+        redirect_references(&mut root);
+        part["$defs"] = json!({"root": root});
+    }
+    part
+}
+
+fn redirect_references(schema: &mut Value) -> bool {
+    let mut found = false;
+    if let Some(Value::String(path)) = schema.get_mut("$ref").filter(|path| path.as_str().is_some_and(is_local)) {
+        path.insert_str(1, "/$defs/root");
+        found = true;
+    }
+    match schema {
+        Value::Object(map) => map.values_mut().for_each(|item| found |= redirect_references(item)),
+        Value::Array(items) => items.iter_mut().for_each(|item| found |= redirect_references(item)),
+        _ => {}
+    }
+    found
+}
+
+fn is_local(path: &str) -> bool {
+    path.starts_with('#')
+}

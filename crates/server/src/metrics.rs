@@ -1,0 +1,100 @@
+//! Running totals, in Prometheus's text format under the names that dashboards and routers already read.
+
+use std::fmt::Write;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use crate::ServedModel;
+use crate::reply::{Usage, ratio};
+
+#[derive(Clone, Copy)]
+pub(crate) enum Outcome {
+    Finished,
+    Cancelled,
+    Failed,
+    Refused,
+}
+
+#[derive(Default)]
+pub(crate) struct Metrics(Mutex<Totals>);
+
+#[derive(Clone, Copy, Default)]
+struct Totals {
+    /// By [`Outcome`].
+    requests: [u64; 4],
+    usage: Usage,
+    /// Of the last request that finished.
+    latest: Usage,
+}
+
+impl Metrics {
+    fn totals(&self) -> MutexGuard<'_, Totals> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn count(&self, outcome: Outcome, usage: &Usage) {
+        let mut totals = self.totals();
+        totals.requests[outcome as usize] += 1;
+        totals.usage.add(usage);
+        if let Outcome::Finished = outcome {
+            totals.latest = *usage;
+        }
+    }
+
+    pub fn latest(&self) -> Usage {
+        self.totals().latest
+    }
+
+    /// A name that ends in `_total` is a counter.
+    pub fn render(&self, model: &ServedModel) -> String {
+        let Totals { requests, usage, latest } = *self.totals();
+        let (load, experts) = (model.engine.load(), model.engine.counters());
+        let busy = || load.slots.iter().filter(|slot| slot.busy);
+        let capacity = model.engine.limits().context as f64 * load.slots.len() as f64;
+        let in_use = ratio(busy().map(|slot| slot.tokens).sum::<usize>() as f64, capacity);
+        let rows: [(&str, f64, &str); _] = [
+            ("llamacpp:prompt_tokens_total", usage.read_tokens as f64, "Prompt tokens read"),
+            ("llamacpp:prompt_seconds_total", usage.prompt_time.as_secs_f64(), "Time spent on prompts"),
+            (
+                "llamacpp:tokens_predicted_total vllm:generation_tokens_total",
+                usage.generated_tokens as f64,
+                "Tokens generated",
+            ),
+            ("llamacpp:tokens_predicted_seconds_total", usage.decode_time.as_secs_f64(), "Time spent generating"),
+            ("llamacpp:prompt_tokens_seconds", latest.prompt_rate(), "Tokens read a second, in the last request"),
+            (
+                "llamacpp:predicted_tokens_seconds",
+                latest.decode_rate(),
+                "Tokens generated a second, in the last request",
+            ),
+            ("llamacpp:requests_processing vllm:num_requests_running", busy().count() as f64, "Answers in progress"),
+            ("llamacpp:requests_deferred vllm:num_requests_waiting", load.queued as f64, "Answers in the queue"),
+            ("vllm:kv_cache_usage_perc", in_use, "The share of all slots' context that answers in progress hold"),
+            (
+                "vllm:prompt_tokens_total vllm:prefix_cache_queries_total",
+                (usage.cached_tokens + usage.read_tokens) as f64,
+                "Prompt tokens",
+            ),
+            ("vllm:prefix_cache_hits_total", usage.cached_tokens as f64, "Prompt tokens reused"),
+            ("vllm:spec_decode_num_draft_tokens_total", usage.drafted_tokens as f64, "Drafts checked"),
+            ("vllm:spec_decode_num_accepted_tokens_total", usage.accepted_drafts as f64, "Drafts accepted"),
+            ("cuesta_requests_finished_total", requests[Outcome::Finished as usize] as f64, "Requests answered"),
+            ("cuesta_requests_cancelled_total", requests[Outcome::Cancelled as usize] as f64, "Requests abandoned"),
+            ("cuesta_requests_failed_total", requests[Outcome::Failed as usize] as f64, "Requests that failed"),
+            ("cuesta_requests_refused_total", requests[Outcome::Refused as usize] as f64, "Requests refused"),
+            ("cuesta_experts_cached_total", experts.experts_cached as f64, "Routed experts found on the card"),
+            ("cuesta_experts_fetched_total", experts.experts_fetched as f64, "Routed experts fetched over PCIe"),
+            ("cuesta_experts_on_cpu_total", experts.experts_on_cpu as f64, "Routed experts computed by the CPU"),
+            ("cuesta_checkpoints", load.cache.checkpoints as f64, "Checkpoints held"),
+            ("cuesta_conversation_ram_bytes", load.cache.ram_bytes as f64, "RAM that conversations take"),
+            ("cuesta_conversation_disk_bytes", load.cache.disk_bytes as f64, "Disk that conversations take"),
+        ];
+        let mut text = String::new();
+        for (names, value, help) in rows {
+            for name in names.split(' ') {
+                let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+                let _ = writeln!(text, "# HELP {name} {help}.\n# TYPE {name} {kind}\n{name} {value}");
+            }
+        }
+        text
+    }
+}

@@ -1,0 +1,105 @@
+//! Reads a call that is written as `{"name": NAME, "arguments": {...}}`.
+
+use serde_json::{Map, Value};
+
+use super::scan::{Nesting, Pending};
+use super::{Piece, Step, emit};
+use crate::Tool;
+
+const ARGUMENT_KEYS: [&str; 2] = ["arguments", "parameters"];
+
+#[derive(Default)]
+pub(super) struct JsonCall {
+    nesting: Nesting,
+    stage: Stage,
+    /// What was read before the call was known to be one: as the model wrote it, and as valid JSON.
+    pub written: String,
+    json: String,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Stage {
+    #[default]
+    Head,
+    Arguments,
+    Tail,
+}
+
+impl JsonCall {
+    /// Whether a [`Piece::Call`] was given out. If it is done without, [`Self::written`] was only text.
+    pub fn is_announced(&self) -> bool {
+        self.stage != Stage::Head
+    }
+
+    pub fn read(&mut self, pending: Pending<'_>, tools: &[Tool], out: &mut Vec<Piece>) -> Step {
+        let mut end = None;
+        for (at, letter) in pending.text.char_indices() {
+            // No JSON has this outside a string, so it is a closing tag that came early.
+            if letter == '<' && !self.nesting.in_string() {
+                end = Some(at);
+                break;
+            }
+            self.take(letter, tools, out);
+            if self.nesting.depth() == 0 {
+                end = Some(at + letter.len_utf8());
+                break;
+            }
+        }
+        let done = end.is_some() || pending.complete;
+        match self.stage {
+            Stage::Head if done => self.announce_whole(tools, out),
+            Stage::Arguments if done => self.nesting.close(1, &mut self.json),
+            _ => {}
+        }
+        if self.stage == Stage::Arguments {
+            emit(out, Piece::Arguments, self.json.drain(..).as_str());
+        }
+        let read = end.unwrap_or(pending.text.len());
+        if done { Step::Done(read) } else { Step::Wait(read) }
+    }
+
+    fn take(&mut self, letter: char, tools: &[Tool], out: &mut Vec<Piece>) {
+        let opens_value = letter == '{' && self.nesting.depth() == 1 && !self.nesting.in_string();
+        self.nesting.push(letter, &mut self.json);
+        match self.stage {
+            Stage::Head => {
+                self.written.push(letter);
+                if opens_value && let Some(name) = self.name_before_arguments(tools) {
+                    out.push(Piece::Call(name));
+                    (self.stage, self.json) = (Stage::Arguments, "{".into());
+                }
+            }
+            Stage::Arguments if self.nesting.depth() == 1 => {
+                emit(out, Piece::Arguments, self.json.drain(..).as_str());
+                self.stage = Stage::Tail;
+            }
+            Stage::Arguments | Stage::Tail => {}
+        }
+    }
+
+    fn name_before_arguments(&self, tools: &[Tool]) -> Option<String> {
+        let head: Map<String, Value> = serde_json::from_str(&format!("{}}}}}", self.json)).ok()?;
+        head.keys().next_back().filter(|key| ARGUMENT_KEYS.contains(&key.as_str()))?;
+        declared_name(&head, tools)
+    }
+
+    /// For arguments that are absent, come before the name, or are JSON inside a string.
+    fn announce_whole(&mut self, tools: &[Tool], out: &mut Vec<Piece>) {
+        self.nesting.close(0, &mut self.json);
+        let call: Map<String, Value> = serde_json::from_str(&self.json).unwrap_or_default();
+        let arguments = match ARGUMENT_KEYS.iter().find_map(|&key| call.get(key)) {
+            None | Some(Value::Null) => Some(Map::new()),
+            Some(Value::String(text)) => serde_json::from_str(text).ok(),
+            Some(value) => value.as_object().cloned(),
+        };
+        if let Some((name, arguments)) = declared_name(&call, tools).zip(arguments) {
+            out.extend([Piece::Call(name), Piece::Arguments(Value::Object(arguments).to_string())]);
+            self.stage = Stage::Tail;
+        }
+    }
+}
+
+fn declared_name(call: &Map<String, Value>, tools: &[Tool]) -> Option<String> {
+    let name = call.get("name")?.as_str()?;
+    tools.iter().any(|tool| tool.name == name).then(|| name.into())
+}

@@ -1,0 +1,160 @@
+//! From a Responses request's items to a conversation.
+
+use serde_json::{Map, Value};
+
+use super::REASONING_MARK;
+use super::tools::{self, Catalog};
+use crate::content::{self, Media};
+use crate::error::Refusal;
+use crate::exchange::Call;
+use crate::field::Field;
+use crate::{Conversation, Message, Role, Tool, ToolCall, ToolChoice, openai, options};
+
+#[derive(Default)]
+struct History {
+    messages: Vec<Message>,
+    tools: Vec<Tool>,
+    catalog: Catalog,
+}
+
+pub(super) fn conversation(call: &Call) -> Result<(Conversation, Catalog), Refusal> {
+    let body = call.body();
+    for field in [body.get("previous_response_id"), body.get("conversation")] {
+        if !field.is_absent() {
+            return Err(
+                field.invalid("is not supported, as no response is stored; send the whole conversation in `input`")
+            );
+        }
+    }
+    if body.get("background").boolean()? == Some(true) {
+        return Err(body.get("background").invalid("is not supported, as no response is stored; use `stream`"));
+    }
+    let mut history = History::default();
+    history.tools = tools::read(&body.get("tools"), None, &mut history.catalog)?;
+    let instructions = body.get("instructions").string()?.filter(|text| !text.is_empty());
+    history.messages.extend(instructions.map(|text| Message::new(Role::System, text)));
+    let input = body.get("input");
+    match input.value {
+        Value::String(text) => history.messages.push(Message::new(Role::User, text)),
+        Value::Array(items) if !items.is_empty() => {
+            for (index, item) in input.items()?.enumerate() {
+                history.read(&item, Media::of_message(item.value["role"] == "user", index, &input))?;
+            }
+        }
+        _ => return Err(input.invalid("is required, as a string or an array of at least one item")),
+    }
+    let History { messages, tools, catalog } = history;
+    let choice = body.get("tool_choice");
+    let tool_choice = match openai::tool_choice(&choice)? {
+        ToolChoice::Named(name) => ToolChoice::Named(tools::flat_name(choice.get("namespace").string()?, &name)),
+        other => other,
+    };
+    let settings = options::conversation(&body, call.session.as_deref())?;
+    Ok((Conversation { messages, tools, tool_choice, ..settings }, catalog))
+}
+
+impl History {
+    /// An item of an unknown type is left out.
+    fn read(&mut self, item: &Field<'_>, media: Media) -> Result<(), Refusal> {
+        item.object()?;
+        let name =
+            || Ok::<_, Refusal>(tools::flat_name(item.get("namespace").string()?, item.get("name").required_string()?));
+        match item.get("type").string()?.unwrap_or("message") {
+            "message" => self.read_message(item, media)?,
+            "reasoning" => {
+                let text = reasoning(item);
+                let is_fresh = |turn: &Message| turn.content.is_empty() && turn.calls.is_empty();
+                let thoughts = self.assistant(is_fresh).reasoning.get_or_insert_default();
+                *thoughts += &format!("{}{text}", if thoughts.is_empty() { "" } else { "\n" });
+            }
+            "function_call" => self.add_call(item, name()?, content::arguments(item.get("arguments").value))?,
+            "custom_tool_call" => {
+                let input = item.get("input").string()?.unwrap_or_default();
+                self.add_call(item, name()?, Map::from_iter([(tools::INPUT.into(), input.into())]))?;
+            }
+            "tool_search_call" => {
+                self.add_call(item, tools::SEARCH.into(), content::arguments(item.get("arguments").value))?;
+            }
+            "function_call_output" | "custom_tool_call_output" => {
+                let output = item.get("output");
+                let text = match output.value {
+                    Value::Object(_) => output.value.to_string(),
+                    _ => content::text(&output, "\n", Media::Mention)?,
+                };
+                self.add_result(item, text)?;
+            }
+            "tool_search_output" => {
+                let text = self.add_found_tools(item)?;
+                self.add_result(item, text)?;
+            }
+            "additional_tools" => {
+                let text = self.add_found_tools(item)?;
+                self.messages.push(Message::new(Role::System, format!("You can also call these tools:\n{text}")));
+            }
+            "item_reference" => {
+                return Err(item.invalid("refers to a stored item, and none is stored; set `store` to false"));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn read_message(&mut self, item: &Field<'_>, media: Media) -> Result<(), Refusal> {
+        let role = match item.get("role").required_string()? {
+            "system" | "developer" => Role::System,
+            "user" => Role::User,
+            "assistant" => Role::Assistant,
+            _ => return Err(item.get("role").invalid("must be system, developer, user or assistant")),
+        };
+        let text = content::text(&item.get("content"), "\n", media)?;
+        match role {
+            Role::Assistant => self.assistant(|turn| turn.content.is_empty()).content = text,
+            _ => self.messages.push(Message::new(role, text)),
+        }
+        Ok(())
+    }
+
+    /// One turn of the model comes as several items. This is the turn so far if it `has_room`, or else a new one.
+    fn assistant(&mut self, has_room: fn(&Message) -> bool) -> &mut Message {
+        if !self.messages.last().is_some_and(|last| last.role == Role::Assistant && has_room(last)) {
+            self.messages.push(Message::new(Role::Assistant, ""));
+        }
+        let last = self.messages.len() - 1;
+        &mut self.messages[last]
+    }
+
+    fn add_call(&mut self, item: &Field<'_>, name: String, arguments: Map<String, Value>) -> Result<(), Refusal> {
+        let id = item.get("call_id").string()?.unwrap_or_default().into();
+        self.assistant(|_| true).calls.push(ToolCall { id, name, arguments });
+        Ok(())
+    }
+
+    fn add_result(&mut self, item: &Field<'_>, text: String) -> Result<(), Refusal> {
+        let answers = item.get("call_id").string()?.map(String::from);
+        self.messages.push(Message { answers, ..Message::new(Role::Tool, text) });
+        Ok(())
+    }
+
+    /// Makes them callable, and returns their description. The list at the prompt's start stays as it was.
+    fn add_found_tools(&mut self, item: &Field<'_>) -> Result<String, Refusal> {
+        let found = tools::read(&item.get("tools"), None, &mut self.catalog)?;
+        let lines: Vec<_> = found.iter().map(|tool| tool.declaration.to_string()).collect();
+        for tool in found {
+            if !self.tools.iter().any(|known| known.name == tool.name) {
+                self.tools.push(Tool { deferred: true, ..tool });
+            }
+        }
+        Ok(lines.join("\n"))
+    }
+}
+
+/// The fullest form that the client has kept.
+fn reasoning(item: &Field<'_>) -> String {
+    let joined = |key: &str| {
+        let texts = item.value[key].as_array().into_iter().flatten().filter_map(|part| part["text"].as_str());
+        texts.collect::<Vec<_>>().join("\n")
+    };
+    let carried = item.value["encrypted_content"].as_str().and_then(|text| text.strip_prefix(REASONING_MARK));
+    let forms = [joined("content"), carried.unwrap_or_default().into(), joined("summary")];
+    forms.into_iter().find(|text| !text.is_empty()).unwrap_or_default()
+}

@@ -1,0 +1,104 @@
+//! Answers that are held to a schema, or to a call. The model is made to write at random, so only the grammar can succeed.
+
+use cuesta_engine::Drafting;
+
+use crate::*;
+
+fn at_random(seed: u64, mut fields: Value) -> Value {
+    (fields["temperature"], fields["seed"], fields["thinking_budget"]) = (100.into(), seed.into(), 3.into());
+    fields
+}
+
+/// Every value of it is short.
+fn schema() -> Value {
+    let properties = json!({
+        "colour": {"enum": ["red", "1"]},
+        "size": {"$ref": "#/$defs/size"},
+        "flags": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+    });
+    let sizes = json!({"size": {"type": "integer", "minimum": 1, "maximum": 9}});
+    json!({"type": "object", "properties": properties, "required": ["colour", "size"], "additionalProperties": false, "$defs": sizes})
+}
+
+#[track_caller]
+fn assert_fits(value: &Value) {
+    let flags = value.get("flags").is_none_or(|flags| flags.as_array().unwrap().iter().all(Value::is_boolean));
+    let size = value["size"].as_u64().is_some_and(|size| (1..=9).contains(&size));
+    assert!((value["colour"] == "red" || value["colour"] == "1") && size && flags, "{value}");
+}
+
+fn parsed(text: &Value) -> Value {
+    serde_json::from_str(text.as_str().unwrap()).unwrap_or_else(|error| panic!("{error}: {text}"))
+}
+
+#[test]
+fn an_answer_fits_its_schema_in_every_protocol() {
+    let server = serve(Script::thinking("hm</think>\n\nprose"));
+    let format = json!({"type": "json_schema", "schema": schema()});
+    let nested = json!({"type": "json_schema", "json_schema": {"name": "a", "schema": schema()}});
+    for seed in 0..8 {
+        let ask = |path, fields| ask(&server, path, at_random(seed, fields));
+        let last = |list: &Value| list.as_array().unwrap().last().unwrap().clone();
+        assert_fits(&parsed(&ask(CHAT, json!({"response_format": nested}))["choices"][0]["message"]["content"]));
+        assert_fits(&parsed(&ask(MESSAGES, json!({"output_config": {"format": format}}))["content"][0]["text"]));
+        assert_fits(&parsed(
+            &last(&ask(RESPONSES, json!({"text": {"format": format}}))["output"])["content"][0]["text"],
+        ));
+        assert_fits(&parsed(&ask("/completion", json!({"json_schema": schema()}))["content"]));
+    }
+}
+
+#[test]
+fn a_forced_call_is_written_in_the_models_own_syntax() {
+    let declare = |name| json!({"type": "function", "function": {"name": name, "parameters": schema()}});
+    for script in [Script::thinking("hm</think>\n\nprose"), Script::new("prose")] {
+        let server = serve(Script { context: 8000, ..script });
+        let choices = [json!("required"), json!("any"), json!({"type": "function", "function": {"name": "g"}})];
+        for (seed, choice) in choices.iter().cycle().take(12).enumerate() {
+            let fields = json!({"tools": [declare("f"), declare("g")], "tool_choice": choice});
+            let answer = &ask(&server, CHAT, at_random(seed as u64, fields))["choices"][0];
+            assert!(answer["finish_reason"] == "tool_calls" && answer["message"]["content"].is_null(), "{answer}");
+            let calls = answer["message"]["tool_calls"].as_array().unwrap();
+            calls.iter().for_each(|call| assert_fits(&parsed(&call["function"]["arguments"])));
+            assert!(choice.is_string() || (calls.len() == 1 && calls[0]["function"]["name"] == "g"), "{answer}");
+        }
+    }
+}
+
+#[test]
+fn a_grammar_lets_the_models_own_call_through_with_drafts_on_and_a_huge_schema() {
+    let text = "line <b> \"é\"\n".repeat(8);
+    let answer = format!("hm\n</think>\n\n{}", CALL.replace("007", &text));
+    let drafting = Drafting { adaptive: false, ..Drafting::default() };
+    let server = serve(Script { drafting, context: 200_000, rows: 8192, ..Script::thinking(&answer) });
+    let mut tool = tool(MESSAGES, "say");
+    for index in 0..100 {
+        let item = json!({"type": "string", "maxLength": 65536, "description": "d".repeat(1000)});
+        tool["input_schema"]["properties"][format!("list{index}")] = json!({"type": "array", "items": item});
+    }
+    let reply = ask(&server, MESSAGES, json!({"tools": [tool], "tool_choice": {"type": "tool", "name": "say"}}));
+    assert_eq!(reply["content"][0]["input"], json!({"text": text, "times": 2}));
+    assert!(reply["timings"]["draft_n_accepted"].as_u64() > Some(30), "{reply}");
+
+    // The script repeats itself, so drafts propose what the grammar forbids.
+    let drafting = Drafting { adaptive: false, ..Drafting::default() };
+    let server = serve(Script { drafting, ..Script::new(&format!("[{}1]", "1, ".repeat(20))) });
+    let schema = json!({"type": "array", "items": {"const": 1}, "maxItems": 6});
+    let reply = ask(&server, COMPLETIONS, json!({"json_schema": schema}));
+    assert_eq!(reply["choices"][0]["text"], "[1, 1, 1, 1, 1, 1]");
+    assert!(reply["timings"]["draft_n"].as_u64() > reply["timings"]["draft_n_accepted"].as_u64(), "{reply}");
+}
+
+#[test]
+fn no_call_is_made_when_none_is_wanted_and_the_prompt_stays_the_same() {
+    let server = serve(Script::thinking(&format!("</think>\n\n{CALL}")));
+    let fields = |choice| json!({"tools": [tool(CHAT, "say")], "tool_choice": choice});
+    let choice = &ask(&server, CHAT, fields("none"))["choices"][0];
+    assert!(choice["finish_reason"] == "stop" && choice["message"]["tool_calls"].is_null(), "{choice}");
+    assert!(!choice["message"]["content"].as_str().unwrap().contains("<tool_call>"));
+    assert_eq!(prompt_for(CHAT, fields("none")), prompt_for(CHAT, fields("auto")));
+
+    let mut either = fields("auto");
+    either["response_format"] = json!({"type": "json_object"});
+    assert_eq!(ask(&server, CHAT, either)["choices"][0]["finish_reason"], "tool_calls", "a format allows calls");
+}

@@ -143,7 +143,7 @@ impl Job {
     }
 
     fn emit(&mut self, logits: Logits<'_>) -> Result<Option<FinishReason>, String> {
-        let sampled = self.steering.draw(&mut self.sampler, logits.values)?;
+        let sampled = self.steering.draw(&mut self.sampler, logits)?;
         let id = self.request.forced.get(self.generated).copied().unwrap_or(sampled);
         let logprobs = self.request.logprobs.map(|count| logits::logprobs(logits.values, id, count)).transpose();
         let logprobs = logprobs.map_err(|error| error.to_string())?;

@@ -1,10 +1,12 @@
 //! Gives a prompt a sequence, and fills that with as much of the prompt as the cache can supply.
 
 use std::sync::Arc;
+use std::task::Poll;
 
 use cuesta_model::{Backend, PAGE_TOKENS, StepError};
 use tracing::info;
 
+use crate::folder::Fetch;
 use crate::key::Key;
 use crate::marks::{self, Idle, LEAST_GAIN, Mark, Read, TAIL, shared_prefix};
 use crate::rank::Reason;
@@ -53,7 +55,7 @@ enum Stage {
         last_resort: bool,
     },
     Search,
-    Load(Loading),
+    Load(Box<Loading>),
 }
 
 impl Sequences {
@@ -166,19 +168,30 @@ impl Sequences {
     }
 }
 
-/// Begins to load the best checkpoint that can be read. With none, keeps what it can of the `held` tokens.
+/// Begins to load the best checkpoint. With none, keeps what it can of the `held` tokens.
 fn search(store: &mut Store, held: &[u32], reusable: &[u32]) -> Stage {
-    while let Some((key, length)) = store.best(reusable) {
-        store.wanted = Some(key);
-        let entry = &store.tree.entries[&key];
-        let (tokens, pages) = (entry.tokens.clone(), entry.pages.clone());
-        match store.snapshot(key) {
-            Some(snapshot) => return Stage::Load(Loading { key, length, tokens, pages, snapshot }),
-            None => store.remove(key),
-        }
-    }
-    // Without a recurrent state, whatever a failed load left is sound.
-    Stage::Cut { length: if store.layout.recurrent { 0 } else { shared_prefix(held, reusable) }, last_resort: true }
+    let Some((key, length)) = store.best(reusable) else {
+        // Without a recurrent state, whatever a failed load left is sound.
+        let length = if store.layout.recurrent { 0 } else { shared_prefix(held, reusable) };
+        return Stage::Cut { length, last_resort: true };
+    };
+    store.wanted = Some(key);
+    let entry = &store.tree.entries[&key];
+    let missing = missing_pages(shared_prefix(held, &entry.tokens[..length]), length);
+    Stage::Load(Box::new(Loading {
+        key,
+        length,
+        tokens: entry.tokens.clone(),
+        pages: entry.pages.clone(),
+        snapshot: None,
+        snapshot_fetch: store.fetch_snapshot(key),
+        page_fetch: store.fetch_pages(&entry.pages[missing.start..missing.end.min(entry.pages.len())]),
+    }))
+}
+
+/// The pages that a sequence with the first `shared` tokens lacks of `length`.
+fn missing_pages(shared: usize, length: usize) -> std::ops::Range<usize> {
+    if shared < length { shared / PAGE_TOKENS..length.div_ceil(PAGE_TOKENS) } else { 0..0 }
 }
 
 /// A checkpoint whose first `length` tokens are on their way into a sequence.
@@ -187,7 +200,9 @@ struct Loading {
     length: usize,
     tokens: Vec<u32>,
     pages: Vec<Key>,
-    snapshot: Arc<Snapshot>,
+    snapshot: Option<Arc<Snapshot>>,
+    snapshot_fetch: Option<Fetch<Arc<Snapshot>>>,
+    page_fetch: Option<Fetch<Arc<Vec<u8>>>>,
 }
 
 enum Loaded {
@@ -199,22 +214,37 @@ enum Loaded {
 impl Loading {
     /// Goes on from the tokens that the sequence already has.
     fn advance(
-        &self,
+        &mut self,
         store: &mut Store,
         backend: &mut dyn Backend,
         sequence: usize,
         go_on: GoOn<'_>,
     ) -> Result<Loaded, StepError> {
-        let (length, Snapshot { checkpoint, tail }) = (self.length, &*self.snapshot);
+        let (key, length) = (self.key, self.length);
         let shared = shared_prefix(backend.tokens(sequence), &self.tokens[..length]);
         if !store.vacate(backend, sequence, shared, go_on)? {
             return Ok(Loaded::NotYet);
         }
-        for index in if shared < length { shared / PAGE_TOKENS..length.div_ceil(PAGE_TOKENS) } else { 0..0 } {
+        if self.snapshot.is_none() {
+            self.snapshot = match self.snapshot_fetch.as_mut().and_then(|fetch| fetch.poll(key)) {
+                Some(Poll::Pending) => return Ok(Loaded::NotYet),
+                Some(Poll::Ready(read)) => read.inspect_err(|error| store.unreadable(key, error)).ok(),
+                None => store.snapshot(key),
+            };
+        }
+        let Some(Snapshot { checkpoint, tail }) = self.snapshot.as_deref() else { return Ok(Loaded::Lost) };
+        for index in missing_pages(shared, length) {
             if !go_on() {
                 return Ok(Loaded::NotYet);
             }
-            let page = self.pages.get(index).map(|&page| store.page(backend, page)).transpose()?;
+            let mut page = None;
+            if let Some(&key) = self.pages.get(index) {
+                page = Some(match self.page_fetch.as_mut().and_then(|fetch| fetch.poll(key)) {
+                    Some(Poll::Pending) => return Ok(Loaded::NotYet),
+                    Some(Poll::Ready(read)) => read.inspect_err(|error| store.unreadable(key, error)).ok(),
+                    None => store.page(backend, key)?,
+                });
+            }
             let Some(bytes) = page.as_ref().map_or(Some(tail), Option::as_deref) else { return Ok(Loaded::Lost) };
             let range = page_range(index, self.tokens.len());
             if unless_refused(backend.import(sequence, range.start, &self.tokens[range], bytes))?.is_none() {

@@ -1,5 +1,6 @@
 //! One model's folder on disk: a file for each page and each checkpoint, written on a thread of its own.
 
+mod fetch;
 mod queue;
 
 use std::collections::HashSet;
@@ -13,8 +14,9 @@ use cuesta_formats::disk;
 use cuesta_model::Checkpoint;
 use tracing::{info, warn};
 
+pub(crate) use self::fetch::Fetch;
 pub(crate) use self::queue::Content;
-use self::queue::Queue;
+use self::queue::{Backlog, Queue};
 use crate::DiskOptions;
 use crate::key::{self, Key};
 use crate::rank::Reason;
@@ -39,8 +41,15 @@ pub(crate) struct Found {
 pub(crate) struct Folder {
     pub budget_bytes: u64,
     pub queue: Queue,
-    path: PathBuf,
+    pub files: Files,
     _lock: File,
+}
+
+/// Reads the folder from any thread, with the writes that are still waiting.
+#[derive(Clone)]
+pub(crate) struct Files {
+    path: PathBuf,
+    backlog: Backlog,
 }
 
 fn file_of(folder: &Path, key: Key, kind: &str) -> PathBuf {
@@ -121,28 +130,31 @@ impl Folder {
         files.iter().filter(is_waste).for_each(|(.., file)| delete(file));
         let budget_bytes = share_budget(options, &path)?;
         let queue = Queue::start(path.clone(), options)?;
-        Ok((Folder { budget_bytes, queue, path, _lock: lock }, found))
+        let files = Files { path, backlog: queue.backlog() };
+        Ok((Folder { budget_bytes, queue, files, _lock: lock }, found))
     }
 
+    /// Waits for what is queued, until the deadline, and says whether all of it was written.
+    pub fn close(self, deadline: Instant) -> bool {
+        self.queue.drain(deadline)
+    }
+}
+
+impl Files {
     pub fn read_page(&self, key: Key) -> io::Result<Arc<Vec<u8>>> {
-        match self.queue.waiting(key) {
+        match self.backlog.get(key) {
             Some(Content::Page(bytes)) => Ok(bytes),
             _ => Reader::open(&file_of(&self.path, key, PAGE), key)?.part().map(Arc::new),
         }
     }
 
     pub fn read_snapshot(&self, key: Key) -> io::Result<Arc<Snapshot>> {
-        if let Some(Content::Checkpoint { snapshot, .. }) = self.queue.waiting(key) {
+        if let Some(Content::Checkpoint { snapshot, .. }) = self.backlog.get(key) {
             return Ok(snapshot);
         }
         let mut reader = Reader::open(&file_of(&self.path, key, CHECKPOINT), key)?;
         let (head, tail, bytes) = (reader.part()?, reader.part()?, reader.part()?);
         Ok(Arc::new(Snapshot { checkpoint: Checkpoint { length: head.len() / size_of::<u32>(), bytes }, tail }))
-    }
-
-    /// Waits for what is queued, until the deadline, and says whether all of it was written.
-    pub fn close(self, deadline: Instant) -> bool {
-        self.queue.drain(deadline)
     }
 }
 

@@ -5,7 +5,7 @@
 //!
 //! [`Sequences`] hands a backend's sequences to prompts, each through a [`Claim`]. It asks `marks` where checkpoints go
 //! and `rank` which are worth keeping; both are plain data in, a decision out. `store` keeps the `tree` within its
-//! budgets, and `folder` writes `record`s on a thread of its own. Long moves go page by page and can be interrupted, so
+//! budgets, and `folder` reads and writes `record`s on other threads. Long moves go page by page and can be interrupted, so
 //! that the backend's thread can decode in between.
 
 mod claim;

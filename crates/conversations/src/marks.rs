@@ -42,7 +42,9 @@ pub(crate) struct Idle {
 
 pub(crate) fn shared_prefix(a: &[u32], b: &[u32]) -> usize {
     const RUN: usize = 1024;
-    let equal = a.chunks_exact(RUN).zip(b.chunks_exact(RUN)).take_while(|(a, b)| a == b).count() * RUN;
+    let most = a.len().min(b.len());
+    let runs = a[..most].chunks(RUN).zip(b[..most].chunks(RUN));
+    let equal = most.min(runs.take_while(|(a, b)| a == b).count() * RUN);
     equal + a[equal..].iter().zip(&b[equal..]).take_while(|(a, b)| a == b).count()
 }
 

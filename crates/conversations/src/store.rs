@@ -8,7 +8,7 @@ use cuesta_model::{Backend, PAGE_TOKENS, StateLayout, StepError};
 use tracing::{info, warn};
 
 use crate::CacheOptions;
-use crate::folder::{self, Content, Folder, Found};
+use crate::folder::{self, Content, Fetch, Folder, Found};
 use crate::key::Key;
 use crate::marks::Spacing;
 use crate::rank::{Occasion, Rank, Reason};
@@ -238,7 +238,7 @@ impl Store {
             (_, Some(sequence), _) => {
                 Ok(unless_refused(backend.export(sequence, page_range(page.index, usize::MAX)))?.map(Arc::new))
             }
-            (.., Some(folder)) => Ok(folder.read_page(key).inspect_err(|error| self.unreadable(key, error)).ok()),
+            (.., Some(folder)) => Ok(folder.files.read_page(key).inspect_err(|error| self.unreadable(key, error)).ok()),
             _ => Ok(None),
         }
     }
@@ -247,10 +247,23 @@ impl Store {
         if let Some(snapshot) = &self.tree.entries.get(&key)?.in_ram {
             return Some(snapshot.clone());
         }
-        self.folder.as_ref()?.read_snapshot(key).inspect_err(|error| self.unreadable(key, error)).ok()
+        self.folder.as_ref()?.files.read_snapshot(key).inspect_err(|error| self.unreadable(key, error)).ok()
     }
 
-    fn unreadable(&mut self, key: Key, error: &std::io::Error) {
+    /// Starts reading those of the pages that only the disk has.
+    pub fn fetch_pages(&self, pages: &[Key]) -> Option<Fetch<Arc<Vec<u8>>>> {
+        let only_on_disk = |key: &Key| self.tree.pages[key].in_ram.is_none() && self.tree.pages[key].holder.is_none();
+        let files = self.folder.as_ref()?.files.clone();
+        Fetch::start(pages.iter().copied().filter(only_on_disk).collect(), move |key| files.read_page(key))
+    }
+
+    /// The same for a checkpoint's own file.
+    pub fn fetch_snapshot(&self, key: Key) -> Option<Fetch<Arc<Snapshot>>> {
+        let files = self.folder.as_ref().filter(|_| self.tree.entries[&key].in_ram.is_none())?.files.clone();
+        Fetch::start(vec![key], move |key| files.read_snapshot(key))
+    }
+
+    pub fn unreadable(&mut self, key: Key, error: &std::io::Error) {
         warn!("the cache file {key} is dropped, and its tokens will be read again: {error}");
         self.folder.iter().for_each(|folder| folder.queue.delete(vec![key]));
         self.lose_file(key);

@@ -82,6 +82,16 @@ impl Shared {
     }
 }
 
+/// The writes that have not been done yet, for any thread to read from.
+#[derive(Clone)]
+pub(super) struct Backlog(Arc<Shared>);
+
+impl Backlog {
+    pub fn get(&self, key: Key) -> Option<Content> {
+        self.0.lock().tasks.iter().rfind(|task| task.0 == key)?.1.clone()
+    }
+}
+
 /// Dropping it abandons what is still waiting.
 pub(crate) struct Queue(Arc<Shared>);
 
@@ -127,8 +137,8 @@ impl Queue {
         self.0.lock().is_paused()
     }
 
-    pub fn waiting(&self, key: Key) -> Option<Content> {
-        self.0.lock().tasks.iter().rfind(|task| task.0 == key)?.1.clone()
+    pub(super) fn backlog(&self) -> Backlog {
+        Backlog(self.0.clone())
     }
 
     /// The writes that failed since the last call.
@@ -202,7 +212,7 @@ mod tests {
         for index in 0..6 {
             assert!(!queue.is_congested() && queue.write(Key(index), page.clone()));
         }
-        assert!(queue.waiting(Key(3)).is_some() && !queue.drain(Instant::now()));
+        assert!(queue.backlog().get(Key(3)).is_some() && !queue.drain(Instant::now()));
         queue.0.lock().advanced_at = Some(Instant::now() + PAUSE);
         assert!(queue.is_congested() && queue.write(Key(0), page.clone()));
         queue.0.lock().advanced_at = Some(Instant::now() - 2 * PATIENCE);

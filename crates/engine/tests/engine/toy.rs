@@ -56,16 +56,17 @@ pub struct Shape {
     pub rows: usize,
     /// Zero for a model with no recurrent state.
     pub checkpoint_bytes: usize,
+    /// What is stored for each token; a multiple of 8.
+    pub cell_bytes: usize,
     pub identity: u64,
 }
 
 impl Shape {
-    pub const SMALL: Shape = Shape { sequences: 1, context: 1 << 30, rows: 32, checkpoint_bytes: 4096, identity: 0 };
+    pub const SMALL: Shape =
+        Shape { sequences: 1, context: 1 << 30, rows: 32, checkpoint_bytes: 4096, cell_bytes: 24, identity: 0 };
     /// Qwen3.8-Flash-Next on a card, with a byte for each KiB.
     pub const FULL: Shape = Shape { rows: 8192, checkpoint_bytes: 115_200, ..Shape::SMALL };
 }
-
-const CELL_BYTES: usize = 24;
 
 /// What a test sees of the model, and how it holds it up.
 #[derive(Default)]
@@ -75,6 +76,7 @@ pub struct Record {
     /// For each page that went out or in, the steps before it.
     pub copies: Vec<usize>,
     pub copy_time: Duration,
+    pub step_time: Duration,
     gate: Option<Receiver<()>>,
 }
 
@@ -156,6 +158,8 @@ impl Backend for Toy {
         while gate.as_ref().is_some_and(|gate| gate.recv_timeout(Duration::from_secs(60)).is_ok()) {}
         self.limits().check(spans, |sequence| self.tokens(sequence).len()).unwrap();
         self.probe.lock().steps.push(spans.iter().map(|span| span.tokens.len()).collect());
+        let step_time = self.probe.lock().step_time;
+        std::thread::sleep(step_time);
         self.logits.clear();
         for span in spans {
             assert!(!span.tokens.contains(&PANICS));
@@ -202,26 +206,29 @@ impl Backend for Toy {
     }
 
     fn state_layout(&self) -> Option<StateLayout> {
-        let Shape { checkpoint_bytes, identity, .. } = self.shape;
-        let page_bytes = PAGE_TOKENS * CELL_BYTES;
+        let Shape { checkpoint_bytes, cell_bytes, identity, .. } = self.shape;
+        let page_bytes = PAGE_TOKENS * cell_bytes;
         Some(StateLayout { identity, recurrent: checkpoint_bytes > 0, page_bytes, checkpoint_bytes })
     }
 
     fn export(&mut self, sequence: usize, tokens: Range<usize>) -> Result<Vec<u8>, StepError> {
         self.limits().check_page(&tokens, self.tokens(sequence).len()).unwrap();
         self.note_copy();
-        let cells = self.sequences[sequence].cells[tokens].iter();
-        Ok(cells.flat_map(|cell| [cell.state.to_le_bytes(); CELL_BYTES / 8]).collect::<Vec<_>>().into_flattened())
+        let mut bytes = vec![1; tokens.len() * self.shape.cell_bytes];
+        for (cell, out) in self.sequences[sequence].cells[tokens].iter().zip(bytes.chunks_mut(self.shape.cell_bytes)) {
+            *out.last_chunk_mut().unwrap() = cell.state.to_le_bytes();
+        }
+        Ok(bytes)
     }
 
     fn import(&mut self, sequence: usize, start: usize, tokens: &[u32], bytes: &[u8]) -> Result<(), StepError> {
         self.limits().check_import(self.tokens(sequence).len(), start, tokens).unwrap();
-        assert_eq!(bytes.len(), tokens.len() * CELL_BYTES);
+        assert_eq!(bytes.len(), tokens.len() * self.shape.cell_bytes);
         self.note_copy();
         self.cut(sequence, start, None);
         let own = &mut self.sequences[sequence];
         own.tokens.extend(tokens);
-        for state in bytes.chunks(CELL_BYTES).map(number) {
+        for state in bytes.chunks(self.shape.cell_bytes).map(number) {
             own.cells.push(Reading { state, sum: own.cells.last().map_or(0, |cell| cell.sum).wrapping_add(state) });
         }
         Ok(())

@@ -68,7 +68,8 @@ def call_and_watch(function: Any, *watched: Any) -> tuple[Any, list[Any]]:
 
 def chain(model: Any, layer: Any, tokens: list[int]) -> list[Any]:
     """The best ids and log-probabilities of each draft after `tokens`. Each draft's best is fed to the next."""
-    tops, streams = [], None
+    tops: list[Any] = []
+    streams = None
     while len(tops) < CHAIN:
         ids, trunk = torch.tensor([tokens]), model.model
         (_, settings), ((last,), _) = call_and_watch(
@@ -77,7 +78,9 @@ def chain(model: Any, layer: Any, tokens: list[int]) -> list[Any]:
         if streams is None:
             streams = torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], dim=1)
         given = trunk.embed_tokens(ids), streams, settings["position_embeddings"], settings["attention_mask"]
-        read, [((out,), _)] = call_and_watch(lambda given=given: layer(*given, None, None), layer.hyper_connection_mixer)
+        read, [((out,), _)] = call_and_watch(
+            lambda given=given: layer(*given, None, None), layer.hyper_connection_mixer
+        )
         values, best = model.lm_head(read[0, -1]).double().log_softmax(-1).topk(TOP)
         tops.append([[token, round(value, 4)] for token, value in zip(best.tolist(), values.tolist(), strict=True)])
         tokens, streams = [*tokens, int(best[0])], torch.cat([streams, out[:, -1:]], dim=1)

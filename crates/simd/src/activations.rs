@@ -2,15 +2,13 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::pool::Pool;
+use crate::prefetch;
 use crate::shared::SharedSlice;
 
 /// Values that share one scale.
 pub(crate) const GROUP: usize = 32;
 /// A group whose largest magnitude is not above this becomes zeros, as the inverse of its scale could overflow.
 pub(crate) const SMALLEST_MAGNITUDE: f32 = 1e-30;
-/// Fewer values than this are packed sooner by one thread than by the pool.
-const PARALLEL_VALUES: usize = 32 * 1024;
 
 /// A cache line.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -67,7 +65,14 @@ fn round_to_8_bits(group: &mut [f32]) {
     }
 }
 
-/// Packed rows. The buffer only grows, so that a steady load allocates nothing.
+/// Buffers only grow, so that a steady load allocates nothing.
+pub(crate) fn grow(lines: &mut Vec<Line>, count: usize) {
+    if lines.len() < count {
+        lines.resize(count, Line::default());
+    }
+}
+
+/// Packed rows.
 #[derive(Default)]
 pub(crate) struct Packed {
     lines: Vec<Line>,
@@ -75,16 +80,10 @@ pub(crate) struct Packed {
 }
 
 impl Packed {
-    fn reserve(&mut self, packing: Packing, columns: usize, rows: usize) {
-        self.row_lines = packing.lines(columns);
-        if self.lines.len() < rows * self.row_lines {
-            self.lines.resize(rows * self.row_lines, Line::default());
-        }
-    }
-
     /// Packs every row of `values` on this thread.
     pub fn fill(&mut self, packing: Packing, values: &[f32], columns: usize) {
-        self.reserve(packing, columns, values.len() / columns);
+        self.row_lines = packing.lines(columns);
+        grow(&mut self.lines, values.len() / columns * self.row_lines);
         for (row, out) in values.chunks_exact(columns).zip(self.lines.chunks_exact_mut(self.row_lines)) {
             packing.pack(row, out);
         }
@@ -99,7 +98,9 @@ impl Packed {
 #[derive(Default)]
 pub(crate) struct Inputs {
     packings: Vec<Packing>,
-    packed: Vec<Packed>,
+    /// Where each packing begins in a row of `lines`, and where the last one ends.
+    starts: Vec<usize>,
+    lines: Vec<Line>,
 }
 
 impl Inputs {
@@ -107,7 +108,7 @@ impl Inputs {
         self.packings.clear();
     }
 
-    /// Asks for a packing, and returns its index for [`Inputs::get`].
+    /// Asks for a packing, and returns its index for [`Packer::row`].
     pub fn request(&mut self, packing: Packing) -> usize {
         self.packings.iter().position(|&known| known == packing).unwrap_or_else(|| {
             self.packings.push(packing);
@@ -115,28 +116,45 @@ impl Inputs {
         })
     }
 
-    /// Packs the rows of `values` that are `needed`, in each packing requested.
-    pub fn fill(&mut self, pool: &mut Pool, values: &[f32], columns: usize, needed: impl Fn(usize) -> bool + Sync) {
-        let rows = values.len() / columns;
-        if self.packed.len() < self.packings.len() {
-            self.packed.resize_with(self.packings.len(), Packed::default);
+    /// Makes room for every row of `values` in each packing requested.
+    pub fn packer<'a>(&'a mut self, values: &'a [f32], columns: usize) -> Packer<'a> {
+        self.starts.clear();
+        let mut row_lines = 0;
+        for packing in &self.packings {
+            self.starts.push(row_lines);
+            row_lines += packing.lines(columns);
         }
-        for (&packing, packed) in self.packings.iter().zip(&mut self.packed) {
-            packed.reserve(packing, columns, rows);
-            let row_lines = packed.row_lines;
-            let lines = SharedSlice::new(&mut packed.lines);
-            let pack_row = |row: usize| {
-                if needed(row) {
-                    // SAFETY: each row is packed once, into lines of its own.
-                    let out = unsafe { lines.part(row * row_lines, row_lines) };
-                    packing.pack(&values[row * columns..][..columns], out);
-                }
-            };
-            if values.len() < PARALLEL_VALUES { (0..rows).for_each(pack_row) } else { pool.for_each(rows, &pack_row) }
+        self.starts.push(row_lines);
+        grow(&mut self.lines, values.len() / columns * row_lines);
+        let lines = SharedSlice::new(&mut self.lines);
+        Packer { values, columns, packings: &self.packings, starts: &self.starts, row_lines, lines }
+    }
+}
+
+/// Lets several threads pack the rows of an input, and then read them.
+pub(crate) struct Packer<'a> {
+    values: &'a [f32],
+    columns: usize,
+    packings: &'a [Packing],
+    starts: &'a [usize],
+    row_lines: usize,
+    lines: SharedSlice<'a, Line>,
+}
+
+impl Packer<'_> {
+    /// # Safety
+    /// No other thread may be packing or reading this row.
+    pub unsafe fn pack(&self, row: usize) {
+        let values = &self.values[row * self.columns..][..self.columns];
+        prefetch::slice(values);
+        for (index, packing) in self.packings.iter().enumerate() {
+            // SAFETY: the lines are in the buffer, and the caller has the row to itself.
+            packing.pack(values, unsafe { &mut *self.row(index, row) });
         }
     }
 
-    pub fn get(&self, index: usize) -> &Packed {
-        &self.packed[index]
+    pub fn row(&self, packing: usize, row: usize) -> *mut [Line] {
+        let (first, count) = (self.starts[packing], self.starts[packing + 1] - self.starts[packing]);
+        std::ptr::slice_from_raw_parts_mut(self.lines.pointer(row * self.row_lines + first, count), count)
     }
 }

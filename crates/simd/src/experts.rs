@@ -1,21 +1,27 @@
 //! Gated feed-forward experts, in one dispatch.
 //!
-//! All threads share the gate and up rows of all the experts, wait until the hidden rows are whole, and then share
-//! the down rows. Each thread packs the hidden rows that it needs for itself, which costs less than a second wait.
+//! A graphics card waits for this call, so it is built for latency. The workers are started first, and fetch their
+//! weights while the input is packed. All threads then share the gate and up rows of all the experts, fetch their down
+//! rows until the hidden rows are whole, and share those. Each thread packs the hidden rows that it needs for itself,
+//! which costs less than another wait.
 
-use crate::activations::{Inputs, Line};
-use crate::kernel::{Kernel, Token};
+use crate::activations::{Line, Packer, grow};
+use crate::kernel::{Kernel, MAX_TOKENS, Token};
 use crate::multiplier::{Step, ThreadScratch, whole_rows};
 use crate::prefetch::{self, Upcoming};
-use crate::schedule::Schedule;
+use crate::schedule::{Schedule, Task};
 use crate::shared::SharedSlice;
 use crate::tiles::{Tile, Tiles};
 use crate::{Matrix, Multiplier, Pool};
 
-const GATE_AND_UP: usize = 0;
-const DOWN: usize = 1;
-/// Bytes of its down rows that a waiting thread prefetches between two looks at the others.
+const PACK: usize = 0;
+const GATE_AND_UP: usize = 1;
+const DOWN: usize = 2;
+/// Bytes of a matrix that a waiting thread prefetches between two looks at the others.
 const IDLE_FETCH_BYTES: usize = 1024;
+/// Up to this many uses, every thread has a part of every expert, as [`Pool::read_ahead`] expects. With more, packing
+/// every hidden row on every thread would cost more than reading ahead can save.
+const STRIPED_USES: usize = 24;
 
 /// One expert, `down · (silu(gate · input) ⊙ (up · input))`, and the tokens routed to it.
 #[derive(Clone, Copy)]
@@ -51,8 +57,11 @@ struct JobPlan {
 #[derive(Default)]
 pub(crate) struct ExpertPlan {
     jobs: Vec<JobPlan>,
-    tiles: [Tiles; 2],
-    hidden: Vec<f32>,
+    gate_tiles: Tiles,
+    down_tiles: Tiles,
+    hidden: Vec<Line>,
+    /// Each input row in use, once.
+    rows_to_pack: Vec<u32>,
     rows_read: Vec<bool>,
     rows_written: Vec<bool>,
 }
@@ -71,18 +80,19 @@ impl Multiplier {
         self.choose_expert_kernels(jobs);
         self.expert_plan.cut(jobs, pool.threads());
         let plan = &mut self.expert_plan;
-        self.inputs.fill(pool, input, width, |row| plan.rows_read[row]);
-
         let call = Call {
             jobs,
             plans: &plan.jobs,
-            tiles: &plan.tiles,
-            inputs: &self.inputs,
-            hidden: SharedSlice::new(&mut plan.hidden),
+            rows_to_pack: &plan.rows_to_pack,
+            gate_tiles: &plan.gate_tiles,
+            down_tiles: &plan.down_tiles,
+            inputs: self.inputs.packer(input, width),
+            hidden: SharedSlice::new(bytemuck::cast_slice_mut(&mut plan.hidden)),
             out: SharedSlice::new(out),
             scratch: SharedSlice::new(&mut self.scratch),
         };
-        pool.share(call.tiles.each_ref().map(Tiles::tasks), &|schedule, thread| call.work(schedule, thread));
+        let tasks = [call.rows_to_pack.len(), call.gate_tiles.tasks(), call.down_tiles.tasks()];
+        pool.share(tasks, move |schedule, thread| call.work(schedule, thread));
     }
 
     fn choose_expert_kernels(&mut self, jobs: &[ExpertJob<'_>]) {
@@ -93,9 +103,7 @@ impl Multiplier {
             self.expert_plan.jobs.push(JobPlan { gate, up, down, first_hidden });
             first_hidden += job.uses.len() * job.gate.rows;
         }
-        if self.expert_plan.hidden.len() < first_hidden {
-            self.expert_plan.hidden.resize(first_hidden, 0.0);
-        }
+        grow(&mut self.expert_plan.hidden, first_hidden.div_ceil(Line::FLOATS));
     }
 }
 
@@ -114,19 +122,23 @@ impl ExpertPlan {
             marks.clear();
             marks.resize(rows, false);
         }
+        self.rows_to_pack.clear();
         for &Use { input_row, output_row } in jobs.iter().flat_map(|job| job.uses) {
-            self.rows_read[input_row as usize] = true;
+            if !std::mem::replace(&mut self.rows_read[input_row as usize], true) {
+                self.rows_to_pack.push(input_row);
+            }
             let taken = std::mem::replace(&mut self.rows_written[output_row as usize], true);
             assert!(!taken, "two uses write output row {output_row}");
         }
     }
 
     fn cut(&mut self, jobs: &[ExpertJob<'_>], threads: usize) {
-        self.tiles[GATE_AND_UP].reset(jobs.iter().map(|job| job.gate.size() + job.up.size()).sum(), threads);
-        self.tiles[DOWN].reset(jobs.iter().map(|job| job.down.size()).sum(), threads);
+        let stripes = if jobs.iter().map(|job| job.uses.len()).sum::<usize>() <= STRIPED_USES { threads } else { 1 };
+        self.gate_tiles.reset(jobs.iter().map(|job| job.gate.size() + job.up.size()).sum(), threads, stripes);
+        self.down_tiles.reset(jobs.iter().map(|job| job.down.size()).sum(), threads, stripes);
         for ExpertJob { gate, up, down, uses } in jobs {
-            self.tiles[GATE_AND_UP].push(gate.rows, gate.row_bytes() + up.row_bytes(), uses.len());
-            self.tiles[DOWN].push(down.rows, down.row_bytes(), uses.len());
+            self.gate_tiles.push(gate.rows, gate.row_bytes() + up.row_bytes(), uses.len());
+            self.down_tiles.push(down.rows, down.row_bytes(), uses.len());
         }
     }
 }
@@ -136,8 +148,10 @@ impl ExpertPlan {
 struct Call<'a> {
     jobs: &'a [ExpertJob<'a>],
     plans: &'a [JobPlan],
-    tiles: &'a [Tiles; 2],
-    inputs: &'a Inputs,
+    rows_to_pack: &'a [u32],
+    gate_tiles: &'a Tiles,
+    down_tiles: &'a Tiles,
+    inputs: Packer<'a>,
     hidden: SharedSlice<'a, f32>,
     out: SharedSlice<'a, f32>,
     scratch: SharedSlice<'a, ThreadScratch>,
@@ -147,39 +161,85 @@ impl Call<'_> {
     fn work(&self, schedule: &Schedule, thread: usize) {
         // SAFETY: each thread has its own element.
         let scratch = unsafe { &mut self.scratch.part(thread, 1)[0] };
-        let first_tile = |phase: usize| self.tiles[phase].first_of(schedule.share(phase, thread));
-
-        if let Some(tile) = first_tile(GATE_AND_UP) {
-            let job = &self.jobs[tile.matrix];
-            Upcoming::new(&job.gate, &tile).fetch(prefetch::DISTANCE);
-            Upcoming::new(&job.up, &tile).fetch(prefetch::DISTANCE);
+        if self.pack_inputs(schedule, thread) && self.make_hidden_rows(schedule, thread, scratch) {
+            let mut packed_job = None;
+            schedule.work(DOWN, thread, |task| {
+                let tile = self.down_tiles.get(task);
+                self.start_down(&tile);
+                self.down_tiles.next_stream(task, &tile).inspect(|next| self.start_down(next));
+                if tile.rows.is_empty() {
+                    return;
+                }
+                if packed_job.replace(tile.matrix) != Some(tile.matrix) {
+                    self.pack_hidden(tile.matrix, scratch);
+                }
+                self.down(tile, scratch);
+            });
         }
+    }
+
+    /// False if a task panicked.
+    fn pack_inputs(&self, schedule: &Schedule, thread: usize) -> bool {
+        // SAFETY: each row is listed once, and none is read before the wait below.
+        let pack = |task: Task| unsafe { self.inputs.pack(self.rows_to_pack[task.number] as usize) };
+        schedule.own(PACK, thread, pack);
+        // A few rows are not worth every thread's look at every other's share.
+        if thread == 0 || schedule.share(PACK, thread).len() > 1 {
+            schedule.help(PACK, thread, pack);
+        }
+        let mut upcoming =
+            self.gate_tiles.first_of(schedule.share(GATE_AND_UP, thread)).map_or_else(Default::default, |tile| {
+                let job = &self.jobs[tile.matrix];
+                [Upcoming::new(&job.gate, &tile), Upcoming::new(&job.up, &tile)]
+            });
+        schedule.wait(PACK, || upcoming.iter_mut().for_each(|rows| rows.fetch(IDLE_FETCH_BYTES)))
+    }
+
+    /// False if a task panicked.
+    fn make_hidden_rows(&self, schedule: &Schedule, thread: usize, scratch: &mut ThreadScratch) -> bool {
+        let first_down = self.down_tiles.first_of(schedule.share(DOWN, thread));
         let mut down_rows =
-            first_tile(DOWN).map(|tile| Upcoming::new(&self.jobs[tile.matrix].down, &tile)).unwrap_or_default();
-        let gate_and_up = |task, share_end| self.gate_and_up(self.tiles[GATE_AND_UP].get(task, share_end), scratch);
-        schedule.work(GATE_AND_UP, thread, gate_and_up, || down_rows.fetch(prefetch::DISTANCE));
-        if !schedule.wait(GATE_AND_UP, || down_rows.fetch(IDLE_FETCH_BYTES)) {
-            return;
-        }
-
-        let mut packed_job = None;
-        let down = |task, share_end| {
-            let tile = self.tiles[DOWN].get(task, share_end);
-            if packed_job.replace(tile.matrix) != Some(tile.matrix) {
-                self.pack_hidden(tile.matrix, scratch);
+            first_down.map(|tile| Upcoming::new(&self.jobs[tile.matrix].down, &tile)).unwrap_or_default();
+        schedule.work(GATE_AND_UP, thread, |task| {
+            let tile = self.gate_tiles.get(task);
+            self.start_gate_and_up(&tile);
+            // The kernels of a stream's last task have nothing left to prefetch.
+            self.gate_tiles.next_stream(task, &tile).inspect(|next| self.start_gate_and_up(next));
+            if task.number + 1 == task.run_end {
+                down_rows.fetch(prefetch::DISTANCE);
             }
-            self.down(tile, scratch);
-        };
-        schedule.work(DOWN, thread, down, || ());
+            if !tile.rows.is_empty() {
+                self.gate_and_up(tile, scratch);
+            }
+        });
+        schedule.wait(GATE_AND_UP, || down_rows.fetch(IDLE_FETCH_BYTES))
+    }
+
+    /// Prefetches the inputs and the first weights, unless the task before has.
+    fn start_gate_and_up(&self, tile: &Tile) {
+        if tile.begins_stream {
+            let job = &self.jobs[tile.matrix];
+            for visit in job.uses.iter().take(MAX_TOKENS) {
+                let input = self.inputs.row(self.plans[tile.matrix].gate.input, visit.input_row as usize);
+                prefetch::span(input.cast(), input.len() * size_of::<Line>());
+            }
+            [&job.gate, &job.up].into_iter().for_each(|matrix| prefetch::start_of(matrix, tile));
+        }
+    }
+
+    fn start_down(&self, tile: &Tile) {
+        if tile.begins_stream {
+            let job = &self.jobs[tile.matrix];
+            let values = job.uses.len().min(MAX_TOKENS) * job.down.columns;
+            prefetch::span(self.hidden.pointer(self.plans[tile.matrix].first_hidden, values).cast(), 4 * values);
+            prefetch::start_of(&job.down, tile);
+        }
     }
 
     fn gate_and_up(&self, tile: Tile, scratch: &mut ThreadScratch) {
         let (job, plan) = (&self.jobs[tile.matrix], &self.plans[tile.matrix]);
         let (rows, uses) = (tile.rows.len(), job.uses.len());
-        let lines = (uses * rows).div_ceil(Line::FLOATS);
-        if scratch.ups.len() < lines {
-            scratch.ups.resize(lines, Line::default());
-        }
+        grow(&mut scratch.ups, (uses * rows).div_ceil(Line::FLOATS));
         let ups: &mut [f32] = bytemuck::cast_slice_mut(&mut scratch.ups);
 
         // The gate goes straight to the hidden rows, whose cache lines then have time to arrive from other cores.
@@ -188,9 +248,8 @@ impl Call<'_> {
         for (matrix, step, out, out_stride) in
             [(&job.gate, &plan.gate, gates, job.gate.rows), (&job.up, &plan.up, ups.as_mut_ptr(), rows)]
         {
-            let packed = self.inputs.get(step.input);
             let token = |index: usize| Token {
-                input: packed.row(job.uses[index].input_row as usize).as_ptr(),
+                input: self.inputs.row(step.input, job.uses[index].input_row as usize).cast(),
                 out: out.wrapping_add(index * out_stride),
             };
             // SAFETY: the shapes were checked, and no other task has these rows of this job.
@@ -222,6 +281,9 @@ impl Call<'_> {
             input: hidden.row(index).as_ptr(),
             out: self.out.pointer(job.uses[index].output_row as usize * job.down.rows + first_row, rows),
         };
+        // This task's results, and the next one's.
+        let written = (2 * rows).min(tile.stream_end - first_row);
+        (0..job.uses.len().min(MAX_TOKENS)).for_each(|index| prefetch::for_writing(token(index).out, written));
         // SAFETY: the shapes were checked, output rows differ, and no other task has these rows.
         unsafe { plan.down.multiply(&job.down, tile.rows, tile.stream_end, job.uses.len(), token, staging) };
     }

@@ -16,6 +16,7 @@ mod multiplier;
 mod plain;
 mod pool;
 mod prefetch;
+mod read_ahead;
 mod schedule;
 mod shared;
 mod tiles;

@@ -5,13 +5,16 @@ use cuesta_formats::Format;
 use crate::activations::{Inputs, Line, Packed};
 use crate::experts::ExpertPlan;
 use crate::kernel::{Kernel, Staging, Token};
-use crate::prefetch::{self, Upcoming};
+use crate::prefetch;
+use crate::schedule::{PHASES, Task};
 use crate::shared::SharedSlice;
 use crate::tiles::Tiles;
 use crate::{InstructionSet, Matrix, Pool};
 
 /// Below this many bytes of weights times tokens, one thread is done before the others could help.
 const PARALLEL_BYTES: usize = 32 * 1024;
+/// Fewer values than this are packed sooner by one thread than by the pool.
+const PARALLEL_VALUES: usize = 32 * 1024;
 
 /// The arithmetic of products with quantised weights. Float weights always meet f32 activations.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -101,7 +104,7 @@ impl Multiplier {
         self.products.clear();
         products.iter().for_each(|(matrix, _)| matrix.check());
         let bytes: usize = products.iter().map(|(matrix, _)| matrix.size()).sum();
-        self.tiles.reset(bytes, pool.threads());
+        self.tiles.reset(bytes, pool.threads(), 1);
         for (matrix, out) in products.iter_mut() {
             assert_eq!(matrix.columns, columns, "matrices of different widths cannot share an input");
             let needed = tokens.saturating_mul(matrix.rows);
@@ -110,16 +113,24 @@ impl Multiplier {
             self.products.push((step, Output(out.as_mut_ptr())));
             self.tiles.push(matrix.rows, matrix.row_bytes(), tokens);
         }
-        self.inputs.fill(pool, input, columns, |_| true);
+        let inputs = self.inputs.packer(input, columns);
+        // SAFETY: each row is packed once, and none is read before all are.
+        let pack = |row: usize| unsafe { inputs.pack(row) };
+        if input.len() < PARALLEL_VALUES {
+            (0..tokens).for_each(pack)
+        } else {
+            pool.for_each(tokens, &pack)
+        }
 
         let products = &*products;
-        let run = |task: usize, share_end: usize, staging: &mut Staging| {
-            let tile = self.tiles.get(task, share_end);
+        let run = |task: Task, staging: &mut Staging| {
+            let tile = self.tiles.get(task);
             let matrix = &products[tile.matrix].0;
             let (step, out) = &self.products[tile.matrix];
-            let (packed, first_row) = (self.inputs.get(step.input), tile.rows.start);
+            let first_row = tile.rows.start;
+            prefetch::start_of(matrix, &tile);
             let token = |token: usize| Token {
-                input: packed.row(token).as_ptr(),
+                input: inputs.row(step.input, token).cast(),
                 out: out.0.wrapping_add(token * matrix.rows + first_row),
             };
             // SAFETY: the shapes were checked above, and no other task has these rows.
@@ -127,16 +138,14 @@ impl Multiplier {
         };
         let tasks = self.tiles.tasks();
         if bytes * tokens < PARALLEL_BYTES {
-            return (0..tasks).for_each(|task| run(task, tasks, &mut self.scratch[0].staging));
+            let task = |number| Task { number, run_end: tasks, begins_run: false };
+            return (0..tasks).for_each(|number| run(task(number), &mut self.scratch[0].staging));
         }
         let scratch = SharedSlice::new(&mut self.scratch);
-        pool.share([tasks, 0], &|schedule, thread| {
+        pool.share([0, 0, tasks], |schedule, thread| {
             // SAFETY: each thread has its own element.
             let staging = unsafe { &mut scratch.part(thread, 1)[0].staging };
-            if let Some(tile) = self.tiles.first_of(schedule.share(0, thread)) {
-                Upcoming::new(&products[tile.matrix].0, &tile).fetch(prefetch::DISTANCE);
-            }
-            schedule.work(0, thread, |task, share_end| run(task, share_end, staging), || ());
+            schedule.work(PHASES - 1, thread, |task| run(task, staging));
         });
     }
 

@@ -11,8 +11,11 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering, fence};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use crate::Matrix;
 use crate::backoff::Backoff;
-use crate::schedule::Schedule;
+use crate::read_ahead::{Reader, Wishes};
+use crate::schedule::{PHASES, Schedule};
+use crate::shared::Apart;
 
 /// How long a thread spins before it starts to yield: longer than the gaps within a decode step.
 const SPIN: Duration = Duration::from_micros(200);
@@ -28,10 +31,10 @@ type Job<'a> = &'a (dyn Fn(usize) + Sync);
 /// Valid only while the dispatch that posted it lasts.
 type LentJob = NonNull<dyn Fn(usize) + Sync>;
 
-#[repr(align(128))]
 struct Mailbox {
     state: AtomicU8,
-    asleep: AtomicBool,
+    /// Apart, so that looking at it does not take the other fields from a worker that is claiming a job.
+    asleep: Apart<AtomicBool>,
     job: UnsafeCell<Option<LentJob>>,
     panic: UnsafeCell<Option<Box<dyn Any + Send>>>,
 }
@@ -42,8 +45,10 @@ unsafe impl Sync for Mailbox {}
 unsafe impl Send for Mailbox {}
 
 impl Mailbox {
-    fn serve(&self, thread: usize, patience: Duration) {
-        while self.await_job(patience) {
+    fn serve(&self, thread: usize, patience: Duration, wishes: &Wishes) {
+        let mut reader = Reader::default();
+        while self.await_job(patience, || reader.step(wishes, thread)) {
+            reader.stop(wishes);
             // SAFETY: the state is RUNNING, so the dispatch that lent the job is still waiting.
             let (job, panic) = unsafe { ((*self.job.get()).map(|job| job.as_ref()), &mut *self.panic.get()) };
             *panic = job.and_then(|job| catch_unwind(AssertUnwindSafe(|| job(thread))).err());
@@ -51,8 +56,8 @@ impl Mailbox {
         }
     }
 
-    /// Waits for a job and claims it. False when the pool closes.
-    fn await_job(&self, patience: Duration) -> bool {
+    /// Waits for a job and claims it, doing `chore` for as long as that finds work. False when the pool closes.
+    fn await_job(&self, patience: Duration, mut chore: impl FnMut() -> bool) -> bool {
         let mut backoff = Backoff::new(patience);
         loop {
             match self.state.load(Ordering::Relaxed) {
@@ -60,14 +65,16 @@ impl Mailbox {
                 POSTED if self.leave_posted(RUNNING) => return true,
                 _ => {}
             }
-            if backoff.pause() > STAY_AWAKE {
-                self.asleep.store(true, Ordering::Relaxed);
+            if chore() {
+                backoff = Backoff::new(patience);
+            } else if backoff.pause() > STAY_AWAKE {
+                self.asleep.0.store(true, Ordering::Relaxed);
                 // Pairs with the fence in `Pool::wake`: either it sees `asleep`, or this sees the job.
                 fence(Ordering::SeqCst);
                 if self.state.load(Ordering::Relaxed) == IDLE {
                     thread::park();
                 }
-                self.asleep.store(false, Ordering::Relaxed);
+                self.asleep.0.store(false, Ordering::Relaxed);
                 backoff = Backoff::new(patience);
             }
         }
@@ -98,6 +105,9 @@ pub struct Pool {
     workers: Vec<Worker>,
     schedule: Schedule,
     patience: Duration,
+    wishes: Arc<Wishes>,
+    /// The caller's.
+    reader: Reader,
 }
 
 impl Pool {
@@ -111,12 +121,17 @@ impl Pool {
         }
         let crowded = thread::available_parallelism().is_ok_and(|cpus| threads > cpus.get());
         let patience = if crowded { Duration::ZERO } else { SPIN };
-        let mut workers = Vec::new();
+        let (mut workers, wishes) = (Vec::new(), Arc::new(Wishes::new()));
         for number in 1..threads.min(Self::MAX_THREADS) {
-            let mailbox =
-                Arc::new(Mailbox { state: IDLE.into(), asleep: false.into(), job: None.into(), panic: None.into() });
-            let theirs = Arc::clone(&mailbox);
-            match thread::Builder::new().name(format!("pool-{number}")).spawn(move || theirs.serve(number, patience)) {
+            let mailbox = Arc::new(Mailbox {
+                state: IDLE.into(),
+                asleep: Apart::default(),
+                job: None.into(),
+                panic: None.into(),
+            });
+            let (theirs, wishes) = (Arc::clone(&mailbox), Arc::clone(&wishes));
+            let serve = move || theirs.serve(number, patience, &wishes);
+            match thread::Builder::new().name(format!("pool-{number}")).spawn(serve) {
                 Ok(handle) => workers.push(Worker { mailbox, handle }),
                 Err(error) => {
                     tracing::warn!("using {number} threads instead of {threads}: cannot start another: {error}");
@@ -124,7 +139,13 @@ impl Pool {
                 }
             }
         }
-        Pool { schedule: Schedule::new(workers.len() + 1, patience), workers, patience }
+        Pool {
+            schedule: Schedule::new(workers.len() + 1, patience),
+            workers,
+            patience,
+            wishes,
+            reader: Reader::default(),
+        }
     }
 
     /// One thread for each fast physical core that this process may use, within its CPU quota.
@@ -148,25 +169,38 @@ impl Pool {
         if tasks <= 1 {
             return (0..tasks).for_each(job);
         }
-        self.share([tasks, 0], &|schedule, thread| schedule.work(0, thread, |task, _| job(task), || ()));
+        self.share([0, 0, tasks], |schedule, thread| schedule.work(PHASES - 1, thread, |task| job(task.number)));
     }
 
     /// Makes sleeping workers spin again, because work is near.
     pub fn wake(&self) {
         fence(Ordering::SeqCst);
         for worker in &self.workers {
-            if worker.mailbox.asleep.load(Ordering::Relaxed) {
+            if worker.mailbox.asleep.0.load(Ordering::Relaxed) {
                 worker.handle.thread().unpark();
             }
         }
     }
 
+    /// Has the idle workers fetch these matrices into their caches, in this order, each the rows that it would compute
+    /// in [`crate::Multiplier::experts`]. Returns at once. The next job or list ends the reading.
+    pub fn read_ahead<'a>(&mut self, matrices: impl IntoIterator<Item = Matrix<'a>>) {
+        self.wishes.post(matrices.into_iter(), self.threads());
+        self.wake();
+    }
+
+    /// Does a fifth of a microsecond of the caller's part of [`Pool::read_ahead`]. False if none is left.
+    pub fn keep_reading(&mut self) -> bool {
+        self.reader.step(&self.wishes, 0)
+    }
+
     /// Calls `job` on the caller, and at most once on each worker that turns up before the caller is done.
-    pub(crate) fn share(&mut self, tasks: [usize; 2], job: &(dyn Fn(&Schedule, usize) + Sync)) {
+    pub(crate) fn share(&mut self, tasks: [usize; PHASES], job: impl Fn(&Schedule, usize) + Sync) {
         self.schedule.reset(tasks);
+        self.reader.stop(&self.wishes);
         let schedule = &self.schedule;
         // SAFETY: `self` is borrowed exclusively.
-        unsafe { self.dispatch(&|thread| job(schedule, thread), Latecomers::Excuse) }
+        unsafe { self.dispatch(&move |thread| job(schedule, thread), Latecomers::Excuse) }
     }
 
     /// # Safety

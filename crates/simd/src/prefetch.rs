@@ -27,6 +27,32 @@ pub(crate) fn span(start: *const u8, bytes: usize) {
     }
 }
 
+/// Starts to take the lines of `count` floats from whoever has them. Otherwise the next atomic operation, which waits
+/// for all stores, would wait for those lines.
+pub(crate) fn for_writing(start: *const f32, count: usize) {
+    for offset in (0..4 * count).step_by(LINE_BYTES) {
+        let address = start.wrapping_byte_add(offset);
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and CPUs without this one treat it as doing nothing.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) address, options(readonly, nostack, preserves_flags));
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = address;
+    }
+}
+
+pub(crate) fn slice<T>(items: &[T]) {
+    span(items.as_ptr().cast(), size_of_val(items));
+}
+
+/// Prefetches what the kernel's own prefetches would leave out.
+pub(crate) fn start_of(matrix: &Matrix<'_>, tile: &Tile) {
+    if tile.begins_stream {
+        Upcoming::new(matrix, tile).fetch(DISTANCE);
+    }
+}
+
 /// The first weights of a thread's share. A kernel's own prefetches begin [`DISTANCE`] bytes in.
 #[derive(Default)]
 pub(crate) struct Upcoming<'a>(&'a [u8]);
@@ -44,7 +70,7 @@ impl<'a> Upcoming<'a> {
     /// Prefetches the next `bytes` bytes, or what is left.
     pub fn fetch(&mut self, bytes: usize) {
         let (now, later) = self.0.split_at(bytes.min(self.0.len()));
-        span(now.as_ptr(), now.len());
+        slice(now);
         self.0 = later;
     }
 }

@@ -1,30 +1,36 @@
 //! Hands numbered tasks to threads.
 //!
-//! Each thread owns a contiguous share, so it reads memory in one stream and its counter stays in its own cache.
-//! A thread that runs out takes tasks from the others, so a slow, late or absent thread holds nobody up for longer
-//! than one task.
+//! Each thread owns a contiguous share and works from its front, so it reads memory in one stream and its counter stays
+//! in its own cache. A thread that runs out takes tasks from the back of the others' shares, which their prefetches
+//! have not reached. So a slow, late or absent thread holds nobody up for longer than a task or two.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
 use std::time::Duration;
 
 use crate::backoff::Backoff;
+use crate::prefetch;
+use crate::shared::Apart;
 
 /// Lists of tasks in one schedule.
-const PHASES: usize = 2;
+pub(crate) const PHASES: usize = 3;
+/// Tasks left to an owner that has begun: it has already fetched their memory.
+const LEFT_TO_OWNER: usize = 1;
+/// A share's counter has the tasks taken from the front in its low half, and those from the back in its high half.
+const ONE_FROM_BACK: u64 = 1 << 32;
 
-/// One thread's counters, clear of the lines that the CPU fetches along with its neighbours'.
-#[derive(Default)]
-#[repr(align(128))]
-struct Counters {
-    /// Tasks taken from this thread's share, by anyone.
-    taken: [AtomicUsize; PHASES],
-    /// Tasks that this thread finished, from any share.
-    finished: [AtomicUsize; PHASES],
+#[derive(Clone, Copy)]
+pub(crate) struct Task {
+    pub number: usize,
+    /// The thread expects to go on with the tasks up to this one.
+    pub run_end: usize,
+    /// Whether the thread has not just run the task before.
+    pub begins_run: bool,
 }
 
 pub(crate) struct Schedule {
-    counters: Box<[Counters]>,
+    taken: Box<[Apart<[AtomicU64; PHASES]>]>,
+    finished: Apart<[AtomicUsize; PHASES]>,
     tasks: [usize; PHASES],
     patience: Duration,
     failed: AtomicBool,
@@ -32,55 +38,79 @@ pub(crate) struct Schedule {
 
 impl Schedule {
     pub fn new(threads: usize, patience: Duration) -> Self {
-        let counters = (0..threads).map(|_| Counters::default()).collect();
-        Self { counters, tasks: [0; PHASES], patience, failed: AtomicBool::new(false) }
+        let taken = (0..threads).map(|_| Apart::default()).collect();
+        Self { taken, finished: Apart::default(), tasks: [0; PHASES], patience, failed: AtomicBool::new(false) }
     }
 
     pub fn reset(&mut self, tasks: [usize; PHASES]) {
-        self.counters.fill_with(Counters::default);
+        assert!(tasks.iter().all(|&tasks| tasks <= i32::MAX as usize), "too many tasks: {tasks:?}");
+        self.taken.fill_with(Apart::default);
+        self.finished = Apart::default();
         self.tasks = tasks;
         *self.failed.get_mut() = false;
     }
 
     /// The tasks that `thread` runs unless others get to them first.
     pub fn share(&self, phase: usize, thread: usize) -> Range<usize> {
-        let boundary = |thread: usize| (self.tasks[phase] * thread).div_ceil(self.counters.len());
+        let boundary = |thread: usize| (self.tasks[phase] * thread).div_ceil(self.taken.len());
         boundary(thread)..boundary(thread + 1)
     }
 
-    /// Runs tasks until none is left to start. `run` gets the task and the end of the share it came from.
-    /// `then` is called between the thread's own share and the others'.
-    pub fn work(&self, phase: usize, thread: usize, mut run: impl FnMut(usize, usize), then: impl FnOnce()) {
-        let unwinding = FailOnDrop(&self.failed);
-        let mut finished = 0;
-        let mut drain = |owner: usize| {
-            let share = self.share(phase, owner);
-            let taken = &self.counters[owner].taken[phase];
-            let before = finished;
-            while taken.load(Ordering::Relaxed) < share.len() {
-                let task = share.start + taken.fetch_add(1, Ordering::Relaxed);
-                if task < share.end {
-                    run(task, share.end);
-                    finished += 1;
-                }
-            }
-            if finished > before {
-                self.counters[thread].finished[phase].store(finished, Ordering::Release);
-            }
-        };
-        drain(thread);
-        then();
-        (thread + 1..self.counters.len()).chain(0..thread).for_each(drain);
-        std::mem::forget(unwinding);
+    /// Runs the thread's own tasks, then others' until none is left to start.
+    pub fn work(&self, phase: usize, thread: usize, mut run: impl FnMut(Task)) {
+        self.own(phase, thread, &mut run);
+        self.help(phase, thread, run);
     }
 
-    /// Waits until every task of `phase` is finished, and its writes visible, calling `meanwhile` between looks.
-    /// False if a task panicked.
+    /// Runs what is left of the thread's own share.
+    pub fn own(&self, phase: usize, thread: usize, run: impl FnMut(Task)) {
+        let (share, taken) = (self.share(phase, thread), &self.taken[thread].0[phase]);
+        let tasks = share.clone().take_while(|_| {
+            let (front, back) = ends(taken.fetch_add(1, Ordering::Relaxed));
+            front + back < share.len()
+        });
+        let task = |number| Task { number, run_end: share.end, begins_run: number == share.start };
+        self.run_all(phase, tasks.map(task), run);
+    }
+
+    /// Runs what other threads can spare. Unless one thread at least calls this, an absent thread's tasks are not run.
+    pub fn help(&self, phase: usize, thread: usize, mut run: impl FnMut(Task)) {
+        self.taken.iter().for_each(|taken| prefetch::span(std::ptr::from_ref(taken).cast(), 1));
+        for owner in (thread + 1..self.taken.len()).chain(0..thread) {
+            let (share, taken) = (self.share(phase, owner), &self.taken[owner].0[phase]);
+            let take = |counts: u64| {
+                let (front, back) = ends(counts);
+                (front + back + if front > 0 { LEFT_TO_OWNER } else { 0 } < share.len())
+                    .then_some(counts + ONE_FROM_BACK)
+            };
+            let tasks = std::iter::from_fn(|| {
+                let number =
+                    share.end - 1 - ends(taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?).1;
+                Some(Task { number, run_end: number + 1, begins_run: true })
+            });
+            self.run_all(phase, tasks, &mut run);
+        }
+    }
+
+    fn run_all(&self, phase: usize, tasks: impl Iterator<Item = Task>, mut run: impl FnMut(Task)) {
+        let (unwinding, mut finished) = (FailOnDrop(&self.failed), 0);
+        for task in tasks {
+            run(task);
+            finished += 1;
+        }
+        std::mem::forget(unwinding);
+        // Nobody waits for the last phase but by waiting for the threads.
+        if finished > 0 && phase + 1 < PHASES {
+            self.finished.0[phase].fetch_add(finished, Ordering::Release);
+        }
+    }
+
+    /// Waits until every task of `phase`, which is not the last, is finished and its writes are visible. Calls
+    /// `meanwhile` between looks. False if a task panicked.
     #[must_use]
     pub fn wait(&self, phase: usize, mut meanwhile: impl FnMut()) -> bool {
         let mut backoff = Backoff::new(self.patience);
-        let finished = |counters: &Counters| counters.finished[phase].load(Ordering::Acquire);
-        while self.counters.iter().map(finished).sum::<usize>() < self.tasks[phase] {
+        while self.finished.0[phase].load(Ordering::Acquire) < self.tasks[phase] {
             if self.failed.load(Ordering::Relaxed) {
                 return false;
             }
@@ -89,6 +119,11 @@ impl Schedule {
         }
         true
     }
+}
+
+/// Tasks taken from a share's front and from its back.
+fn ends(counts: u64) -> (usize, usize) {
+    ((counts % ONE_FROM_BACK) as usize, (counts / ONE_FROM_BACK) as usize)
 }
 
 struct FailOnDrop<'a>(&'a AtomicBool);
@@ -108,18 +143,30 @@ mod tests {
     #[test]
     fn one_thread_finishes_for_absent_ones() {
         let mut schedule = Schedule::new(4, Duration::ZERO);
-        schedule.reset([7, 0]);
+        schedule.reset([7, 0, 0]);
         let mut tasks = Vec::new();
-        schedule.work(0, 2, |task, _| tasks.push(task), || ());
-        assert_eq!(tasks, [4, 5, 6, 0, 1, 2, 3]);
+        schedule.work(0, 2, |task| tasks.push(task.number));
+        assert_eq!(tasks, [4, 5, 6, 1, 0, 3, 2]);
         assert!(schedule.wait(0, || panic!("nothing is left to wait for")));
+    }
+
+    #[test]
+    fn a_helper_works_from_the_back_and_leaves_the_owner_its_next_task() {
+        let mut schedule = Schedule::new(2, Duration::ZERO);
+        schedule.reset([10, 0, 0]);
+        let (mut owned, mut helped) = (Vec::new(), Vec::new());
+        schedule.own(0, 0, |task| {
+            owned.push(task.number);
+            schedule.help(0, 1, |task| helped.push(task.number));
+        });
+        assert_eq!((owned, helped), (vec![0, 1], vec![4, 3, 2]));
     }
 
     #[test]
     fn a_panic_ends_the_wait() {
         let mut schedule = Schedule::new(2, Duration::ZERO);
-        schedule.reset([2, 0]);
-        assert!(catch_unwind(AssertUnwindSafe(|| schedule.work(0, 0, |_, _| panic!("broken"), || ()))).is_err());
+        schedule.reset([2, 0, 0]);
+        assert!(catch_unwind(AssertUnwindSafe(|| schedule.work(0, 0, |_| panic!("broken")))).is_err());
         assert!(!schedule.wait(0, || ()));
     }
 }

@@ -1,7 +1,13 @@
-//! A buffer that several threads fill, each its own part.
+//! Memory that several threads use.
 
 use std::marker::PhantomData;
 
+/// A value clear of the cache lines that the CPU fetches along with its neighbours'.
+#[derive(Default)]
+#[repr(align(128))]
+pub(crate) struct Apart<T>(pub T);
+
+/// A buffer that several threads fill, each its own part.
 pub(crate) struct SharedSlice<'a, T> {
     start: *mut T,
     len: usize,

@@ -57,6 +57,33 @@ fn a_panic_reaches_the_caller_and_the_pool_lives_on() {
     }
 }
 
+/// A spinning thread is always runnable, however busy the machine, so only parking passes.
+#[cfg(target_os = "linux")]
+#[test]
+fn idle_workers_sleep() {
+    let (mut pool, stats) = (Pool::new(3), Mutex::new(Vec::new()));
+    pool.run(&|thread| {
+        if thread > 0 {
+            stats.lock().unwrap().push(std::fs::canonicalize("/proc/thread-self/stat").unwrap());
+        }
+    });
+    let bytes = [0; 4096];
+    pool.read_ahead([cuesta_simd::Matrix {
+        format: cuesta_formats::Format::F32,
+        columns: 16,
+        rows: 64,
+        bytes: &bytes,
+    }]);
+    let stats = stats.into_inner().unwrap();
+    let asleep = || stats.iter().all(|stat| std::fs::read_to_string(stat).unwrap().contains(") S "));
+    let after_a_pause = |_| {
+        std::thread::sleep(Duration::from_millis(10));
+        asleep()
+    };
+    assert!(stats.len() == 2 && (0..3000).any(after_a_pause));
+    assert!((0..5).all(after_a_pause));
+}
+
 #[test]
 fn the_default_fits_the_machine() {
     assert!((1..=std::thread::available_parallelism().unwrap().get()).contains(&Pool::default_threads()));

@@ -237,9 +237,17 @@ fn experts_equal_their_three_products() {
                 expected[visit.output_row as usize * 512..][..512].copy_from_slice(&times(job.down, &hidden));
             }
         }
-        for pool in &mut pools {
-            let mut out = vec![-1.0; 90 * 512];
-            multiplier.experts(pool, &input, &jobs, &mut out);
+        // A few uses are shared out in another way than many.
+        let few: Vec<_> = jobs.iter().copied().filter(|job| job.uses.len() < 70).collect();
+        let plans = [vec![&jobs[..]], vec![&few, &jobs[2..3]]];
+        for (pool, calls) in (0..pools.len()).flat_map(|pool| plans.iter().map(move |calls| (pool, calls))) {
+            let (pool, mut out) = (&mut pools[pool], vec![-1.0; 90 * 512]);
+            for jobs in calls {
+                pool.read_ahead(jobs.iter().flat_map(|job| [job.gate, job.up, job.down]));
+                assert!(pool.keep_reading(), "every gate has rows for the caller");
+                multiplier.experts(pool, &input, jobs, &mut out);
+                assert!(!pool.keep_reading());
+            }
             assert!(out == expected, "{} on {} threads", multiplier.name(), pool.threads());
         }
     }

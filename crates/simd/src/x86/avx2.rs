@@ -2,14 +2,11 @@
 
 use std::arch::x86_64::*;
 
-use super::chunk::{Codes, Found, Order};
-use super::codebook_tables::{Eights, Fours};
-use super::lookup;
 use super::vector::{LaneTable, Vector, binary_operations};
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub(super) struct Avx2<const VNNI: bool>(__m256i);
+pub(super) struct Avx2<const VNNI: bool>(pub __m256i);
 
 /// The 32 bits at `at`, in every lane.
 #[inline(always)]
@@ -17,11 +14,17 @@ pub(super) unsafe fn word_at(at: *const u8) -> __m256i {
     _mm256_set1_epi32(at.cast::<i32>().read_unaligned())
 }
 
+/// A byte shuffle whose control is hidden from the compiler, which would replace it by two or three other shuffles.
+#[inline(always)]
+pub(super) unsafe fn pick_bytes(bytes: __m256i, control: &__m256i) -> __m256i {
+    _mm256_shuffle_epi8(bytes, std::ptr::read_volatile(control))
+}
+
 /// The first 16 bits of each lane, in both of its halves.
 #[inline(always)]
 pub(super) unsafe fn double_shorts(words: __m256i) -> __m256i {
-    let control = _mm_setr_epi32(0x0100_0100, 0x0504_0504, 0x0908_0908, 0x0d0c_0d0c);
-    _mm256_shuffle_epi8(words, _mm256_broadcastsi128_si256(control))
+    const CONTROL: [i32; 8] = *lanes!(|k| 0x0100_0100 + k % 4 * 0x0404_0404).first_chunk().unwrap();
+    pick_bytes(words, &const { std::mem::transmute::<[i32; 8], __m256i>(CONTROL) })
 }
 
 /// The sum of each vector's lanes.
@@ -43,37 +46,26 @@ impl<const VNNI: bool> Avx2<VNNI> {
     unsafe fn from_floats(floats: __m256) -> Self {
         Self(_mm256_castps_si256(floats))
     }
-
-    /// Bytes that are negative where a value's bit is set, and positive elsewhere.
-    #[inline(always)]
-    unsafe fn sign_bytes(bits: Self) -> [Self; 4] {
-        let first_byte = Self::table(lanes!(|k| k % 4 * 0x0404_0404), 0);
-        four!(|v| {
-            let byte = bits.shuffle(first_byte.add_bytes(Self::splat_byte(v as u8 / 2)));
-            if v.is_multiple_of(2) {
-                byte.and(Self::splat(0x0804_0201)).add_bytes(Self::splat(0x787c_7e7f))
-            } else {
-                Self(_mm256_sub_epi8(_mm256_set1_epi8(1), byte.and(Self::splat(0x0804_0201 << 4)).0))
-            }
-        })
-    }
 }
 
 impl<const VNNI: bool> Vector for Avx2<VNNI> {
     const LANES: usize = 8;
     const VNNI: bool = VNNI;
-    const CODEBOOK_ORDER: Order = Order::Fours;
 
     binary_operations! {
         and = _mm256_and_si256;
         or = _mm256_or_si256;
         xor = _mm256_xor_si256;
         add = _mm256_add_epi32;
+        add_shorts = _mm256_add_epi16;
         add_bytes = _mm256_add_epi8;
         min_bytes = _mm256_min_epu8;
         shift_left_each = _mm256_sllv_epi32;
         shift_right_each = _mm256_srlv_epi32;
         shuffle = _mm256_shuffle_epi8;
+        permute = _mm256_permutevar8x32_epi32;
+        byte_pairs = _mm256_maddubs_epi16;
+        short_pairs = _mm256_madd_epi16;
         apply_signs = _mm256_sign_epi8;
     }
 
@@ -146,8 +138,8 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn load_byte_pairs(at: *const u8) -> Self {
-        Self(_mm256_cvtepu8_epi16(_mm_loadu_si128(at.cast())))
+    unsafe fn abs_bytes(self) -> Self {
+        Self(_mm256_abs_epi8(self.0))
     }
 
     #[inline(always)]
@@ -196,58 +188,5 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
             sum = _mm256_add_epi32(sum, _mm256_madd_epi16(pair, _mm256_set1_epi16(1)));
         }
         Self(sum)
-    }
-
-    #[inline(always)]
-    unsafe fn signed(bytes: [Self; 4]) -> Codes<Self> {
-        let unsigned =
-            four!(|v| if VNNI { bytes[v].xor(Self::splat_byte(128)) } else { Self(_mm256_abs_epi8(bytes[v].0)) });
-        Codes { unsigned, signs: bytes }
-    }
-
-    #[inline(always)]
-    unsafe fn find_eights<const N: usize>(_: &Eights<N>, indices: Self) -> Found<Self> {
-        [indices, Self::splat(0)]
-    }
-
-    #[inline(always)]
-    unsafe fn read_eights<const N: usize>(book: &Eights<N>, found: &Found<Self>) -> [Self; 4] {
-        lookup::eights(book.entries.as_ptr(), found.as_ptr().cast()).map(Self)
-    }
-
-    #[inline(always)]
-    unsafe fn find_fours<const N: usize>(_: &Fours<N>, low: *const u8, high: *const u8, part: usize) -> Found<Self> {
-        let low = low.add(32 * part);
-        let mut indices = [Self::load_byte_pairs(low), Self::load_byte_pairs(low.add(16))];
-        if N > 256 {
-            let bits = _mm256_setr_epi16(1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128);
-            let high = Self(word_at(high.add(4 * part)));
-            for (half, indices) in indices.iter_mut().enumerate() {
-                let byte = Self::table(lanes!(|k| k / 4 * 0x0101_0101), half);
-                let set = Self(_mm256_cmpeq_epi16(high.shuffle(byte).and(Self(bits)).0, bits));
-                *indices = indices.or(set.and(Self::splat(0x0100_0100)));
-            }
-        }
-        indices
-    }
-
-    #[inline(always)]
-    unsafe fn read_fours<const N: usize>(book: &Fours<N>, found: &Found<Self>) -> [Self; 4] {
-        lookup::fours(book.entries.as_ptr(), found.as_ptr().cast()).map(Self)
-    }
-
-    #[inline(always)]
-    unsafe fn negate(values: [Self; 4], bits: Self) -> [Self; 4] {
-        let signs = Self::sign_bytes(bits);
-        four!(|v| values[v].apply_signs(signs[v]))
-    }
-
-    #[inline(always)]
-    unsafe fn with_signs(magnitudes: [Self; 4], bits: Self) -> Codes<Self> {
-        if VNNI {
-            Self::signed(Self::negate(magnitudes, bits))
-        } else {
-            Codes { unsigned: magnitudes, signs: Self::sign_bytes(bits) }
-        }
     }
 }

@@ -3,12 +3,10 @@
 use std::arch::x86_64::*;
 
 use super::avx2::{double_shorts, sum_eights, word_at};
-use super::chunk::{Codes, Found, Order};
-use super::codebook_tables::{Eights, Fours};
 use super::vector::{LaneTable, Vector, binary_operations};
 
 #[derive(Clone, Copy)]
-pub(super) struct Avx512(__m512i);
+pub(super) struct Avx512(pub __m512i);
 
 /// Lane `j` is the 32 bits at `at + j * stride`.
 #[inline(always)]
@@ -17,29 +15,6 @@ unsafe fn eight_words(at: *const u8, stride: usize) -> __m256i {
         _mm256_blend_epi32::<0xaa>(word_at(at.add(2 * pair * stride)), word_at(at.add((2 * pair + 1) * stride)))
     });
     _mm256_blend_epi32::<0xf0>(_mm256_blend_epi32::<0x0c>(a, b), _mm256_blend_epi32::<0xc0>(c, d))
-}
-
-/// Looks up 32 indices in the 256 shorts at `table`, by their low eight bits.
-#[inline(always)]
-unsafe fn look_up_shorts(table: *const u16, indices: __m512i) -> __m512i {
-    let [a, b, c, d] = four!(|page| {
-        let page = table.add(64 * page);
-        _mm512_permutex2var_epi16(_mm512_loadu_si512(page.cast()), indices, _mm512_loadu_si512(page.add(32).cast()))
-    });
-    choose_shorts(indices, 7, choose_shorts(indices, 6, a, b), choose_shorts(indices, 6, c, d))
-}
-
-#[inline(always)]
-unsafe fn choose_shorts(indices: __m512i, bit: u32, clear: __m512i, set: __m512i) -> __m512i {
-    _mm512_mask_blend_epi16(_mm512_test_epi16_mask(indices, _mm512_set1_epi16(1 << bit)), clear, set)
-}
-
-/// Looks up 64 indices in the 256 bytes at `table`.
-#[inline(always)]
-unsafe fn look_up_bytes(table: *const u8, indices: __m512i) -> __m512i {
-    let [a, b, c, d] = four!(|line| _mm512_loadu_si512(table.add(64 * line).cast()));
-    let (first, second) = (_mm512_permutex2var_epi8(a, indices, b), _mm512_permutex2var_epi8(c, indices, d));
-    _mm512_mask_blend_epi8(_mm512_movepi8_mask(indices), first, second)
 }
 
 impl Avx512 {
@@ -52,29 +27,25 @@ impl Avx512 {
     unsafe fn from_floats(floats: __m512) -> Self {
         Self(_mm512_castps_si512(floats))
     }
-
-    /// The entries of `levels` that the low six bits of each byte select.
-    #[inline(always)]
-    unsafe fn to_levels(self, levels: &[u8; 64]) -> Self {
-        Self(_mm512_permutexvar_epi8(self.0, Self::load(levels.as_ptr()).0))
-    }
 }
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const VNNI: bool = true;
-    const CODEBOOK_ORDER: Order = Order::Ones;
 
     binary_operations! {
         and = _mm512_and_si512;
         or = _mm512_or_si512;
         xor = _mm512_xor_si512;
         add = _mm512_add_epi32;
+        add_shorts = _mm512_add_epi16;
         add_bytes = _mm512_add_epi8;
         min_bytes = _mm512_min_epu8;
         shift_left_each = _mm512_sllv_epi32;
         shift_right_each = _mm512_srlv_epi32;
         shuffle = _mm512_shuffle_epi8;
+        byte_pairs = _mm512_maddubs_epi16;
+        short_pairs = _mm512_madd_epi16;
     }
 
     #[inline(always)]
@@ -162,8 +133,13 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn load_byte_pairs(at: *const u8) -> Self {
-        Self(_mm512_cvtepu8_epi16(_mm256_loadu_si256(at.cast())))
+    unsafe fn abs_bytes(self) -> Self {
+        Self(_mm512_abs_epi8(self.0))
+    }
+
+    #[inline(always)]
+    unsafe fn permute(self, indices: Self) -> Self {
+        Self(_mm512_permutexvar_epi32(indices.0, self.0))
     }
 
     #[inline(always)]
@@ -213,57 +189,7 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
-    unsafe fn signed(bytes: [Self; 4]) -> Codes<Self> {
-        Codes::unsigned(four!(|v| bytes[v].xor(Self::splat_byte(128))))
-    }
-
-    #[inline(always)]
     unsafe fn apply_signs(self, signs: Self) -> Self {
         Self(_mm512_mask_sub_epi8(self.0, _mm512_movepi8_mask(signs.0), _mm512_setzero_si512(), self.0))
-    }
-
-    #[inline(always)]
-    unsafe fn find_eights<const N: usize>(book: &Eights<N>, Self(indices): Self) -> Found<Self> {
-        let table = book.compact.as_ptr();
-        // Pages beyond a small book repeat its first ones, and the compiler drops the choices between equals.
-        let [a, b, c, d] = four!(|pair| {
-            let even = look_up_shorts(table.add(512 * pair % N), indices);
-            choose_shorts(indices, 8, even, look_up_shorts(table.add((512 * pair + 256) % N), indices))
-        });
-        let entries = choose_shorts(indices, 10, choose_shorts(indices, 9, a, b), choose_shorts(indices, 9, c, d));
-        [Self(entries); 2]
-    }
-
-    #[inline(always)]
-    unsafe fn read_eights<const N: usize>(book: &Eights<N>, [entries, _]: &Found<Self>) -> [Self; 4] {
-        four!(|v| entries.shift_right(2 * v as i32).to_levels(&book.levels))
-    }
-
-    #[inline(always)]
-    unsafe fn find_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, _: usize) -> Found<Self> {
-        let indices = Self::load(low).0;
-        let mut pairs = [indices; 2];
-        for (pair, table) in pairs.iter_mut().zip(&book.compact) {
-            *pair = look_up_bytes(table.as_ptr(), indices);
-            if N > 256 {
-                let upper = look_up_bytes(table.as_ptr().add(256), indices);
-                *pair = _mm512_mask_blend_epi8(high.cast::<u64>().read_unaligned(), *pair, upper);
-            }
-        }
-        pairs.map(Self)
-    }
-
-    #[inline(always)]
-    unsafe fn read_fours<const N: usize>(book: &Fours<N>, pairs: &Found<Self>) -> [Self; 4] {
-        four!(|v| pairs[v / 2].shift_right(4 * (v % 2) as i32).to_levels(&book.levels))
-    }
-
-    #[inline(always)]
-    unsafe fn negate(values: [Self; 4], bits: Self) -> [Self; 4] {
-        let doubled = bits.shuffle(Self::table(lanes!(|k| 0x0101_0000 + k % 4 * 0x0404_0404), 0));
-        four!(|v| {
-            let negative = _mm512_test_epi8_mask(doubled.0, _mm512_set1_epi32(0x1001_1001 << v));
-            Self(_mm512_mask_sub_epi8(values[v].0, negative, _mm512_setzero_si512(), values[v].0))
-        })
     }
 }

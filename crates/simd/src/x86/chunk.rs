@@ -9,6 +9,10 @@ use super::vector::Vector;
 pub(super) enum Order {
     /// `8v + 4h + b`.
     Eights,
+    /// The same, and of four groups the middle two change places.
+    CrossedEights,
+    /// `8v + 2h + b / 2 + b % 2 * 4`: each eight is riffled.
+    Riffled,
     /// `16h + 4v + b`.
     Fours,
     /// `16h + 4b + v`.
@@ -50,18 +54,17 @@ impl Meaning {
     }
 }
 
-/// Unsigned codes. Signed formats add 128 with VNNI; without it they give magnitudes, and signs for the activations.
+/// Four vectors of weights, in whichever form a format gives soonest. The form is known when a kernel is compiled.
 #[derive(Clone, Copy)]
-pub(super) struct Codes<V> {
-    pub unsigned: [V; 4],
-    pub signs: [V; 4],
-}
-
-impl<V: Vector> Codes<V> {
-    #[inline(always)]
-    pub fn unsigned(codes: [V; 4]) -> Self {
-        Self { unsigned: codes, signs: codes }
-    }
+pub(super) enum Codes<V> {
+    /// Under [`Meaning::Signed`], which needs VNNI for this form, 128 has been added.
+    Unsigned([V; 4]),
+    Signed([V; 4]),
+    /// Magnitudes, and bytes that are negative where the weight is and positive elsewhere, unless the weight is 0.
+    /// The signs are applied to the activations. Only without VNNI.
+    Magnitudes([V; 4], [V; 4]),
+    /// The same, with a factor in every 16 bits for the first two vectors and another for the last two.
+    Stepped([V; 4], [V; 4], [V; 2]),
 }
 
 /// Sixteen weights a lane.
@@ -80,53 +83,55 @@ impl<V: Vector> Chunk<V> {
     }
 }
 
-/// Codebook lookups half done. They are begun a block early, or the core would wait out their latency.
-pub(super) type Found<V> = [V; 2];
+/// `(2 * steps + 1) * factor * unit`, the form of every codebook format's scale.
+#[inline(always)]
+pub(super) unsafe fn odd_multiples<V: Vector>(steps: V, factor: f32, unit: V) -> V {
+    steps.to_float().mul_add(V::splat_float(2.0 * factor), V::splat_float(factor)).mul_floats(unit)
+}
 
-pub(super) trait Unpack {
+pub(super) trait Unpack<V: Vector> {
     const FORMAT: Format;
     const CODES: Meaning;
+    const ORDER: Order;
 
-    fn order<V: Vector>() -> Order;
+    /// What [`Unpack::find`] leaves for [`Unpack::unpack`].
+    type Found: Copy;
 
-    /// Begins the lookups for part `PART` of the block at `at`, if the format has a codebook.
-    #[inline(always)]
-    unsafe fn find<V: Vector, const PART: usize>(_at: *const u8) -> Found<V> {
-        [V::splat(0); 2]
-    }
+    /// The first half of the work on the block at `at`, if the format has a codebook.
+    unsafe fn find(at: *const u8) -> Self::Found;
 
     /// Unpacks the blocks at `at` that fill a chunk, or part `PART` of a block that is larger than one. Reads nothing
     /// outside those blocks.
-    unsafe fn unpack<V: Vector, const PART: usize>(at: *const u8, found: &Found<V>) -> Chunk<V>;
+    unsafe fn unpack<const PART: usize>(at: *const u8, found: &Self::Found) -> Chunk<V>;
 }
 
-/// Defines a type named after a [`Format`], and its [`Unpack`]: from `unpack` alone, or from `find` and `unpack`.
+/// Defines a type named after a [`Format`], and its [`Unpack`]: for every vector from `unpack` alone, or for one
+/// vector from `find` and `unpack`.
 macro_rules! format_kernel {
     ($name:ident, $meaning:expr, $order:expr, |$at:ident| $unpack:block) => {
-        format_kernel!(@define $name, $meaning, $order, |$at, _found| $unpack);
+        format_kernel!(@define $name[], [V: Vector] V, $meaning, $order, |_at| -> () {}, |$at, _found| $unpack);
     };
-    ($name:ident, $meaning:expr, |$block:ident| $find:block, |$at:ident, $found:ident| $unpack:block) => {
-        format_kernel!(@define $name, $meaning, V::CODEBOOK_ORDER, |$at, $found| $unpack, |$block| $find);
+    ($name:ident $(<$flag:ident>)? for $vector:ty, $($rest:tt)*) => {
+        format_kernel!(@define $name[$($flag)?], [] $vector, $($rest)*);
     };
     (
-        @define $name:ident, $meaning:expr, $order:expr,
-        |$at:ident, $found:ident| $unpack:block $(, |$block:ident| $find:block)?
+        @define $name:ident[$($flag:ident)?], [$($generic:tt)*] $vector:ty, $meaning:expr, $order:expr,
+        |$block:ident| -> $found_type:ty $find:block, |$at:ident, $found:ident| $unpack:block
     ) => {
-        pub(super) struct $name;
+        pub(super) struct $name $(<const $flag: bool>)?;
 
-        impl Unpack for $name {
+        impl<$($generic)* $(const $flag: bool)?> Unpack<$vector> for $name $(<$flag>)? {
             const FORMAT: cuesta_formats::Format = cuesta_formats::Format::$name;
             const CODES: Meaning = $meaning;
+            const ORDER: Order = $order;
 
-            fn order<V: Vector>() -> Order {
-                $order
-            }
-
-            $(#[inline(always)]
-            unsafe fn find<V: Vector, const PART: usize>($block: *const u8) -> Found<V> $find)?
+            type Found = $found_type;
 
             #[inline(always)]
-            unsafe fn unpack<V: Vector, const PART: usize>($at: *const u8, $found: &Found<V>) -> Chunk<V> $unpack
+            unsafe fn find($block: *const u8) -> Self::Found $find
+
+            #[inline(always)]
+            unsafe fn unpack<const PART: usize>($at: *const u8, $found: &Self::Found) -> Chunk<$vector> $unpack
         }
     };
 }

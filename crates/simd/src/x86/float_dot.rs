@@ -53,14 +53,13 @@ impl<V: Vector, W: Widen> Step<V> for Floats<W> {
     const WEIGHT_BYTES: usize = V::LANES * W::BYTES;
     const INPUT_BYTES: usize = V::BYTES;
 
-    type Carry = ();
+    type Prepared = ();
 
-    unsafe fn begin(_: *const u8) {}
+    unsafe fn prepare(_: *const u8) {}
 
     #[inline(always)]
     unsafe fn add<const ROWS: usize, const TOKENS: usize>(
-        (): &mut (),
-        _next: *const u8,
+        (): &(),
         weights: [*const u8; ROWS],
         inputs: [*const u8; TOKENS],
         sums: &mut [[V; ROWS]; TOKENS],

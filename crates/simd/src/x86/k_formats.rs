@@ -1,7 +1,7 @@
 //! The formats with blocks of 256 scalar codes and small integer scales. Lane `k` holds values `16k` to `16k + 15`.
 
-use super::chunk::{Chunk, Codes, Found, Meaning, Order, Unpack, format_kernel};
-use super::small_formats::non_linear;
+use super::chunk::{Chunk, Codes, Meaning, Order, Unpack, format_kernel};
+use super::small_formats::{eights, non_linear};
 use super::vector::{LaneTable, Vector};
 
 /// From each byte of each lane's run, the bits of `mask` after shifting right by the lane's entry of `shifts`.
@@ -30,7 +30,7 @@ unsafe fn nibbles<V: Vector>(at: *const u8, part: usize) -> [V; 4] {
 
 #[inline(always)]
 unsafe fn join<V: Vector>(low: [V; 4], high: [V; 4], low_bits: i32) -> Codes<V> {
-    Codes::unsigned(four!(|v| low[v].or(high[v].shift_left(low_bits))))
+    Codes::Unsigned(four!(|v| low[v].or(high[v].shift_left(low_bits))))
 }
 
 /// Six-bit integers whose low four and high two bits lie apart in the 16 bytes of `header`.
@@ -71,7 +71,7 @@ unsafe fn with_header<V: Vector>(codes: Codes<V>, at: *const u8, part: usize) ->
 format_kernel!(Q2K, Meaning::AboveMinimum { largest: 3 }, Order::Fours, |at| {
     let header = V::repeat(at);
     Chunk {
-        codes: Codes::unsigned(crumbs(at.add(16), PART)),
+        codes: Codes::Unsigned(crumbs(at.add(16), PART)),
         scales: header.field(lanes!(|k| 8 * k), PART, 4).to_float().mul_floats(V::half_at(at.add(80))),
         minimums: header.field(lanes!(|k| 8 * k + 4), PART, 4).to_float().mul_floats(minus_half_at(at.add(82))),
     }
@@ -86,7 +86,7 @@ format_kernel!(Q3K, Meaning::Offset { offset: 4, largest: 7 }, Order::Fours, |at
 });
 
 format_kernel!(Q4K, Meaning::AboveMinimum { largest: 15 }, Order::Fours, |at| {
-    with_header(Codes::unsigned(nibbles(at.add(16), PART)), at, PART)
+    with_header(Codes::Unsigned(nibbles(at.add(16), PART)), at, PART)
 });
 
 format_kernel!(Q5K, Meaning::AboveMinimum { largest: 31 }, Order::Fours, |at| {
@@ -100,7 +100,22 @@ format_kernel!(Q6K, Meaning::Offset { offset: 32, largest: 63 }, Order::Fours, |
     Chunk::new(join(low, crumbs(at.add(128), PART), 4), scales)
 });
 
-format_kernel!(Iq4Xs, Meaning::Signed { largest: 127 }, Order::Eights, |at| {
-    let scales = six_bits(V::repeat(at), lanes!(|k| 32 + k / 2 * 4), lanes!(|k| 16 + k / 2 * 2), PART);
-    Chunk::new(non_linear(at.add(8 + 64 * PART), 16), scales.add(V::splat(-32)).to_float().mul_floats(V::half_at(at)))
-});
+format_kernel!(
+    Iq4Xs,
+    Meaning::Signed { largest: 127 },
+    if V::LANES == 8 { Order::CrossedEights } else { Order::Eights },
+    |at| {
+        // Lane `k` has the scale of group `k % 8`, so the compiler makes them once for both parts.
+        let (high, low) = (V::word_at(at), V::word_at(at.add(4)));
+        let low = low.shift_right_each(V::table(lanes!(|k| k % 8 * 4), 0)).and(V::splat(15));
+        let high = high.shift_right_each(V::table(lanes!(|k| 12 + k % 8 * 2), 0)).and(V::splat(48));
+        let scales = low.or(high).add(V::splat(-32)).to_float().mul_floats(V::half_at(at));
+        let (bytes, groups) = if V::LANES == 8 {
+            let first = at.add(8 + 64 * PART);
+            (V::load(first).interleave(V::load(first.add(32))), lanes!(|k| k / 8 * 4 + k / 2 % 2 * 2 + k / 4 % 2))
+        } else {
+            (eights(at.add(8), 16), lanes!(|k| k / 2))
+        };
+        Chunk::new(non_linear(bytes), scales.permute(V::table(groups, PART)))
+    }
+);

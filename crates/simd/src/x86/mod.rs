@@ -3,8 +3,8 @@
 //! A format says only how to unpack its bytes into a [`chunk::Chunk`]: four vectors of codes in which each 32-bit
 //! lane, across the four, holds 16 values with one scale. Four byte dot products, one conversion and one multiply-add
 //! then serve a token for 128 or 256 values. The order of the values within a group of 32 is whichever the format
-//! unpacks fastest, and the activations are packed to match. Formats and loops are written once, over
-//! [`vector::Vector`].
+//! unpacks fastest, and the activations are packed to match. The loops and most formats are written
+//! once, over [`vector::Vector`]; only codebooks are looked up in a different way by each instruction set.
 //!
 //! # Safety
 //! Every `unsafe fn` here needs a CPU that runs its vector type's instruction set, and pointers that are valid for
@@ -39,15 +39,19 @@ macro_rules! lanes {
 }
 
 mod avx2;
+mod avx2_codebooks;
+mod avx2_lookup;
+mod avx2_tables;
 mod avx512;
+mod avx512_codebooks;
+mod avx512_lookup;
+mod avx512_tables;
 mod chunk;
-mod codebook_formats;
-mod codebook_tables;
 mod float_dot;
 mod integer_dot;
 mod k_formats;
-mod lookup;
 mod quantize;
+mod race;
 mod small_formats;
 mod tile;
 mod vector;
@@ -67,14 +71,39 @@ use vector::Vector;
 
 /// The kernel that reads `format` in place, if `instructions`, which this CPU must run, has one.
 pub(crate) fn kernel(instructions: InstructionSet, format: Format) -> Option<Kernel> {
-    match instructions {
-        InstructionSet::Plain => None,
-        InstructionSet::AvxVnni if !format.is_float() => kernel_for::<Avx2<true>>(format),
-        InstructionSet::Avx2 | InstructionSet::AvxVnni => kernel_for::<Avx2<false>>(format),
-        // Its 2,048 entries are too many to search with permutes.
-        InstructionSet::Avx512 if format == Format::Iq1M => kernel_for::<Avx2<false>>(format),
-        InstructionSet::Avx512 => kernel_for::<Avx512>(format),
+    match (instructions, codebook_kernels(instructions, format)) {
+        (InstructionSet::Plain, _) => None,
+        (_, Some((plain, None))) => Some(plain),
+        (_, Some((plain, Some(gathering)))) => Some(race::winner(instructions, format, [plain, gathering])),
+        (InstructionSet::AvxVnni, _) if !format.is_float() => kernel_for::<Avx2<true>>(format),
+        (InstructionSet::Avx2 | InstructionSet::AvxVnni, _) => kernel_for::<Avx2<false>>(format),
+        (InstructionSet::Avx512, _) => kernel_for::<Avx512>(format),
     }
+}
+
+/// A codebook format's kernel without gathers, and the one with them if there is one. Both give the same bits.
+fn codebook_kernels(instructions: InstructionSet, format: Format) -> Option<(Kernel, Option<Kernel>)> {
+    use {avx2_codebooks as narrow, avx512_codebooks as wide};
+    macro_rules! both {
+        ($vector:ty, $module:ident::$name:ident) => {
+            (integer::<$vector, $module::$name<false>>(), Some(integer::<$vector, $module::$name<true>>()))
+        };
+    }
+    Some(match (format, instructions == InstructionSet::Avx512) {
+        (Format::Iq2Xxs, true) => both!(Avx512, wide::Iq2Xxs),
+        (Format::Iq2Xs, true) => both!(Avx512, wide::Iq2Xs),
+        (Format::Iq2S, true) => both!(Avx512, wide::Iq2S),
+        (Format::Iq3Xxs, true) => (integer::<Avx512, wide::Iq3Xxs>(), None),
+        (Format::Iq3S, true) => (integer::<Avx512, wide::Iq3S>(), None),
+        (Format::Iq2Xxs, false) => (integer::<Avx2<false>, narrow::Iq2Xxs>(), None),
+        (Format::Iq2Xs, false) => (integer::<Avx2<false>, narrow::Iq2Xs>(), None),
+        (Format::Iq2S, false) => (integer::<Avx2<false>, narrow::Iq2S>(), None),
+        (Format::Iq3Xxs, false) => both!(Avx2<false>, narrow::Iq3Xxs),
+        (Format::Iq3S, false) => both!(Avx2<false>, narrow::Iq3S),
+        // Its 2,048 entries are too many to search with permutes.
+        (Format::Iq1M, _) => both!(Avx2<false>, narrow::Iq1M),
+        _ => return None,
+    })
 }
 
 fn kernel_for<V: Entry>(format: Format) -> Option<Kernel> {
@@ -97,12 +126,8 @@ fn kernel_for<V: Entry>(format: Format) -> Option<Kernel> {
         Format::Q5K => integer::<V, k_formats::Q5K>(),
         Format::Q6K => integer::<V, k_formats::Q6K>(),
         Format::Iq4Xs => integer::<V, k_formats::Iq4Xs>(),
-        Format::Iq2Xxs => integer::<V, codebook_formats::Iq2Xxs>(),
-        Format::Iq2Xs => integer::<V, codebook_formats::Iq2Xs>(),
-        Format::Iq2S => integer::<V, codebook_formats::Iq2S>(),
-        Format::Iq3Xxs => integer::<V, codebook_formats::Iq3Xxs>(),
-        Format::Iq3S => integer::<V, codebook_formats::Iq3S>(),
-        Format::Iq1M => integer::<V, codebook_formats::Iq1M>(),
+        // Each instruction set has its own kernels for these.
+        Format::Iq2Xxs | Format::Iq2Xs | Format::Iq2S | Format::Iq3Xxs | Format::Iq3S | Format::Iq1M => return None,
     })
 }
 
@@ -110,15 +135,15 @@ fn float<V: Entry, W: Widen>() -> Kernel {
     Kernel { packing: Packing::Floats, dot: V::float_dot::<W>, dequantizes: false, step_bytes: V::LANES * W::BYTES }
 }
 
-fn integer<V: Entry, U: Unpack>() -> Kernel {
-    let layout = Layout { lanes: V::LANES, order: U::order::<V>(), bias: U::CODES.bias::<V>() };
+fn integer<V: Entry, U: Unpack<V>>() -> Kernel {
+    let layout = Layout { lanes: V::LANES, order: U::ORDER, bias: U::CODES.bias::<V>() };
     let step_bytes = <integer_dot::Integers<U> as Step<V>>::WEIGHT_BYTES;
     Kernel { packing: Packing::Bytes(layout), dot: V::integer_dot::<U>, dequantizes: false, step_bytes }
 }
 
 /// The functions that enable a vector type's instructions.
 trait Entry: Vector {
-    unsafe fn integer_dot<U: Unpack>(rows: &Rows, tokens: &[Token]);
+    unsafe fn integer_dot<U: Unpack<Self>>(rows: &Rows, tokens: &[Token]);
     unsafe fn float_dot<W: Widen>(rows: &Rows, tokens: &[Token]);
 }
 
@@ -126,7 +151,7 @@ macro_rules! entry {
     ($vector:ty, $features:literal) => {
         impl Entry for $vector {
             #[target_feature(enable = $features)]
-            unsafe fn integer_dot<U: Unpack>(rows: &Rows, tokens: &[Token]) {
+            unsafe fn integer_dot<U: Unpack<Self>>(rows: &Rows, tokens: &[Token]) {
                 integer_dot::dot::<Self, U>(rows, tokens);
             }
 

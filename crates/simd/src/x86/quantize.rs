@@ -38,6 +38,7 @@ impl Layout {
                 chunk.fill(0);
             }
             for (pair, group) in groups.iter().enumerate() {
+                let pair = if self.order == Order::CrossedEights { pair / 2 + pair % 2 * 2 } else { pair };
                 for (vector, lanes) in self.pack_group(group).into_iter().enumerate() {
                     chunk[vector * pairs + pair] = lanes;
                 }
@@ -59,8 +60,10 @@ impl Layout {
         let alternate = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
         let in_order = _mm256_permutevar8x32_epi32(packed, alternate);
         let transpose = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x0c08_0400, 0x0d09_0501, 0x0e0a_0602, 0x0f0b_0703));
+        let riffle = _mm256_broadcastsi128_si256(_mm_setr_epi32(0x0501_0400, 0x0703_0602, 0x0d09_0c08, 0x0f0b_0e0a));
         let bytes = match self.order {
-            Order::Eights => in_order,
+            Order::Eights | Order::CrossedEights => in_order,
+            Order::Riffled => _mm256_shuffle_epi8(in_order, riffle),
             Order::Fours => _mm256_permutevar8x32_epi32(in_order, alternate),
             Order::Ones => _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(in_order, transpose), alternate),
         };

@@ -2,9 +2,15 @@
 //!
 //! A pair's arithmetic is the same in every shape of tile, so a result does not depend on the batch.
 
+use std::mem::MaybeUninit;
+
 use super::vector::Vector;
 use crate::kernel::{Rows, Token};
 use crate::prefetch;
+
+/// Preparing steps in a loop of its own halves the chains of dependent instructions, and lets stores leave the core's
+/// queue before they are read back in small pieces, which is slow until then.
+const BATCH: usize = 16;
 
 /// The arithmetic on one stretch of columns.
 pub(super) trait Step<V: Vector> {
@@ -12,14 +18,13 @@ pub(super) trait Step<V: Vector> {
     const WEIGHT_BYTES: usize;
     const INPUT_BYTES: usize;
 
-    /// Work that one step begins for the next. Only tiles of one row may have any.
-    type Carry;
+    /// Work on a step that is done for [`BATCH`] steps at a time. Only tiles of one row may have any.
+    type Prepared: Copy;
 
-    unsafe fn begin(weights: *const u8) -> Self::Carry;
+    unsafe fn prepare(weights: *const u8) -> Self::Prepared;
 
     unsafe fn add<const ROWS: usize, const TOKENS: usize>(
-        carry: &mut Self::Carry,
-        next: *const u8,
+        prepared: &Self::Prepared,
         weights: [*const u8; ROWS],
         inputs: [*const u8; TOKENS],
         sums: &mut [[V; ROWS]; TOKENS],
@@ -36,8 +41,9 @@ pub(super) unsafe fn multiply<'a, V: Vector, S: Step<V>, const ROWS: usize, cons
 ) -> &'a [Token] {
     let Rows { start, count, stride, columns, prefetch_end } = *rows;
     let batch: [Token; TOKENS] = std::array::from_fn(|index| tokens[index.min(tokens.len() - 1)]);
-    let last_step = start.add((count - 1) * stride + (columns.div_ceil(S::VALUES) - 1) * S::WEIGHT_BYTES);
-    let mut carry = S::begin(start);
+    let steps = columns.div_ceil(S::VALUES);
+    let most_steps = if size_of::<S::Prepared>() == 0 { steps } else { BATCH };
+    let mut prepared = [MaybeUninit::<S::Prepared>::uninit(); BATCH];
     let mut first = 0;
     while first < count {
         let numbers: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(count - 1));
@@ -48,16 +54,22 @@ pub(super) unsafe fn multiply<'a, V: Vector, S: Step<V>, const ROWS: usize, cons
         let ahead = starts[0].wrapping_add(distance.min(left));
 
         let mut sums = [[V::splat(0); ROWS]; TOKENS];
-        for step in 0..columns.div_ceil(S::VALUES) {
-            prefetch::span(ahead.wrapping_add(step * ROWS * S::WEIGHT_BYTES), ROWS * S::WEIGHT_BYTES);
-            let weights = starts.map(|start| start.wrapping_add(step * S::WEIGHT_BYTES));
-            S::add(
-                &mut carry,
-                last_step.min(weights[0].add(S::WEIGHT_BYTES)),
-                weights,
-                batch.map(|token| token.input.cast::<u8>().wrapping_add(step * S::INPUT_BYTES)),
-                &mut sums,
-            );
+        let mut done = 0;
+        while done < steps {
+            let stretch = done..steps.min(done + most_steps);
+            done = stretch.end;
+            for (step, prepared) in stretch.clone().zip(&mut prepared) {
+                prepared.write(S::prepare(starts[0].add(step * S::WEIGHT_BYTES)));
+            }
+            for (place, step) in stretch.enumerate() {
+                prefetch::span(ahead.wrapping_add(step * ROWS * S::WEIGHT_BYTES), ROWS * S::WEIGHT_BYTES);
+                S::add(
+                    &*prepared.as_ptr().add(place).cast::<S::Prepared>(),
+                    starts.map(|start| start.wrapping_add(step * S::WEIGHT_BYTES)),
+                    batch.map(|token| token.input.cast::<u8>().wrapping_add(step * S::INPUT_BYTES)),
+                    &mut sums,
+                );
+            }
         }
 
         let sums = sums.as_flattened();

@@ -1,8 +1,5 @@
 //! The operations that the kernels need from a vector of 32-bit lanes.
 
-use super::chunk::{Codes, Found, Order};
-use super::codebook_tables::{Eights, Fours};
-
 /// A value for each of the 16 lanes that hold 256 values.
 pub(super) type LaneTable = [i32; 16];
 
@@ -14,8 +11,6 @@ pub(super) trait Vector: Copy {
     const BYTES: usize = 4 * Self::LANES;
     /// Whether byte dot products are summed in 32 bits, so that any unsigned code is safe.
     const VNNI: bool;
-    /// The order in which codebook entries are unpacked.
-    const CODEBOOK_ORDER: Order;
 
     unsafe fn load(at: *const u8) -> Self;
     unsafe fn splat(value: i32) -> Self;
@@ -35,19 +30,21 @@ pub(super) trait Vector: Copy {
     unsafe fn load_halves(at: *const u8) -> Self;
     /// Zero-extends a 16-bit integer into each lane.
     unsafe fn load_shorts(at: *const u8) -> Self;
-    /// Zero-extends two bytes into the two halves of each lane.
-    unsafe fn load_byte_pairs(at: *const u8) -> Self;
 
     unsafe fn and(self, other: Self) -> Self;
     unsafe fn or(self, other: Self) -> Self;
     unsafe fn xor(self, other: Self) -> Self;
     unsafe fn add(self, other: Self) -> Self;
+    unsafe fn add_shorts(self, other: Self) -> Self;
     unsafe fn add_bytes(self, other: Self) -> Self;
+    unsafe fn abs_bytes(self) -> Self;
     unsafe fn min_bytes(self, other: Self) -> Self;
     unsafe fn shift_left_each(self, counts: Self) -> Self;
     unsafe fn shift_right_each(self, counts: Self) -> Self;
     /// Picks bytes from the same quarter; an index with its top bit set gives zero.
     unsafe fn shuffle(self, indices: Self) -> Self;
+    /// Lane `k` becomes the lane that lane `k` of `indices` names.
+    unsafe fn permute(self, indices: Self) -> Self;
     /// In each quarter, the low 64 bits of both vectors; and the high 64 bits of both.
     unsafe fn interleave(self, other: Self) -> [Self; 2];
 
@@ -60,25 +57,12 @@ pub(super) trait Vector: Copy {
 
     /// Each lane of `start` plus the dot product of its 16 codes, none above `largest`, with its 16 signed bytes.
     unsafe fn dot(start: Self, codes: [Self; 4], largest: i32, bytes: [Self; 4]) -> Self;
-    /// The signed bytes as codes.
-    unsafe fn signed(bytes: [Self; 4]) -> Codes<Self>;
-    /// Negates the bytes for which `signs` is negative. Used only without VNNI.
+    /// The sums of neighbouring products of these unsigned bytes with signed ones, in 16 bits.
+    unsafe fn byte_pairs(self, signed: Self) -> Self;
+    /// The sums of neighbouring products of 16-bit integers, in 32 bits.
+    unsafe fn short_pairs(self, other: Self) -> Self;
+    /// Negates the bytes for which `signs` is negative. Where `signs` is 0, the result may be 0.
     unsafe fn apply_signs(self, signs: Self) -> Self;
-
-    /// Begins to look up the two entries whose 16-bit indices are in each lane.
-    unsafe fn find_eights<const N: usize>(book: &Eights<N>, indices: Self) -> Found<Self>;
-    unsafe fn read_eights<const N: usize>(book: &Eights<N>, found: &Found<Self>) -> [Self; 4];
-    /// Begins to look up four entries a lane. `low` has 64 index bytes and `high`, if `N` is 512, their ninth bits.
-    unsafe fn find_fours<const N: usize>(book: &Fours<N>, low: *const u8, high: *const u8, part: usize) -> Found<Self>;
-    unsafe fn read_fours<const N: usize>(book: &Fours<N>, found: &Found<Self>) -> [Self; 4];
-    /// Negates value `i` of each lane, in codebook order, if bit `i` of that lane of `bits` is set.
-    unsafe fn negate(values: [Self; 4], bits: Self) -> [Self; 4];
-
-    /// The result of [`Vector::negate`] as codes.
-    #[inline(always)]
-    unsafe fn with_signs(magnitudes: [Self; 4], bits: Self) -> Codes<Self> {
-        Self::signed(Self::negate(magnitudes, bits))
-    }
 
     /// Vector `v` has bits `2v` and `2v + 1` of each byte.
     #[inline(always)]
@@ -99,6 +83,12 @@ pub(super) trait Vector: Copy {
     #[inline(always)]
     unsafe fn splat_float(value: f32) -> Self {
         Self::splat(value.to_bits().cast_signed())
+    }
+
+    /// The 32 bits at `at`, in every lane.
+    #[inline(always)]
+    unsafe fn word_at(at: *const u8) -> Self {
+        Self::splat(at.cast::<i32>().read_unaligned())
     }
 
     /// The f16 at `at`, as f32 in every lane.

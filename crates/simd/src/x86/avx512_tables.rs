@@ -1,4 +1,4 @@
-//! The codebooks, and compact copies made at compile time that AVX-512 can search with permutes instead of gathers.
+//! Compact copies of the codebooks, made at compile time, that AVX-512 can search with permutes.
 //!
 //! A codebook has few distinct values, its *levels*. A compact entry holds each value's level in 2 or 4 bits.
 
@@ -7,7 +7,6 @@ use cuesta_formats::codebooks;
 pub(super) static IQ2_XXS: Eights<256> = Eights::new(&codebooks::IQ2_XXS, &[8, 25, 43]);
 pub(super) static IQ2_XS: Eights<512> = Eights::new(&codebooks::IQ2_XS, &[8, 25, 43]);
 pub(super) static IQ2_S: Eights<1024> = Eights::new(&codebooks::IQ2_S, &[8, 25, 43]);
-pub(super) static IQ1: Eights<2048> = Eights::new(&codebooks::IQ1, &[255, 0, 1]);
 pub(super) static IQ3_XXS: Fours<256> = Fours::new(&codebooks::IQ3_XXS, &[4, 12, 20, 28, 36, 44, 52, 62]);
 pub(super) static IQ3_S: Fours<512> = Fours::new(&codebooks::IQ3_S, &[1, 3, 5, 7, 9, 11, 13, 15]);
 
@@ -18,7 +17,6 @@ pub(super) struct Eights<const N: usize> {
     pub compact: [u16; N],
     /// The value for any six bits whose lowest two are a level.
     pub levels: [u8; 64],
-    pub entries: [u64; N],
 }
 
 /// A codebook of four values an entry.
@@ -28,7 +26,6 @@ pub(super) struct Fours<const N: usize> {
     pub compact: [[u8; N]; 2],
     /// The value for any six bits whose lowest four are a level.
     pub levels: [u8; 64],
-    pub entries: [u32; N],
 }
 
 impl<const N: usize> Eights<N> {
@@ -39,7 +36,7 @@ impl<const N: usize> Eights<N> {
             compact[index] = compress(&entries[index].to_le_bytes(), levels, 2);
             index += 1;
         }
-        Self { compact, levels: repeat(levels, 4), entries: *entries }
+        Self { compact, levels: repeat(levels, 4) }
     }
 }
 
@@ -51,7 +48,7 @@ impl<const N: usize> Fours<N> {
             [compact[0][index], compact[1][index]] = compress(&entries[index].to_le_bytes(), levels, 4).to_le_bytes();
             index += 1;
         }
-        Self { compact, levels: repeat(levels, 16), entries: *entries }
+        Self { compact, levels: repeat(levels, 16) }
     }
 }
 

@@ -5,10 +5,16 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
+import pydantic
 import pytest
 
 BRIEF = {"role": "system", "content": "Answer in one short sentence."}
 TOOL_INSTRUCTION = "You can call the tools below. To call one, reply with <|tool_call|> and a JSON list of calls."
+
+
+class Capital(pydantic.BaseModel):
+    city: str
+    on_a_river: bool
 
 
 def question(country):
@@ -80,6 +86,33 @@ def test_a_tool_is_called(client):
     assert "Boston" in json.loads(call.arguments)["city"]
 
 
+def test_an_answer_is_parsed_by_its_schema(client):
+    options = {"model": "any", "temperature": 0, "max_tokens": 40}
+    reply = client.chat.completions.parse(messages=question("France"), response_format=Capital, **options)
+    assert reply.choices[0].message.parsed.city == "Paris"
+
+
+def test_the_stream_helper_assembles_a_forced_call(client):
+    choice = {"type": "function", "function": {"name": "Capital"}}
+    options = {"model": "any", "temperature": 0, "max_tokens": 60, "tools": [openai.pydantic_function_tool(Capital)]}
+    with client.chat.completions.stream(messages=question("Italy"), tool_choice=choice, **options) as stream:
+        (call,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert call.function.parsed_arguments.city == "Rome"
+
+
+def test_a_response_is_streamed_and_parsed(client):
+    options = {"model": "any", "temperature": 0, "max_output_tokens": 40}
+    with client.responses.stream(input=question("Greece"), text_format=Capital, **options) as stream:
+        deltas = [event.delta for event in stream if event.type == "response.output_text.delta"]
+        response = stream.get_final_response()
+    assert "".join(deltas) == response.output_text
+    assert response.output_parsed.city == "Athens"
+    counted = client.responses.input_tokens.count(model="any", input=question("Greece"))
+    assert counted.input_tokens == response.usage.input_tokens
+    with pytest.raises(openai.BadRequestError, match="previous_response_id"):
+        client.responses.create(input="And of Spain?", previous_response_id=response.id, **options)
+
+
 def test_simultaneous_chats_get_their_own_answers(client):
     capitals = {"Germany": "Berlin", "Egypt": "Cairo", "Russia": "Moscow"}
     with ThreadPoolExecutor(len(capitals)) as pool:
@@ -94,5 +127,7 @@ def test_bad_requests_raise_and_prompts_stay_out_of_the_log(client, log):
     assert refusal.value.param == "top_p"
     with pytest.raises(openai.BadRequestError, match="exceeds the context window"):
         chat(client, question("Peru " * 3000))
+    with pytest.raises(openai.AuthenticationError):
+        chat(client.with_options(api_key="wrong"), question("Peru"))
     assert "top_p" in log.read_text()
     assert "Peru" not in log.read_text()

@@ -1,0 +1,98 @@
+"""Times what the server adds to a turn of a long, cached conversation.
+
+The model is a script that takes no time, so a request's whole round trip on loopback is the server's: HTTP, JSON, the
+template, tokenizing, the cache's lookup and the reply. The conversation is this repository's source, read by an agent.
+"""
+
+import argparse
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from .process import ROOT, Server, serving, stand_in
+
+RESULT_BYTES = 1500
+TOOLS = 25
+TURNS = 40
+Body = dict[str, Any]
+
+
+def schema() -> Body:
+    parameter = {"type": "string", "description": "What this parameter is for, in a sentence of the usual length."}
+    return {"type": "object", "properties": {f"key{index}": parameter for index in range(5)}}
+
+
+def chat(system: str, tools: list[Body], results: list[str]) -> Body:
+    messages: list[Body] = [{"role": "system", "content": system}, {"role": "user", "content": "Read the code."}]
+    for index, text in enumerate(results):
+        call = {"id": f"{index}", "function": {"name": "tool0", "arguments": json.dumps({"key0": f"file{index}"})}}
+        messages.append({"role": "assistant", "reasoning_content": "The next file.", "tool_calls": [call]})
+        messages.append({"role": "tool", "tool_call_id": f"{index}", "content": text})
+    return {"messages": messages, "tools": [{"function": {**tool, "parameters": schema()}} for tool in tools]}
+
+
+def messages(system: str, tools: list[Body], results: list[str]) -> Body:
+    turns: list[Body] = [{"role": "user", "content": "Read the code."}]
+    for index, text in enumerate(results):
+        call = {"type": "tool_use", "id": f"{index}", "name": "tool0", "input": {"key0": f"file{index}"}}
+        result = {"type": "tool_result", "tool_use_id": f"{index}", "content": text}
+        turns.append({"role": "assistant", "content": [{"type": "thinking", "thinking": "The next file."}, call]})
+        turns.append({"role": "user", "content": [result]})
+    return {"system": system, "messages": turns, "tools": [{**tool, "input_schema": schema()} for tool in tools]}
+
+
+def responses(system: str, tools: list[Body], results: list[str]) -> Body:
+    items: list[Body] = [{"role": "user", "content": "Read the code."}]
+    for index, text in enumerate(results):
+        arguments = json.dumps({"key0": f"file{index}"})
+        items.append({"type": "reasoning", "content": [{"type": "reasoning_text", "text": "The next file."}]})
+        items.append({"type": "function_call", "call_id": f"{index}", "name": "tool0", "arguments": arguments})
+        items.append({"type": "function_call_output", "call_id": f"{index}", "output": text})
+    return {"instructions": system, "input": items, "tools": [{**tool, "parameters": schema()} for tool in tools]}
+
+
+def measure(server: Server, path: str, build: Callable[[str, list[Body], list[str]], Body], tokens: int) -> None:
+    source = "".join(file.read_text() for file in sorted(ROOT.glob("crates/*/src/**/*.rs")))
+    results = [source[start : start + RESULT_BYTES] for start in range(0, len(source), RESULT_BYTES)]
+    system = f"{path}\n{(ROOT / 'README.md').read_text()}"
+    tools = [{"name": f"tool{index}", "description": results.pop()} for index in range(TOOLS)]
+
+    def body(turns: int) -> Body:
+        return {**build(system, tools, results[:turns]), "max_tokens": 1}
+
+    first = 0
+    while server.ask(path, body(first))["timings"]["cache_n"] < tokens:
+        first += 5
+    connection, times = server.connect(), []
+    for turn in range(first + 1, first + 1 + TURNS):
+        request = json.dumps(body(turn)).encode()
+        began = time.perf_counter()
+        connection.request("POST", path, request)
+        reply = connection.getresponse().read()
+        times.append(1e3 * (time.perf_counter() - began))
+        timings = json.loads(reply)["timings"]
+        if timings["cache_n"] < tokens or timings["prompt_n"] > 2 * RESULT_BYTES:
+            raise RuntimeError(f"the conversation was not cached: {timings}")
+    size = f"{timings['cache_n']:,} tokens, {len(request) // 1024} KiB, {turn} calls"
+    print(f"| `{path}` | {size} | {statistics.median(times):.1f} | {statistics.quantiles(times, n=10)[-1]:.1f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("vocabulary", help="a GGUF file, of which only the tokenizer is used")
+    parser.add_argument("--build", type=Path, default=ROOT / "target" / "release", help="cargo's output folder")
+    parser.add_argument("--tokens", type=int, default=100_000, help="the least that each timed turn has cached")
+    args = parser.parse_args()
+    command = stand_in(args.build, answers=[["", "Hm."]], vocabulary=args.vocabulary)
+    with tempfile.TemporaryDirectory() as folder, serving(command, Path(folder) / "log") as server:
+        print("| Route | Last turn | Median, ms | 90th percentile, ms |\n|---|---|---:|---:|")
+        for path, build in [("/v1/chat/completions", chat), ("/v1/messages", messages), ("/v1/responses", responses)]:
+            measure(server, path, build, args.tokens)
+
+
+if __name__ == "__main__":
+    main()

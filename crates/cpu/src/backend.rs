@@ -204,8 +204,12 @@ impl Backend for CpuBackend {
     }
 
     fn checkpoint(&mut self, sequence: usize) -> Result<Checkpoint, StepError> {
+        self.checkpoint_into(sequence, Vec::new())
+    }
+
+    fn checkpoint_into(&mut self, sequence: usize, room: Vec<u8>) -> Result<Checkpoint, StepError> {
         self.limits.check_sequence(sequence)?;
-        Ok(self.step.sequences[sequence].checkpoint())
+        Ok(self.step.sequences[sequence].checkpoint(room))
     }
 
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError> {

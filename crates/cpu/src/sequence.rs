@@ -14,6 +14,8 @@ use crate::step::Place;
 
 /// Changes whenever the meaning of a checkpoint's bytes does.
 const CHECKPOINT_VERSION: u8 = 1;
+/// The version, and the count of pending tokens.
+pub(crate) const CHECKPOINT_HEADER_BYTES: usize = 2;
 
 /// Where each operation's state lies in a [`Sequence`].
 #[derive(Default)]
@@ -124,10 +126,14 @@ impl Sequence {
         if length == 0 { 0 } else { self.fixed_bytes }
     }
 
-    pub fn checkpoint(&self) -> Checkpoint {
+    pub fn checkpoint(&self, mut bytes: Vec<u8>) -> Checkpoint {
         let length = self.tokens.len();
         let state = &self.fixed.values::<u8>()[..self.live_bytes(length)];
-        Checkpoint { length, bytes: [&[CHECKPOINT_VERSION, self.pending as u8], state].concat() }
+        bytes.clear();
+        bytes.reserve_exact(CHECKPOINT_HEADER_BYTES + state.len());
+        bytes.extend([CHECKPOINT_VERSION, self.pending as u8]);
+        bytes.extend_from_slice(state);
+        Checkpoint { length, bytes }
     }
 
     pub fn restore(&mut self, checkpoint: &Checkpoint) -> Result<(), StepError> {

@@ -5,7 +5,7 @@ use std::ops::Range;
 use cuesta_model::{PAGE_TOKENS, StateLayout, StepError};
 
 use crate::memory::PageShape;
-use crate::sequence::Sequence;
+use crate::sequence::{CHECKPOINT_HEADER_BYTES, Sequence};
 
 /// Changes whenever operations give other meaning to the bytes of a page.
 pub(crate) const STORAGE: &str = "processor 1";
@@ -23,7 +23,7 @@ impl Sequence {
             identity,
             recurrent: self.fixed_bytes > 0,
             page_bytes: self.paged.iter().map(|pages| bytes(pages.shape)).sum(),
-            checkpoint_bytes: self.fixed_bytes,
+            checkpoint_bytes: CHECKPOINT_HEADER_BYTES + self.fixed_bytes,
         }
     }
 

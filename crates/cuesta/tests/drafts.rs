@@ -5,6 +5,7 @@ mod common;
 use std::path::PathBuf;
 
 use common::{Outcome, Scratch, finish, fixture};
+use cuesta_formats::{Gguf, Writer};
 use serde_json::Value;
 
 fn sidecar() -> PathBuf {
@@ -49,6 +50,31 @@ fn a_sidecar_is_found_and_changes_no_answer() {
             assert!(!plain.stderr.contains(" accepted of "), "{plain:#?}");
         }
     }
+}
+
+#[test]
+fn a_layer_inside_the_model_drafts_as_its_sidecar_does() {
+    let scratch = scratch();
+    place(&scratch, sidecar(), "layer.gguf");
+    scratch.write("cases.json", r#"{"cases":[{"tokens":[1,2,3],"continuation":[4,5]}]}"#);
+    let expected = cuesta(&scratch, "score", "--cases cases.json --drafts 3 --mtp layer.gguf").json();
+
+    let files = [fixture("qwen-fused.gguf"), sidecar()].map(|path| Gguf::open(&path).unwrap());
+    let mut metadata = files[0].header().metadata().clone();
+    for key in ["block_count", "nextn_predict_layers", "attention.compress_ratios"].map(|key| format!("qwen4exp.{key}"))
+    {
+        metadata.insert(&key, files[1].header().metadata().get(&key).unwrap().clone());
+    }
+    let tensors = || files.iter().flat_map(|file| file.header().tensors().iter().map(move |tensor| (file, tensor)));
+    let shapes = tensors().map(|(_, tensor)| (tensor.name.clone(), tensor.shape.clone(), tensor.format));
+    let path = scratch.path().join("release/q4/model.gguf");
+    let writer = Writer::create(&path, &metadata, shapes.collect::<Vec<_>>()).unwrap();
+    for (index, (file, tensor)) in tensors().enumerate() {
+        writer.write(index, 0, file.tensor_bytes(tensor)).unwrap();
+    }
+    writer.finish().unwrap();
+    assert_eq!(cuesta(&scratch, "score", "--cases cases.json --drafts 3").json(), expected);
+    assert_eq!(answer(&scratch, "").success(), answer(&scratch, "--spec 0").success());
 }
 
 #[test]

@@ -116,6 +116,7 @@ impl<'a> Row<'a> {
 
     /// Puts the `count` best logits in `best`, sorted. Minus infinity is never among them.
     pub fn top(&self, count: usize, best: &mut Vec<Candidate>) -> Result<(), NotFinite> {
+        #[allow(clippy::redundant_closure, reason = "only what is surely inlined gets the wider vectors")]
         let peaks = self.summarise(
             self.logits.peaks,
             #[inline(always)]

@@ -99,6 +99,11 @@ pub trait Backend: Send {
     /// Copies what [`Backend::restore`] needs to bring the sequence back to its present length.
     fn checkpoint(&mut self, sequence: usize) -> Result<Checkpoint, StepError>;
 
+    /// The same, in memory that is handed over with any length and content. That spares a large copy its page faults.
+    fn checkpoint_into(&mut self, sequence: usize, _room: Vec<u8>) -> Result<Checkpoint, StepError> {
+        self.checkpoint(sequence)
+    }
+
     /// Goes back to a checkpoint. The sequence, which may be any, must begin with the tokens that it was taken after.
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError>;
 

@@ -211,3 +211,22 @@ fn connect_prints_settings_and_writes_them_only_on_request_keeping_the_others() 
     connect("opencode", &["--write"]).fails_with(&["comments would be lost", "by hand"]);
     assert_eq!(read("opencode/opencode.json"), "{} // mine");
 }
+
+#[cfg(unix)]
+#[test]
+fn a_conversation_outlasts_other_requests_and_a_restart() {
+    let chat = |words: &str| json!({"messages": [{"role": "user", "content": words.repeat(40)}], "max_tokens": 1});
+    let read = |served: &Served, words| served.post("/v1/chat/completions", chat(words))["timings"]["prompt_n"] != 8;
+    for (flags, read_again) in [(&[][..], false), (&["--conversation-disk-mib", "0"], true)] {
+        let scratch = Scratch::new();
+        let mut served = Served::start(&scratch, RECURRENT, &[flags, &["--conversation-cache-mib", "16"]].concat());
+        assert_eq!(["secret ", "title ", "secret "].map(|words| read(&served, words)), [true, true, false]);
+        let line = served.log_line("reuse ends");
+        assert!(line.contains("in message 0 (user)") && !line.contains("title"), "{line}");
+        // SAFETY: the call takes no pointers, and the id is that of a child which has not been waited for.
+        assert_eq!(unsafe { libc::kill(served.child.id() as libc::pid_t, libc::SIGTERM) }, 0);
+        assert!(wait(&mut served.child).success());
+        assert_eq!(scratch.path().join("home/conversations").exists(), !read_again);
+        assert_eq!(read(&Served::start(&scratch, RECURRENT, flags), "secret "), read_again);
+    }
+}

@@ -48,8 +48,12 @@ pub(crate) fn parse(mut bytes: Vec<u8>) -> Result<Value, Refusal> {
     if bytes.is_empty() {
         return Ok(Value::Object(Default::default()));
     }
-    replace_lone_surrogates(&mut bytes);
-    let problem = match serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes)) {
+    let read = |bytes: &[u8]| serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
+    let parsed = read(&bytes).or_else(|_| {
+        replace_lone_surrogates(&mut bytes);
+        read(&bytes)
+    });
+    let problem = match parsed {
         Ok(object @ Value::Object(_)) => return Ok(object),
         Ok(_) => "must be a JSON object".into(),
         Err(error) if error.to_string().starts_with("recursion limit") => {

@@ -18,7 +18,7 @@ impl<'a> Field<'a> {
     }
 
     pub fn get(&self, key: &'static str) -> Self {
-        let path = if self.path.is_empty() { key.into() } else { format!("{}.{key}", self.path) };
+        let path = if self.path.is_empty() { key.into() } else { [&self.path, key].join(".") };
         Self { value: &self.value[key], path }
     }
 

@@ -4,29 +4,34 @@
 //! private-use character that occurs nowhere else. Control tokens found in the result are then
 //! the template's own, and the text between them gets its characters back.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
+use minijinja::value::Serde;
 use serde_json::Value;
 
-use crate::Error;
 use crate::tokenizer::Literals;
+use crate::{Chat, Error};
 
 /// Unicode's two supplementary private-use planes.
 pub(crate) const STAND_INS: RangeInclusive<char> = '\u{F0000}'..=char::MAX;
 
+#[derive(Default)]
 pub(crate) struct Mask {
     /// Each character that starts a spelling, with its stand-in.
     pub swaps: Vec<(char, char)>,
 }
 
 impl Mask {
-    /// A mask for the spellings of `literals`, whose stand-ins occur neither in `template` nor in `values`.
-    pub fn new(literals: [&Literals; 2], template: &str, values: &Value) -> Result<Self, Error> {
+    /// A mask for the spellings of `literals`, whose stand-ins occur neither in `template` nor in `chat`.
+    pub fn new(literals: [&Literals; 2], template: &str, chat: &Chat) -> Result<Self, Error> {
         let spellings = || literals.iter().flat_map(|literals| &literals.spellings);
         let mut taken = BTreeSet::new();
         spellings().map(String::as_str).chain([template]).for_each(|text| note_stand_ins(text, &mut taken));
-        each_text(values, &mut |text| note_stand_ins(text, &mut taken));
+        for value in chat.messages.iter().chain(&chat.tools).chain(chat.variables.values()) {
+            each_text(value, &mut |text| note_stand_ins(text, &mut taken));
+        }
         let starts: BTreeSet<char> = spellings().filter_map(|spelling| spelling.chars().next()).collect();
         let free = STAND_INS.filter(|c| !taken.contains(c));
         let swaps: Vec<_> = starts.iter().copied().zip(free).collect();
@@ -36,22 +41,19 @@ impl Mask {
         Ok(Self { swaps })
     }
 
-    /// Masks the spellings of `literals` in the strings and keys of `value`.
-    pub fn hide(&self, literals: &Literals, value: &mut Value) {
+    /// `value` for a template, with the spellings of `literals` masked in its strings and keys.
+    pub fn hide(&self, literals: &[&Literals], value: &Value) -> minijinja::Value {
+        let hide_text = |text: &str| {
+            let masked = literals.iter().fold(Cow::Borrowed(text), |text, literals| self.hide_text(literals, text));
+            minijinja::Value::from(&*masked)
+        };
         match value {
-            Value::String(text) => self.hide_text(literals, text),
-            Value::Array(items) => items.iter_mut().for_each(|item| self.hide(literals, item)),
+            Value::String(text) => hide_text(text),
+            Value::Array(items) => items.iter().map(|item| self.hide(literals, item)).collect(),
             Value::Object(map) => {
-                map.values_mut().for_each(|item| self.hide(literals, item));
-                if map.keys().any(|key| !self.places(literals, key).is_empty()) {
-                    let hide_key = |(mut key, item)| {
-                        self.hide_text(literals, &mut key);
-                        (key, item)
-                    };
-                    *map = std::mem::take(map).into_iter().map(hide_key).collect();
-                }
+                minijinja::Value::from_pairs(map.iter().map(|(key, item)| (hide_text(key), self.hide(literals, item))))
             }
-            _ => {}
+            scalar => Serde(scalar).into(),
         }
     }
 
@@ -60,10 +62,10 @@ impl Mask {
         text.chars().map(original).collect()
     }
 
-    fn hide_text(&self, literals: &Literals, text: &mut String) {
-        let places = self.places(literals, text);
+    fn hide_text<'a>(&self, literals: &Literals, text: Cow<'a, str>) -> Cow<'a, str> {
+        let places = self.places(literals, &text);
         if places.is_empty() {
-            return;
+            return text;
         }
         let mut masked = String::with_capacity(text.len() + 4 * places.len());
         let mut done = 0;
@@ -72,7 +74,7 @@ impl Mask {
             masked.push(stand_in);
             done = at + letter.len_utf8();
         }
-        *text = masked + &text[done..];
+        Cow::Owned(masked + &text[done..])
     }
 
     /// Where spellings start, in order, each with the swap that hides it.

@@ -5,14 +5,14 @@ use std::fmt::Write;
 
 use cuesta_formats::Metadata;
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::{Serde, ValueKind};
+use minijinja::value::ValueKind;
 use minijinja::{Environment, ErrorKind};
 use regex::Regex;
 use serde_json::{Map, Value};
 
 use crate::mask::Mask;
 use crate::tojson::tojson;
-use crate::tokenizer::Part;
+use crate::tokenizer::{Literals, Part};
 use crate::{Error, Tokenizer, vocabulary};
 
 const NAME: &str = "chat_template";
@@ -34,14 +34,18 @@ pub struct Chat {
 }
 
 impl Chat {
-    fn to_variables(&self) -> Value {
-        let mut variables = self.variables.clone();
-        let tools = (!self.tools.is_empty()).then(|| self.tools.clone());
-        variables.insert("messages".into(), self.messages.clone().into());
-        variables.insert("tools".into(), tools.into());
-        variables.insert("add_generation_prompt".into(), self.add_generation_prompt.into());
-        variables.entry("documents").or_insert(Value::Null);
-        variables.into()
+    /// What the template sees. `control` is masked everywhere, and `foreign` instead in what users and tools say.
+    fn to_variables(&self, mask: &Mask, control: &[&Literals], foreign: &[&Literals]) -> minijinja::Value {
+        let is_foreign = |message: &Value| matches!(message["role"].as_str(), Some("user" | "tool"));
+        let hide_message = |message| mask.hide(if is_foreign(message) { foreign } else { control }, message);
+        let tools = self.tools.iter().map(|tool| mask.hide(control, tool));
+        let fields = [
+            ("messages", self.messages.iter().map(hide_message).collect()),
+            ("tools", if self.tools.is_empty() { ().into() } else { tools.collect() }),
+            ("add_generation_prompt", self.add_generation_prompt.into()),
+        ];
+        let further = self.variables.iter().map(|(name, value)| (name.as_str(), mask.hide(control, value)));
+        minijinja::Value::from_pairs([("documents", ().into())].into_iter().chain(further).chain(fields))
     }
 }
 
@@ -84,22 +88,15 @@ impl ChatTemplate {
 
     /// The prompt as text, for display. Use [`Self::encode`] for what the model reads.
     pub fn render(&self, chat: &Chat) -> Result<String, Error> {
-        self.run(&chat.to_variables())
+        self.run(chat.to_variables(&Mask::default(), &[], &[]))
     }
 
     /// The prompt's tokens. Only the template can write control tokens: their spellings in
     /// messages, tools and variables stay text. So do tags such as `</think>` in what a user or a tool says.
     pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, Error> {
-        let mut variables = chat.to_variables();
         let (control, tags) = (tokenizer.control_tokens(), tokenizer.tags());
-        let mask = Mask::new([control, tags], &self.source, &variables)?;
-        mask.hide(control, &mut variables);
-        for message in variables["messages"].as_array_mut().into_iter().flatten() {
-            if message["role"] == "user" || message["role"] == "tool" {
-                mask.hide(tags, message);
-            }
-        }
-        let prompt = self.run(&variables).map_err(|error| match error {
+        let mask = Mask::new([control, tags], &self.source, chat)?;
+        let prompt = self.run(chat.to_variables(&mask, &[control], &[control, tags])).map_err(|error| match error {
             Error::Refused(why) => Error::Refused(mask.restore(&why)),
             other => other,
         })?;
@@ -113,9 +110,9 @@ impl ChatTemplate {
         Ok(tokens)
     }
 
-    fn run(&self, variables: &Value) -> Result<String, Error> {
+    fn run(&self, variables: minijinja::Value) -> Result<String, Error> {
         let template = self.environment.get_template(NAME).map_err(explain)?;
-        template.render(Serde(variables)).map_err(explain)
+        template.render(variables).map_err(explain)
     }
 }
 

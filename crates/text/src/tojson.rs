@@ -91,7 +91,7 @@ impl Style {
     }
 
     fn write_string(&self, text: &str, json: &mut String) {
-        let quoted = serde_json::Value::from(text).to_string();
+        let quoted = serde_json::to_string(text).unwrap_or_default();
         if !self.ensure_ascii {
             return json.push_str(&quoted);
         }

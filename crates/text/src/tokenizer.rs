@@ -201,8 +201,9 @@ impl Tokenizer {
 
     /// The text of `tokens`, control tokens spelled out. Bytes that are not UTF-8 become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        let bytes: Vec<u8> = tokens.iter().flat_map(|&id| self.token_bytes(id)).copied().collect();
-        String::from_utf8_lossy(&bytes).into_owned()
+        let mut bytes = Vec::new();
+        tokens.iter().for_each(|&id| bytes.extend_from_slice(self.token_bytes(id)));
+        String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
     }
 
     /// A token's bytes, which may be part of a character. Padding and unknown ids have none.

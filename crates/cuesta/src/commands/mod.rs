@@ -9,6 +9,7 @@ mod score;
 mod serve;
 
 #[derive(clap::Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is one value, for the life of the process")]
 pub enum Command {
     /// Serve a model over HTTP, with OpenAI's and Anthropic's APIs
     Serve(serve::Args),

@@ -125,8 +125,8 @@ impl Scripted {
         let token = |spelling| self.tokenizer.token(spelling).unwrap();
         let after = |tokens: &[u32], wanted: u32| tokens.iter().rposition(|&id| id == wanted).map(|at| at + 1);
         let (prompt, written) = tokens.split_at(after(tokens, token(self.script.anchor)).unwrap_or(0));
-        let near = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(CUE_TOKENS)..]);
-        let cued = self.script.answers.iter().position(|(cue, _)| near.contains(cue));
+        let near = || self.tokenizer.decode(&prompt[prompt.len().saturating_sub(CUE_TOKENS)..]);
+        let cued = self.script.answers.iter().position(|(cue, _)| cue.is_empty() || near().contains(cue));
         let answer = cued.map_or(&[][..], |index| &self.answers[index]);
         // The reasoning may have been closed for it.
         let next = match (after(written, token("</think>")), after(answer, token("</think>"))) {

@@ -2,7 +2,7 @@
 //!
 //! Each thread owns a contiguous share and works from its front, so it reads memory in one stream and its counter stays
 //! in its own cache. A thread that runs out takes tasks from the back of the others' shares, which their prefetches
-//! have not reached. So a slow, late or absent thread holds nobody up for longer than a task or two.
+//! have not reached. So a slow, late or absent thread holds nobody up for longer than a few tasks.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering};
@@ -16,6 +16,9 @@ use crate::shared::Apart;
 pub(crate) const PHASES: usize = 3;
 /// Tasks left to an owner that has begun: it has already fetched their memory.
 const LEFT_TO_OWNER: usize = 1;
+/// A helper takes this fraction of the spare tasks at once, up to a limit, since each run begins with a cold stream.
+const PORTIONS: usize = 8;
+const LONGEST_PORTION: usize = 4;
 /// A share's counter has the tasks taken from the front in its low half, and those from the back in its high half.
 const ONE_FROM_BACK: u64 = 1 << 32;
 
@@ -65,12 +68,11 @@ impl Schedule {
     /// Runs what is left of the thread's own share.
     pub fn own(&self, phase: usize, thread: usize, run: impl FnMut(Task)) {
         let (share, taken) = (self.share(phase, thread), &self.taken[thread].0[phase]);
-        let tasks = share.clone().take_while(|_| {
+        let tasks = run_of(share.clone()).take_while(|_| {
             let (front, back) = ends(taken.fetch_add(1, Ordering::Relaxed));
             front + back < share.len()
         });
-        let task = |number| Task { number, run_end: share.end, begins_run: number == share.start };
-        self.run_all(phase, tasks.map(task), run);
+        self.run_all(phase, tasks, run);
     }
 
     /// Runs what other threads can spare. Unless one thread at least calls this, an absent thread's tasks are not run.
@@ -78,17 +80,16 @@ impl Schedule {
         self.taken.iter().for_each(|taken| prefetch::span(std::ptr::from_ref(taken).cast(), 1));
         for owner in (thread + 1..self.taken.len()).chain(0..thread) {
             let (share, taken) = (self.share(phase, owner), &self.taken[owner].0[phase]);
-            let take = |counts: u64| {
+            let portion = |counts: u64| {
                 let (front, back) = ends(counts);
-                (front + back + if front > 0 { LEFT_TO_OWNER } else { 0 } < share.len())
-                    .then_some(counts + ONE_FROM_BACK)
+                let spare = share.len().saturating_sub(front + back + if front > 0 { LEFT_TO_OWNER } else { 0 });
+                spare.div_ceil(PORTIONS).min(LONGEST_PORTION)
             };
-            let tasks = std::iter::from_fn(|| {
-                let number =
-                    share.end - 1 - ends(taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take).ok()?).1;
-                Some(Task { number, run_end: number + 1, begins_run: true })
-            });
-            self.run_all(phase, tasks, &mut run);
+            let take = |counts: u64| (portion(counts) > 0).then(|| counts + portion(counts) as u64 * ONE_FROM_BACK);
+            while let Ok(counts) = taken.fetch_update(Ordering::Relaxed, Ordering::Relaxed, take) {
+                let end = share.end - ends(counts).1;
+                self.run_all(phase, run_of(end - portion(counts)..end), &mut run);
+            }
         }
     }
 
@@ -119,6 +120,10 @@ impl Schedule {
         }
         true
     }
+}
+
+fn run_of(tasks: Range<usize>) -> impl Iterator<Item = Task> {
+    tasks.clone().map(move |number| Task { number, run_end: tasks.end, begins_run: number == tasks.start })
 }
 
 /// Tasks taken from a share's front and from its back.
@@ -153,13 +158,13 @@ mod tests {
     #[test]
     fn a_helper_works_from_the_back_and_leaves_the_owner_its_next_task() {
         let mut schedule = Schedule::new(2, Duration::ZERO);
-        schedule.reset([10, 0, 0]);
+        schedule.reset([22, 0, 0]);
         let (mut owned, mut helped) = (Vec::new(), Vec::new());
         schedule.own(0, 0, |task| {
             owned.push(task.number);
             schedule.help(0, 1, |task| helped.push(task.number));
         });
-        assert_eq!((owned, helped), (vec![0, 1], vec![4, 3, 2]));
+        assert_eq!((owned, helped), (vec![0, 1], vec![9, 10, 8, 7, 6, 5, 4, 3, 2]));
     }
 
     #[test]

@@ -18,6 +18,7 @@ mod rank;
 mod record;
 mod sequences;
 mod slot;
+mod spare;
 mod store;
 mod tree;
 

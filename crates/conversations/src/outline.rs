@@ -43,8 +43,10 @@ impl Hints {
         self.outline.iter().rfind(|section| matches!(section.subject, Subject::User(_))).map(|section| section.start)
     }
 
+    /// The opening of the answer does not count.
     pub(crate) fn ends_with_user(&self) -> bool {
-        self.outline.last().is_some_and(|section| matches!(section.subject, Subject::User(_)))
+        let last = self.outline.iter().rfind(|section| !matches!(section.subject, Subject::Assistant(_)));
+        last.is_some_and(|section| matches!(section.subject, Subject::User(_)))
     }
 
     /// Where a token lies, in words that quote nothing.

@@ -132,7 +132,7 @@ impl Sequences {
 
     fn checkpoint(&mut self, backend: &mut dyn Backend, sequence: usize, reason: Reason) -> Result<(), StepError> {
         let (Some(store), state) = (&mut self.store, &mut self.all[sequence]) else { return Ok(()) };
-        let (began, checkpoint) = (Instant::now(), backend.checkpoint(sequence));
+        let (began, checkpoint) = (Instant::now(), backend.checkpoint_into(sequence, store.spare.take()));
         let added = checkpoint.and_then(|checkpoint| store.add(backend, sequence, checkpoint, reason, state.last_used));
         state.taken.extend(unless_refused(added)?);
         state.newest = backend.tokens(sequence).len();

@@ -12,6 +12,7 @@ use crate::folder::{self, Content, Fetch, Folder, Found};
 use crate::key::Key;
 use crate::marks::Spacing;
 use crate::rank::{Occasion, Rank, Reason};
+use crate::spare::Spare;
 use crate::tree::{Entry, Match, Page, Snapshot, Tree, page_range};
 
 /// Bounds the cost of a look-up where checkpoints are small.
@@ -45,6 +46,7 @@ pub(crate) struct Store {
     pub wanted: Option<Key>,
     /// Whether there is a place for a conversation that loses its sequence.
     pub keeps_idle: bool,
+    pub spare: Spare,
     spacing: Spacing,
     ram_budget: u64,
     /// Checkpoints that pages do not push out of RAM.
@@ -76,6 +78,7 @@ impl Store {
             now: 0,
             wanted: None,
             keeps_idle,
+            spare: Spare::new(layout.checkpoint_bytes),
             spacing,
             ram_budget,
             least_in_ram: options.checkpoints,

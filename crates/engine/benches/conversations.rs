@@ -52,6 +52,7 @@ fn time_lookups() {
 /// One request decodes while two conversations of the real size take turns in the other sequence, through the disk.
 fn time_pauses() {
     const STEP_TIME: Duration = Duration::from_millis(10);
+    const ANSWER_TIME: Duration = Duration::from_secs(1);
     const TOKENS: usize = 20_000;
     let folder = tempfile::tempdir().unwrap();
     let disk = DiskOptions { bytes: Some(4 << 30), ..DiskOptions::new(folder.path().into()) };
@@ -73,6 +74,7 @@ fn time_pauses() {
         let (_, summary) = engine.submit(Request::new(prompt, 1)).unwrap().finish().unwrap();
         assert!(turn < 2 || summary.cached_tokens + 8 >= TOKENS);
         reuse_times.extend((turn >= 2).then_some(summary.prompt_time));
+        std::thread::sleep(ANSWER_TIME);
     }
     decoding.cancel();
     let (tokens, _) = decoding.finish().unwrap();
@@ -81,10 +83,11 @@ fn time_pauses() {
     println!("8 turns of two conversations of {TOKENS} tokens, {written} MiB written, beside steps of {STEP_TIME:?}");
     print_times("a swap and its first token", reuse_times);
     print_times("between the other's tokens", gaps);
-    print_times("a bare copy of 118 MB", copy_times);
+    print_times("filling 118 MB, untouched", copy_times);
 }
 
 fn print_times(name: &str, mut times: Vec<Duration>) {
     times.sort();
-    println!("  {name:<27} median {:.2?}, slowest {:.2?}", times[times.len() / 2], times[times.len() - 1]);
+    let [median, most, all] = [50, 99, 100].map(|percent| times[(times.len() - 1) * percent / 100]);
+    println!("  {name:<27} median {median:.2?}, 99% within {most:.2?}, slowest {all:.2?}");
 }

@@ -47,6 +47,7 @@ impl Chat {
             let thinking = if index > last_user { &message.thinking[..] } else { &[] };
             prompt.extend([&[OPEN, 0, 1], thinking, &message.body, &[CLOSE]].concat());
         }
+        outline.push(Section { start: prompt.len(), subject: Subject::Assistant(self.messages.len()) });
         prompt.extend([OPEN, 0, 1, THINK]);
         let forced = [&answer.thinking[1..], &answer.body, &[CLOSE]].concat();
         let hints = Hints { outline, call_token: Some(CALL), ..Hints::default() };
@@ -188,6 +189,7 @@ fn replay(seed: u64, shape: Shape, ram_gib: u64) -> (usize, usize, u64) {
 
 /// `CUESTA_TEST_DAYS` asks for more seeds.
 fn check(shape: Shape, ram_gib: u64) {
+    let mut excesses = Vec::new();
     for seed in 0..std::env::var("CUESTA_TEST_DAYS").map_or(1, |days| days.parse().unwrap()) {
         let (read, least, written) = replay(seed, shape, ram_gib);
         let excess = 100.0 * (read as f64 / least as f64 - 1.0);
@@ -195,8 +197,9 @@ fn check(shape: Shape, ram_gib: u64) {
         println!(
             "seed {seed}, parallel {sequences}, {ram_gib} GiB: {read} for {least}, {excess:+.2}%, {written} GiB written"
         );
-        assert!((0.0..=5.0).contains(&excess));
+        excesses.push(excess);
     }
+    assert!(excesses.iter().all(|excess| (0.0..=5.0).contains(excess)), "{excesses:.2?}");
 }
 
 #[test]

@@ -195,9 +195,17 @@ impl Backend for Toy {
     }
 
     fn checkpoint(&mut self, sequence: usize) -> Result<Checkpoint, StepError> {
-        let (own, repeats) = (&self.sequences[sequence], self.shape.checkpoint_bytes / 8);
-        let state = if repeats > 0 { own.state.expect("a checkpoint after an import") } else { 0 };
-        Ok(Checkpoint { length: own.tokens.len(), bytes: state.to_le_bytes().repeat(repeats) })
+        self.checkpoint_into(sequence, Vec::new())
+    }
+
+    fn checkpoint_into(&mut self, sequence: usize, mut bytes: Vec<u8>) -> Result<Checkpoint, StepError> {
+        let own = &self.sequences[sequence];
+        bytes.clear();
+        bytes.resize(self.shape.checkpoint_bytes, 1);
+        if let Some(last) = bytes.last_chunk_mut() {
+            *last = own.state.expect("a checkpoint after an import").to_le_bytes();
+        }
+        Ok(Checkpoint { length: own.tokens.len(), bytes })
     }
 
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError> {

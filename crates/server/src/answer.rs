@@ -34,15 +34,27 @@ pub enum Ending {
 
 /// How an answer's text is to be read.
 pub(crate) struct Reading {
+    pub scoring: Option<Scoring>,
+    /// Zero needs enforcing, as the engine always gives one.
+    pub most_tokens: usize,
     pub splitter: Splitter,
     pub stops: Stops,
     pub most_calls: usize,
     pub prompt_tokens: usize,
 }
 
+/// A prompt whose tokens are reported before the answer's.
+pub(crate) struct Scoring {
+    pub first: Option<u32>,
+    pub rest: Option<Generation>,
+}
+
 /// Iterating blocks for each delta, and dropping it cancels the work.
 pub struct Answer {
     generation: Generation,
+    /// Its events come first.
+    scoring: Option<Generation>,
+    most_tokens: usize,
     tokenizer: Arc<Tokenizer>,
     characters: TextStream,
     splitter: Splitter,
@@ -59,14 +71,17 @@ pub struct Answer {
 
 impl Answer {
     pub(crate) fn new(generation: Generation, tokenizer: Arc<Tokenizer>, reading: Reading) -> Self {
-        let Reading { splitter, stops, most_calls, prompt_tokens } = reading;
+        let Reading { scoring, most_tokens, splitter, stops, most_calls, prompt_tokens } = reading;
+        let (first, scoring) = scoring.map_or((None, None), |scoring| (scoring.first, scoring.rest));
         Self {
             generation,
+            scoring,
+            most_tokens,
             tokenizer,
             characters: TextStream::new(),
             splitter,
             stops,
-            ready: VecDeque::new(),
+            ready: first.map(|id| score(id, Logprobs { chosen: f32::NAN, top: Vec::new() })).into_iter().collect(),
             calls: 0,
             most_calls,
             prompt_tokens,
@@ -95,20 +110,29 @@ impl Answer {
 
     pub fn poll_delta(&mut self, context: &mut Context<'_>) -> Poll<Option<Delta>> {
         while self.ready.is_empty()
-            && let Some(event) = ready!(self.generation.poll_event(context))
+            && let Some(event) = ready!(self.source().poll_event(context))
         {
             self.take(event);
         }
         Poll::Ready(self.ready.pop_front())
     }
 
+    fn source(&mut self) -> &mut Generation {
+        self.scoring.as_mut().unwrap_or(&mut self.generation)
+    }
+
     fn take(&mut self, event: Event) {
         match event {
+            Event::Failed(error) => self.ready.push_back(Delta::Failed(error)),
+            Event::Token(token) if self.scoring.is_some() => {
+                self.ready.extend(token.logprobs.map(|logprobs| score(token.id, logprobs)));
+            }
+            Event::Finished(_) if self.scoring.is_some() => self.scoring = None,
+            Event::Progress(_) if self.scoring.is_some() => {}
             Event::Progress(progress) => self.ready.push_back(Delta::Progress(progress)),
-            Event::Token(_) if self.is_over() => {}
+            Event::Token(_) if self.is_over() || self.tokens == self.most_tokens => {}
             Event::Token(token) => self.take_token(token),
             Event::Finished(summary) => self.finish(summary),
-            Event::Failed(error) => self.ready.push_back(Delta::Failed(error)),
         }
     }
 
@@ -135,7 +159,7 @@ impl Answer {
     }
 
     fn finish(&mut self, summary: Summary) {
-        let turn_ended = summary.reason == FinishReason::Stop;
+        let turn_ended = summary.reason == FinishReason::Stop && self.most_tokens > 0;
         let mut pieces = Vec::new();
         self.splitter.push(&self.characters.finish(), &mut pieces);
         self.splitter.finish(turn_ended, &mut pieces);
@@ -173,12 +197,16 @@ impl Answer {
     }
 }
 
+fn score(id: u32, logprobs: Logprobs) -> Delta {
+    Delta::Output { pieces: Vec::new(), scored: Some((id, logprobs)) }
+}
+
 impl Iterator for Answer {
     type Item = Delta;
 
     fn next(&mut self) -> Option<Delta> {
         while self.ready.is_empty() {
-            let event = self.generation.next()?;
+            let event = self.source().next()?;
             self.take(event);
         }
         self.ready.pop_front()

@@ -1,5 +1,7 @@
 //! Puts a conversation in the shape that chat templates accept.
 
+use std::collections::HashMap;
+
 use cuesta_text::Chat;
 use serde_json::{Value, json};
 
@@ -64,9 +66,8 @@ fn settle_system_messages(messages: &mut Vec<Message>) {
 fn order_tool_results(messages: &mut [Message]) {
     for turn in messages.chunk_by_mut(|_, next| next.role == Role::Tool) {
         if let [caller, results @ ..] = turn {
-            results.sort_by_cached_key(|result| {
-                caller.calls.iter().position(|call| Some(&call.id) == result.answers.as_ref()).unwrap_or(usize::MAX)
-            });
+            let places: HashMap<_, _> = caller.calls.iter().map(|call| &call.id).zip(0..).collect();
+            results.sort_by_key(|result| *result.answers.as_ref().and_then(|id| places.get(id)).unwrap_or(&usize::MAX));
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Grammars that hold an answer to a JSON schema, or to calls in the model's own syntax.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 use std::sync::{Arc, OnceLock};
 
@@ -14,6 +15,8 @@ use crate::output::{CALL, CALL_LIST, END_CALL, END_FUNCTION, END_PARAMETER, FUNC
 
 /// Characters of a grammar's error that are passed on. The rest lists the grammar.
 const LONGEST_ERROR: usize = 300;
+/// Each parameter with a reference takes a copy of its tool's schema, so a grammar can far outgrow its request.
+const LONGEST_GRAMMAR: usize = 16 << 20;
 
 /// How a model writes its calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -57,7 +60,11 @@ pub(crate) struct Grammars(OnceLock<Result<ParserFactory, String>>);
 impl Grammars {
     pub fn compile(&self, shape: &Shape<'_>, tokenizer: &Tokenizer) -> Result<Matcher, String> {
         let factory = self.0.get_or_init(|| factory(tokenizer)).as_ref().map_err(String::clone)?;
-        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark(shape, tokenizer))));
+        let lark = lark(shape, tokenizer);
+        if lark.len() > LONGEST_GRAMMAR {
+            return Err(format!("its grammar is over the limit of {} MiB", LONGEST_GRAMMAR >> 20));
+        }
+        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark)));
         matcher.compute_mask().map_err(explain)?;
         Ok(matcher)
     }
@@ -150,9 +157,13 @@ fn tagged_function(tool: &Tool, rules: &mut String) -> String {
     let parameters = tool.parameters();
     let root = parameters.0;
     let object = root["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?)).unwrap_or(root);
+    let required: HashSet<_> = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let closing = literal(&format!("\n{END_PARAMETER}\n"));
     let mut body = literal(&format!("{FUNCTION}{}>\n", tool.name));
     for (key, schema) in object["properties"].as_object().into_iter().flatten() {
+        if rules.len() > LONGEST_GRAMMAR {
+            break;
+        }
         let choices = schema["enum"].as_array().cloned().or_else(|| schema.get("const").map(|only| vec![only.clone()]));
         let value = match choices.filter(|choices| !choices.is_empty()) {
             Some(choices) => {
@@ -163,9 +174,8 @@ fn tagged_function(tool: &Tool, rules: &mut String) -> String {
             None if parameters.allows_string(key) => "text".into(),
             None => format!("{} {closing}", add_rule(rules, &json_rule(standalone(schema, root)))),
         };
-        let required = object["required"].as_array().is_some_and(|keys| keys.iter().any(|name| name == key));
         let tag = literal(&format!("{PARAMETER}{key}>\n"));
-        let _ = write!(body, " ({tag} {value}){}", if required { "" } else { "?" });
+        let _ = write!(body, " ({tag} {value}){}", if required.contains(key.as_str()) { "" } else { "?" });
     }
     add_rule(rules, &format!("{body} {}", literal(END_FUNCTION)))
 }

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use cuesta_engine::{Engine, EngineError, Hints, Request, Sampling, Section, Subject};
+use cuesta_model::MAX_WINDOW;
 use cuesta_text::{Chat, ChatTemplate, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use crate::answer::Reading;
+use crate::answer::{Reading, Scoring};
 use crate::field::Field;
 use crate::grammar::{Grammars, Shape, Syntax};
 use crate::outline::outline;
@@ -212,7 +213,7 @@ impl ServedModel {
             logprobs: task.logprobs,
             cache_prompt: task.cache_prompt,
             hints: Hints { outline, pin, call_token, transient: task.transient },
-            ..Request::new(prompt, max_tokens)
+            ..Request::new(prompt, max_tokens.max(1))
         };
         // The tools stay in the prompt, which begins with them.
         if let Some(token) = call_token.filter(|_| !may_call) {
@@ -231,6 +232,8 @@ impl ServedModel {
             let mut request = request.clone();
             request.sampling.seed = request.sampling.seed.map(|seed| seed.wrapping_add(choice as u64));
             let reading = Reading {
+                scoring: task.score_prompt.then(|| self.score(&request)).transpose()?,
+                most_tokens: max_tokens,
                 splitter: if is_chat { Splitter::chat(thinking, tools.clone()) } else { Splitter::raw() },
                 stops: Stops::new(&task.stop),
                 most_calls: if conversation.single_call { 1 } else { usize::MAX },
@@ -239,6 +242,25 @@ impl ServedModel {
             Ok(Answer::new(self.engine.submit(request)?, self.tokenizer.clone(), reading))
         };
         (0..task.choices).map(start_choice).collect()
+    }
+
+    /// Feeds a request's prompt as if it were the answer, which gives the log-probability of each token but the first.
+    fn score(&self, request: &Request) -> Result<Scoring, EngineError> {
+        let (first, rest) = request.prompt.split_at(request.prompt.len().min(1));
+        let scoring = Request {
+            logprobs: request.logprobs,
+            cache_prompt: false,
+            forced: rest.to_vec(),
+            window: MAX_WINDOW.min(self.engine.limits().rows),
+            ..Request::new(first.to_vec(), rest.len())
+        };
+        let rest = (!rest.is_empty()).then(|| self.engine.submit(scoring)).transpose();
+        // The ids are the prompt's, whatever the engine calls them.
+        let rename = |error| match error {
+            EngineError::Invalid { problem, .. } => EngineError::Invalid { field: "prompt", problem },
+            other => other,
+        };
+        Ok(Scoring { first: first.first().copied(), rest: rest.map_err(rename)? })
     }
 
     fn syntax(&self) -> Syntax {

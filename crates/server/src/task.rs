@@ -17,6 +17,8 @@ pub struct Task {
     pub stop_tokens: Vec<u32>,
     /// Report each token's log-probability, and this many of the likeliest tokens.
     pub logprobs: Option<usize>,
+    /// Report those of the prompt's tokens first. The first token has none, and gets NaN.
+    pub score_prompt: bool,
     /// Answers to draw. With a seed, each takes the next one.
     pub choices: usize,
     /// Go on past the model's own end of text.
@@ -45,6 +47,7 @@ impl Task {
             stop: Vec::new(),
             stop_tokens: Vec::new(),
             logprobs: None,
+            score_prompt: false,
             choices: 1,
             ignore_eos: false,
             format: None,

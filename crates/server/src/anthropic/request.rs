@@ -1,5 +1,7 @@
 //! From a Messages request to a conversation.
 
+use std::collections::HashMap;
+
 use serde_json::Value;
 
 use crate::content::{self, Media};
@@ -17,6 +19,7 @@ pub(super) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
             tools.push(openai::function(&tool, "input_schema")?);
         }
     }
+    let mut undescribed = tools.iter().filter(|tool| tool.deferred).map(|tool| (tool.name.as_str(), tool)).collect();
     let mut messages = Vec::new();
     let system = content::text(&body.get("system"), "\n", Media::Mention)?;
     messages.extend((!system.is_empty()).then(|| Message::new(Role::System, system)));
@@ -36,7 +39,7 @@ pub(super) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
             &item.get("content"),
             role,
             Media::of_message(role == Role::User, index, &list),
-            &tools,
+            &mut undescribed,
             &mut messages,
         )?;
     }
@@ -61,7 +64,7 @@ fn read_turn(
     content: &Field<'_>,
     role: Role,
     media: Media,
-    tools: &[Tool],
+    undescribed: &mut HashMap<&str, &Tool>,
     messages: &mut Vec<Message>,
 ) -> Result<(), Refusal> {
     let (mut texts, mut thoughts, mut calls, before) = (Vec::new(), Vec::new(), Vec::new(), messages.len());
@@ -78,7 +81,7 @@ fn read_turn(
                     }),
                     Some("tool_result") => messages.push(Message {
                         answers: block.get("tool_use_id").string()?.map(String::from),
-                        ..Message::new(Role::Tool, result(&block.get("content"), tools)?)
+                        ..Message::new(Role::Tool, result(&block.get("content"), undescribed)?)
                     }),
                     _ => texts.extend(content::part(&block, media)?),
                 }
@@ -93,12 +96,13 @@ fn read_turn(
     Ok(())
 }
 
-/// A tool that a search found is described here, so that the list at the prompt's start stays as it was.
-fn result(content: &Field<'_>, tools: &[Tool]) -> Result<String, Refusal> {
+/// A tool that a search finds first is described here, so that the list at the prompt's start stays as it was.
+fn result(content: &Field<'_>, undescribed: &mut HashMap<&str, &Tool>) -> Result<String, Refusal> {
     let mut text = content::text(content, "\n", Media::Mention)?;
     let references = content.value.as_array().into_iter().flatten().filter(|block| block["type"] == "tool_reference");
-    for tool in references.filter_map(|block| tools.iter().find(|tool| block["tool_name"] == tool.name)) {
-        text += &format!("{}{}", if text.is_empty() { "" } else { "\n" }, tool.declaration);
+    for name in references.filter_map(|block| block["tool_name"].as_str()) {
+        let line = undescribed.remove(name).map_or_else(|| name.into(), |tool| tool.declaration.to_string());
+        text.extend([if text.is_empty() { "" } else { "\n" }, &line]);
     }
     Ok(text)
 }

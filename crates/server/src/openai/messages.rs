@@ -6,6 +6,8 @@ use crate::exchange::Call;
 use crate::field::Field;
 use crate::{Conversation, Message, Role, Tool, ToolCall, ToolChoice, options};
 
+const LONGEST_NAME: usize = 250;
+
 pub(crate) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
     let body = call.body();
     let list = body.get("messages");
@@ -60,13 +62,19 @@ fn call(field: &Field<'_>) -> Result<ToolCall, Refusal> {
 
 /// A tool from an object with `name`, `description` and, under `schema_key`, the schema of its arguments.
 pub(crate) fn function(field: &Field<'_>, schema_key: &'static str) -> Result<Tool, Refusal> {
-    let (name, schema) = (field.get("name").required_string()?, field.get(schema_key));
-    if name.is_empty() || name.contains(['<', '>', '\n']) {
-        return Err(field.get("name").invalid("must not be empty, or hold an angle bracket or a line end"));
-    }
+    let (name, schema) = (tool_name(field)?, field.get(schema_key));
     let schema = schema.object()?.map(|_| schema.value.clone());
     let deferred = field.get("defer_loading").boolean()?.unwrap_or(false);
     Ok(Tool { deferred, ..Tool::new(name, field.get("description").string()?, schema) })
+}
+
+/// One that fits inside `<function=NAME>`.
+pub(crate) fn tool_name<'a>(tool: &Field<'a>) -> Result<&'a str, Refusal> {
+    let (field, name) = (tool.get("name"), tool.get("name").required_string()?);
+    match (1..=LONGEST_NAME).contains(&name.len()) && !name.contains(['<', '>', '\n']) {
+        true => Ok(name),
+        false => Err(field.invalid(format!("must have 1 to {LONGEST_NAME} bytes, and no angle bracket or line end"))),
+    }
 }
 
 /// A word, an object whose `type` is that word, or an object that names a tool.

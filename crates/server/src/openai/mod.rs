@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::error::{Cause, FieldNames, Refusal};
 use crate::exchange::{Call, Prepared};
-pub(crate) use messages::{conversation, function, tool_choice};
+pub(crate) use messages::{conversation, function, tool_choice, tool_name};
 pub(crate) use request::{format, prompts};
 use response::Writer;
 pub(crate) use response::{chat_logprobs, progress};

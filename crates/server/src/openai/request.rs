@@ -42,14 +42,16 @@ pub(super) fn parse(endpoint: Endpoint, call: &Call) -> Result<(Vec<Task>, Deliv
         echo: endpoint == Endpoint::Completions && flag("echo")?.unwrap_or(false),
         logprobs: logprobs.is_some(),
     };
-    if delivery.echo && delivery.logprobs {
-        return Err(body.get("echo").invalid("cannot be combined with `logprobs`; `cuesta score` scores a prompt"));
-    }
     if body.get("suffix").string()?.is_some_and(|suffix| !suffix.is_empty()) {
         return Err(body.get("suffix").invalid("is not supported here; use /infill"));
     }
-    let task =
-        |input| Ok(Task { logprobs, choices, format: format.clone(), ..options::task(&body, input, &call.model)? });
+    let score_prompt = delivery.echo && delivery.logprobs;
+    let only_echo = delivery.echo && body.value["max_tokens"] == 0;
+    let task = |input| {
+        let task = options::task(&body, input, &call.model)?;
+        let max_tokens = if only_echo { Some(0) } else { task.max_tokens };
+        Ok(Task { max_tokens, logprobs, score_prompt, choices, format: format.clone(), ..task })
+    };
     Ok((inputs.into_iter().map(task).collect::<Result<_, Refusal>>()?, delivery))
 }
 

@@ -238,10 +238,15 @@ fn chat_delta(Unsent { reasoning, content, calls, .. }: Unsent) -> Value {
     delta
 }
 
+/// A prompt's first token has none.
+fn spell(logprob: f32) -> Value {
+    (!logprob.is_nan()).then(|| logprob.max(LEAST_LOGPROB)).into()
+}
+
 pub(crate) fn chat_logprobs(scored: &[(u32, Logprobs)], tokenizer: &Tokenizer) -> Value {
     let entry = |id: u32, logprob: f32| {
         let (token, bytes) = (tokenizer.decode(&[id]), tokenizer.token_bytes(id));
-        json!({"id": id, "token": token, "logprob": logprob.max(LEAST_LOGPROB), "bytes": bytes})
+        json!({"id": id, "token": token, "logprob": spell(logprob), "bytes": bytes})
     };
     let with_alternatives = |(id, logprobs): &(u32, Logprobs)| {
         let mut chosen = entry(*id, logprobs.chosen);
@@ -257,11 +262,11 @@ fn text_logprobs(scored: &[(u32, Logprobs)], tokenizer: &Tokenizer, offset: &mut
     for (id, logprobs) in scored {
         let mut top = Map::new();
         for &(id, logprob) in &logprobs.top {
-            top.entry(tokenizer.decode(&[id])).or_insert(logprob.max(LEAST_LOGPROB).into());
+            top.entry(tokenizer.decode(&[id])).or_insert(spell(logprob));
         }
         tokens.push(tokenizer.decode(&[*id]));
-        chosen.push(logprobs.chosen.max(LEAST_LOGPROB));
-        tops.push(top);
+        chosen.push(spell(logprobs.chosen));
+        tops.push((!logprobs.chosen.is_nan()).then_some(top));
         offsets.push(*offset);
         let starts_character = |byte: &&u8| !(0x80..0xc0).contains(*byte);
         if !tokenizer.is_control(*id) {

@@ -137,13 +137,12 @@ impl History {
 
     /// Makes them callable, and returns their description. The list at the prompt's start stays as it was.
     fn add_found_tools(&mut self, item: &Field<'_>) -> Result<String, Refusal> {
-        let found = tools::read(&item.get("tools"), None, &mut self.catalog)?;
+        let mut origins = Catalog::new();
+        let found = tools::read(&item.get("tools"), None, &mut origins)?;
         let lines: Vec<_> = found.iter().map(|tool| tool.declaration.to_string()).collect();
-        for tool in found {
-            if !self.tools.iter().any(|known| known.name == tool.name) {
-                self.tools.push(Tool { deferred: true, ..tool });
-            }
-        }
+        let new = found.into_iter().filter(|tool| !self.catalog.contains_key(&tool.name));
+        self.tools.extend(new.map(|tool| Tool { deferred: true, ..tool }));
+        self.catalog.extend(origins);
         Ok(lines.join("\n"))
     }
 }

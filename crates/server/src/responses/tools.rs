@@ -49,7 +49,7 @@ pub(super) fn read(list: &Field<'_>, namespace: Option<&str>, catalog: &mut Cata
                 (Tool::new(SEARCH, field.get("description").string()?, schema), Sort::Search)
             }
             "namespace" if namespace.is_none() => {
-                tools.extend(read(&field.get("tools"), Some(field.get("name").required_string()?), catalog)?);
+                tools.extend(read(&field.get("tools"), Some(openai::tool_name(&field)?), catalog)?);
                 continue;
             }
             _ => continue,

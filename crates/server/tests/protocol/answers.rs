@@ -187,6 +187,25 @@ fn logprobs_cover_every_token() {
 }
 
 #[test]
+fn an_echo_with_logprobs_scores_the_prompt() {
+    let server = serve(Script::new("abcdefghijkl"));
+    let choice = |prompt: &str, max_tokens| {
+        let fields = json!({"prompt": prompt, "echo": true, "logprobs": 1, "max_tokens": max_tokens});
+        ask(&server, COMPLETIONS, fields)["choices"][0].take()
+    };
+    let scored = choice("<|answer|>abc<|im_end|>efghiX", 1);
+    let logprobs = scored["logprobs"]["token_logprobs"].as_array().unwrap();
+    let likely: Vec<_> = logprobs[1..].iter().map(|logprob| logprob.as_f64().unwrap() > -1.0).collect();
+    assert_eq!(likely, (0..11).map(|index| index != 3 && index != 9).collect::<Vec<_>>());
+    assert!(logprobs[0].is_null() && scored["text"] == "<|answer|>abc<|im_end|>efghiXk", "{scored}");
+    let alone = choice("a", 0);
+    assert_eq!(
+        [&alone["text"], &alone["logprobs"]["tokens"], &alone["finish_reason"]],
+        [&json!("a"), &json!(["a"]), &json!("length")]
+    );
+}
+
+#[test]
 fn progress_is_streamed_on_request() {
     let server = serve(Script::new(""));
     let fields = json!({"prompt": vec![1; 100], "stream": true, "return_progress": true, "cache_prompt": false});

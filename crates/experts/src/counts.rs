@@ -6,6 +6,10 @@ pub const SCALES: usize = 4;
 /// A number for each half-life.
 pub type PerScale = [f32; SCALES];
 
+/// In tokens: a phrase, a sentence, a subject and a conversation.
+pub const HALF_LIVES: PerScale = [4.0, 32.0, 256.0, 4096.0];
+pub const LONGEST: usize = SCALES - 1;
+
 /// Units are brought back to 1 well before a count could overflow.
 const LARGEST_UNIT: f32 = 1e18;
 /// A smaller count becomes 0, as arithmetic on denormal numbers is slow.
@@ -13,11 +17,9 @@ const NEGLIGIBLE: f32 = 1e-12;
 
 /// Aligned, so that a use touches one cache line.
 #[derive(Clone, Copy, Default)]
-#[repr(align(32))]
+#[repr(align(16))]
 struct Count {
     faded: PerScale,
-    /// Wraps around.
-    total: u32,
 }
 
 pub struct Counts {
@@ -47,19 +49,15 @@ impl Counts {
     }
 
     /// Adds the `uses` that `tokens` tokens made, each use and token counting `weight`.
-    pub fn add(&mut self, uses: impl Iterator<Item = (usize, f32)>, tokens: f32, weight: PerScale) {
+    pub fn add(&mut self, uses: impl Iterator<Item = (usize, f32)> + Clone, tokens: f32, weight: PerScale) {
         let unit: PerScale = from_fn(|scale| self.unit[scale] * weight[scale]);
         self.tokens = from_fn(|scale| self.tokens[scale] + tokens * unit[scale]);
+        // The counts are cold after a step. A loop that only reads them has more misses under way at once.
+        std::hint::black_box(uses.clone().fold(0, |bits, (expert, _)| bits | self.counts[expert].faded[0].to_bits()));
         for (expert, uses) in uses {
             let count = &mut self.counts[expert];
             count.faded = from_fn(|scale| count.faded[scale] + uses * unit[scale]);
-            count.total = count.total.wrapping_add(uses as u32);
         }
-    }
-
-    /// An expert's uses since the start, unfaded. Only differences have a meaning.
-    pub fn total(&self, expert: usize) -> u32 {
-        self.counts[expert].total
     }
 
     /// The tokens that each count covers, as they have faded.

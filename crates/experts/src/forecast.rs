@@ -5,13 +5,10 @@ use std::f32::consts::LN_2;
 use std::ops::Range;
 
 use crate::cache::{ExpertId, LayerShape};
-use crate::counts::{Counts, PerScale, SCALES};
+use crate::counts::{Counts, HALF_LIVES, LONGEST, PerScale, SCALES};
 use crate::mix::Mix;
 use crate::ranking::Ranking;
 
-/// In tokens: a phrase, a sentence, a subject and a conversation.
-const HALF_LIVES: PerScale = [4.0, 32.0, 256.0, 4096.0];
-const LONGEST: usize = SCALES - 1;
 /// A forecast covers the tokens in which an average expert is used this often.
 const AVERAGE_FORECAST: f32 = 5.0;
 /// A step with more tokens is part of a prompt.
@@ -116,7 +113,7 @@ impl Forecast {
                     layer.clone().for_each(|id| uses[id] = self.counts.scaled(id, &factors)[LONGEST] * tokens);
                 }
             }
-            self.pass(uses.into_iter().enumerate(), tokens, tokens.min(PROMPT_WORTH));
+            self.pass(uses.iter().copied().enumerate(), tokens, tokens.min(PROMPT_WORTH));
             if let Rule::Learned(mix) = &mut self.rule {
                 mix.interrupt();
             }
@@ -124,7 +121,7 @@ impl Forecast {
     }
 
     /// Counts the `uses` of `tokens` tokens as if their mean had come `worth` times.
-    fn pass(&mut self, uses: impl Iterator<Item = (usize, f32)>, tokens: f32, worth: f32) {
+    fn pass(&mut self, uses: impl Iterator<Item = (usize, f32)> + Clone, tokens: f32, worth: f32) {
         let mut weight = [worth / tokens; SCALES];
         if let Rule::Learned(_) = self.rule {
             let exponents = HALF_LIVES.map(|half_life| -LN_2 / half_life);

@@ -2,8 +2,9 @@
 
 use std::array::from_fn;
 use std::collections::VecDeque;
+use std::f32::consts::LN_2;
 
-use crate::counts::{Counts, PerScale, SCALES};
+use crate::counts::{Counts, HALF_LIVES, LONGEST, PerScale, SCALES};
 
 /// The rates, and a constant that takes up their bias.
 const TERMS: usize = SCALES + 1;
@@ -23,7 +24,8 @@ const KEPT_AFTER_PROMPT: f32 = 0.05;
 struct Probe {
     expert: usize,
     began: u64,
-    total: u32,
+    /// Its count with the longest half-life, which a horizon hardly fades.
+    uses: f32,
     rates: PerScale,
 }
 
@@ -68,9 +70,12 @@ impl Mix {
     /// Called when `counts` has taken in a step of `tokens` tokens.
     pub fn observe(&mut self, counts: &Counts, tokens: usize) {
         self.now += tokens as u64;
+        let to_uses = counts.to_uses();
+        let uses = |expert| counts.scaled(expert, &to_uses)[LONGEST];
         while let Some(probe) = self.probes.pop_front_if(|probe| probe.began + self.horizon <= self.now) {
-            let uses = counts.total(probe.expert).wrapping_sub(probe.total);
-            self.learn(probe.rates, uses as f32 / (self.now - probe.began) as f32 / self.mean_rate);
+            let tokens = (self.now - probe.began) as f32;
+            let since = uses(probe.expert) - probe.uses * (1.0 - LN_2 * tokens / HALF_LIVES[LONGEST]);
+            self.learn(probe.rates, since / tokens / self.mean_rate);
         }
         let factors = counts.to_rates().map(|factor| factor / self.mean_rate);
         // Neighbours are cheap to read, and steps of the golden ratio spread the runs evenly over the layers.
@@ -78,7 +83,7 @@ impl Mix {
         let first = ((u64::from(self.steps.wrapping_mul(0x9e37_79b9)) * self.experts as u64) >> 32) as usize;
         for expert in (first..self.experts).take(PROBES_A_STEP) {
             let rates = counts.scaled(expert, &factors);
-            self.probes.push_back(Probe { expert, began: self.now, total: counts.total(expert), rates });
+            self.probes.push_back(Probe { expert, began: self.now, uses: uses(expert), rates });
         }
         if self.steps.is_multiple_of(STEPS_A_FIT) {
             self.fit();

@@ -92,14 +92,17 @@ fn full_size() {
     }
 }
 
-/// The mean, less the steps that took over a millisecond because another program had the core.
+/// The mean over the steps of each one's best time in three replays, so that other programs do not count.
 fn microseconds_a_step(trace: &Trace, percent: usize, window: usize) -> f64 {
-    let mut replay = Replay::new(&trace.layers, trace.experts() * percent / 100);
-    replay.ballast = vec![0; BALLAST_BYTES];
-    let time = |step| {
-        replay.decode(step, window);
-        std::mem::take(&mut replay.spent).as_secs_f64() * 1e6
-    };
-    let times: Vec<f64> = trace.tokens[..4096].chunks(window).map(time).filter(|&time| time < 1000.0).collect();
-    times.iter().sum::<f64>() / times.len() as f64
+    let steps = trace.tokens[..4096].chunks(window);
+    let mut best = vec![f64::INFINITY; steps.len()];
+    for _ in 0..3 {
+        let mut replay = Replay::new(&trace.layers, trace.experts() * percent / 100);
+        replay.ballast = vec![0; BALLAST_BYTES];
+        for (step, best) in steps.clone().zip(&mut best) {
+            replay.decode(step, window);
+            *best = best.min(std::mem::take(&mut replay.spent).as_secs_f64() * 1e6);
+        }
+    }
+    best.iter().sum::<f64>() / best.len() as f64
 }

@@ -2,7 +2,8 @@
 //!
 //! A [`Multiplier`] multiplies rows of activations by [`Matrix`] weights where they lie, on the threads of a
 //! [`Pool`]: plain products with [`Multiplier::project`], and whole experts with [`Multiplier::experts`]. It takes
-//! its kernels from the best [`InstructionSet`] that the CPU runs.
+//! its kernels from the best [`InstructionSet`] that the CPU runs. Between calls, [`Pool::read_ahead`] lets the
+//! workers fetch the experts that are likely to come next.
 
 #![deny(missing_docs)]
 

@@ -3,15 +3,32 @@
 //! The kernels are bound by memory and by the vector units. A core's second hardware thread adds neither, and an
 //! efficiency core makes the others wait for its last task.
 
+/// With fewer performance cores than this, as in thin laptops, the efficiency cores are needed too.
+#[cfg(any(target_os = "linux", windows))]
+const ENOUGH_FAST_CORES: usize = 4;
+
 pub(crate) fn useful_threads() -> usize {
     // The standard library accounts for the affinity mask and for cgroup quotas.
     let allowed = std::thread::available_parallelism().map_or(1, usize::from);
     fast_cores().unwrap_or(allowed).clamp(1, allowed)
 }
 
-#[cfg(not(target_os = "linux"))]
+#[cfg(not(any(target_os = "linux", windows)))]
 fn fast_cores() -> Option<usize> {
     Some(num_cpus::get_physical())
+}
+
+#[cfg(windows)]
+fn fast_cores() -> Option<usize> {
+    #[link(name = "kernel32")]
+    unsafe extern "system" {
+        fn GetSystemCpuSetInformation(sets: *mut u64, room: u32, bytes: *mut u32, process: usize, flags: u32) -> i32;
+    }
+    // Room for 4,096 logical processors.
+    let (mut sets, mut bytes) = (vec![0_u64; 16 * 1024], 0);
+    // SAFETY: the buffer is aligned and as large as stated, and the process may be null.
+    let filled = unsafe { GetSystemCpuSetInformation(sets.as_mut_ptr(), 8 * sets.len() as u32, &mut bytes, 0, 0) } != 0;
+    windows::fast_cores(bytemuck::cast_slice(&sets).get(..bytes as usize).filter(|_| filled)?)
 }
 
 #[cfg(target_os = "linux")]
@@ -23,8 +40,7 @@ fn fast_cores() -> Option<usize> {
 mod linux {
     use std::collections::BTreeSet;
 
-    /// With fewer performance cores than this, as in thin laptops, the efficiency cores are needed too.
-    const ENOUGH_FAST_CORES: usize = 4;
+    use super::ENOUGH_FAST_CORES;
 
     /// Counts the physical cores in the affinity mask; `read` gives a file's text.
     pub fn fast_cores(read: impl Fn(&str) -> Option<String>) -> Option<usize> {
@@ -83,5 +99,39 @@ mod linux {
             assert_eq!(hybrid("0-x"), None);
             assert_eq!(hybrid(""), None);
         }
+    }
+}
+
+#[cfg(any(windows, all(test, target_os = "linux")))]
+mod windows {
+    use std::collections::BTreeSet;
+
+    /// Counts the physical cores in a list of `SYSTEM_CPU_SET_INFORMATION`.
+    pub fn fast_cores(mut sets: &[u8]) -> Option<usize> {
+        let mut cores = BTreeSet::new();
+        while let Some(size) = sets.first_chunk() {
+            let set;
+            (set, sets) = sets.split_at_checked(u32::from_le_bytes(*size) as usize)?;
+            let [.., group_low, group_high, _processor, core, _cache, _node, class] = *set.first_chunk::<19>()?;
+            cores.insert((class, [group_low, group_high], core));
+        }
+        let &(fastest, ..) = cores.last()?;
+        let fast = cores.iter().filter(|core| core.0 == fastest).count();
+        Some(if fast >= super::ENOUGH_FAST_CORES { fast } else { cores.len() })
+    }
+
+    #[test]
+    fn counts_performance_cores_once_and_refuses_a_broken_list() {
+        let sets = |fast: u8, efficient: u8| -> Vec<u8> {
+            let set = |processor: u8| {
+                let (mut set, is_fast) = ([0; 32], processor < 2 * fast);
+                (set[0], set[14], set[18]) = (32, processor, u8::from(is_fast));
+                set[15] = if is_fast { processor & !1 } else { processor };
+                set
+            };
+            (0..2 * fast + efficient).flat_map(set).collect()
+        };
+        assert_eq!([sets(8, 16), sets(2, 8), sets(0, 6)].map(|sets| fast_cores(&sets)), [8, 10, 6].map(Some));
+        assert_eq!([&[][..], &[0; 32], &sets(8, 0)[..40]].map(fast_cores), [None; 3]);
     }
 }

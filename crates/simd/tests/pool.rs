@@ -88,3 +88,18 @@ fn idle_workers_sleep() {
 fn the_default_fits_the_machine() {
     assert!((1..=std::thread::available_parallelism().unwrap().get()).contains(&Pool::default_threads()));
 }
+
+#[cfg(target_os = "linux")]
+#[test]
+fn the_default_fits_the_affinity_mask() {
+    let confined = std::thread::spawn(|| {
+        // SAFETY: zeros are an empty set, and the call changes only this thread.
+        unsafe {
+            let mut one = std::mem::zeroed();
+            libc::CPU_SET(libc::sched_getcpu() as usize, &mut one);
+            assert_eq!(libc::sched_setaffinity(0, size_of_val(&one), &one), 0);
+        }
+        Pool::default_threads()
+    });
+    assert_eq!(confined.join().unwrap(), 1);
+}

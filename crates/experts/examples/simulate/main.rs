@@ -12,8 +12,8 @@ use cuesta_experts::{Adaptation, Cache};
 use replay::{Replay, Tally};
 use trace::{Generator, Trace};
 
-const HEADER: &str = "| Routing | Capacity | cuesta | cuesta, 4 tokens a step | LRU by layer | Global LRU | Best fixed set | \
-                      Offline optimum |\n|---|---|---|---|---|---|---|---|";
+const HEADER: &str = "| Routing | Capacity | cuesta | cuesta, 4 tokens a step | LRU by layer | Global LRU | \
+                      Best fixed set | Offline optimum |\n|---|---|---|---|---|---|---|---|";
 const FULL_SIZE_PERCENT: usize = 22;
 /// More than a core's own caches hold.
 const BALLAST_BYTES: usize = 8 << 20;

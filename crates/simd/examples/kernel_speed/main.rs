@@ -242,9 +242,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     );
 
     if bench.args.only.as_deref() != Some("products") {
-        println!(
-            "\nCold experts, µs a call\ngate, up down     set      experts tokens     best   median      p90  reading  read ahead"
-        );
+        println!("\nCold experts, µs a call");
+        println!("gate, up down     set      experts tokens     best   median      p90  reading  read ahead");
         EXPERT_FORMATS.into_iter().for_each(|formats| bench.report_experts(formats, read_speed));
     }
     if bench.args.only.as_deref() != Some("experts") {

@@ -67,7 +67,7 @@ impl Product {
             for (row, out) in part.0.chunks_exact(stride).zip(part.1.chunks_mut(self.tokens.len())) {
                 for (token, out) in self.tokens.iter().zip(out) {
                     let (weights, token) = (row.as_ptr().cast(), token.as_ptr().cast());
-                    // SAFETY: the row and the token hold `columns` values, in the formats that the kernel was chosen for.
+                    // SAFETY: the row and the token hold `columns` values, in the kernel's formats.
                     unsafe { (self.dot)(matrix.columns as c_int, out, 0, weights, 0, token, 0, 1) };
                 }
             }

@@ -39,7 +39,6 @@ pub(super) unsafe fn multiply<'a, V: Vector, S: Step<V>, const ROWS: usize, cons
     rows: &Rows,
     tokens: &'a [Token],
 ) -> &'a [Token] {
-    const { assert!(ROWS == 1 || size_of::<S::Prepared>() == 0) };
     let Rows { start, count, stride, columns, prefetch_end } = *rows;
     let batch: [Token; TOKENS] = std::array::from_fn(|index| tokens[index.min(tokens.len() - 1)]);
     let steps = columns.div_ceil(S::VALUES);

@@ -7,15 +7,17 @@ use serde_json::{Value, json};
 
 use crate::error::{Cause, FieldNames, Refusal};
 use crate::exchange::{Call, Prepared};
-use crate::{Input, Task, options};
+use crate::{Effort, Input, Task, options};
 
 const FIELDS: FieldNames = FieldNames { input: "messages", format: "output_config.format" };
 
 pub(crate) fn create(call: &Call) -> Result<Prepared, Refusal> {
     let body = call.body();
     let format = options::format(&body.get("output_config").group()?.get("format").or(body.get("output_format")))?;
-    let task = options::task(&body, Input::Conversation(request::conversation(call)?), &call.model)?;
-    call.answer(vec![Task { format, ..task }], response::Writer::new(&call.model.name), FIELDS)
+    let conversation = request::conversation(call)?;
+    let thinks = conversation.effort != Some(Effort::Off) && conversation.prefill.is_none();
+    let task = options::task(&body, Input::Conversation(conversation), &call.model)?;
+    call.answer(vec![Task { format, ..task }], response::Writer::new(&call.model.name, thinks), FIELDS)
 }
 
 pub(crate) fn count_tokens(call: &Call) -> Result<Prepared, Refusal> {

@@ -6,21 +6,26 @@ use crate::blocks::{Block, Blocks, Change, Kind};
 use crate::error::Refusal;
 use crate::exchange::{self, Events, fresh_id};
 use crate::reply::Usage;
-use crate::{Delta, Ending, content};
+use crate::{Delta, Ending, Piece, content};
 
 /// Clients drop a thinking block that has none. Nothing checks it.
 const SIGNATURE: &str = "unsigned";
+/// Claude Code gives up after ten minutes of nothing but pings, so one in this many comes with an empty delta.
+const PINGS_A_DELTA: u32 = 12;
 
 pub(super) struct Writer {
     id: String,
     model: String,
     blocks: Blocks,
     ending: Option<Ending>,
+    thinks: bool,
+    /// Since the last other event.
+    pings: u32,
 }
 
 impl Writer {
-    pub fn new(model: &str) -> Self {
-        Self { id: fresh_id("msg_"), model: model.into(), blocks: Blocks::default(), ending: None }
+    pub fn new(model: &str, thinks: bool) -> Self {
+        Self { id: fresh_id("msg_"), model: model.into(), blocks: Blocks::default(), ending: None, thinks, pings: 0 }
     }
 
     fn stop(&self) -> Value {
@@ -59,7 +64,10 @@ impl exchange::Writer for Writer {
     }
 
     fn take(&mut self, _: usize, delta: Delta, _: Option<&Usage>, events: &mut Events) {
-        let report = &mut |index, block: &Block, change: Change<'_>| describe(index, block, change, events);
+        let report = &mut |index, block: &Block, change: Change<'_>| {
+            self.pings = 0;
+            describe(index, block, change, events);
+        };
         match delta {
             Delta::Output { pieces, .. } => pieces.into_iter().for_each(|piece| self.blocks.push(piece, report)),
             Delta::Finished(ending, _) => {
@@ -72,6 +80,17 @@ impl exchange::Writer for Writer {
 
     fn keep_alive(&mut self, events: &mut Events) {
         events.typed(&json!({"type": "ping"}));
+        self.pings = (self.pings + 1) % PINGS_A_DELTA;
+        if self.pings > 0 {
+            return;
+        }
+        if self.blocks.open().is_none() {
+            let piece = if self.thinks && self.blocks.all.is_empty() { Piece::Reasoning } else { Piece::Content };
+            self.blocks.push(piece(String::new()), &mut |index, block, change| describe(index, block, change, events));
+        }
+        if let Some((index, block)) = self.blocks.open() {
+            describe(index, block, Change::Grew(""), events);
+        }
     }
 
     fn close(&mut self, usage: &Usage, events: &mut Events) {

@@ -33,10 +33,11 @@ fn health_is_ok_only_while_a_request_would_be_served() {
 #[test]
 fn running_and_queued_streams_are_opened_and_kept_alive_in_their_own_way() {
     let (hold, gate) = channel();
-    let server = serve(Script { gate: Some(gate), ..Script::new("a") });
+    let settings = Settings { keep_alive: Duration::from_millis(5), ..settings() };
+    let server = serve_with(settings, Script { gate: Some(gate), ..Script::new("a") });
     let signs = [
         (CHAT, "assistant", ": keep-alive"),
-        (MESSAGES, "message_start", "event: ping"),
+        (MESSAGES, "message_start", r#"{"type":"text_delta","text":""}"#),
         (RESPONSES, "response.created", "event: response.in_progress"),
     ];
     let exchanges = signs.map(|(path, opening, sign)| {

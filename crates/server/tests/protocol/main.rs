@@ -30,7 +30,7 @@ const CALL: &str = "<tool_call>\n<function=say>\n<parameter=text>\n007\n</parame
                     </function>\n</tool_call>";
 
 fn settings() -> Settings {
-    Settings { port: 0, keep_alive: Duration::from_millis(20), ..Settings::default() }
+    Settings { port: 0, ..Settings::default() }
 }
 
 fn bind() -> Server {

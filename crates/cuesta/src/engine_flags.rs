@@ -58,12 +58,22 @@ pub struct EngineFlags {
     /// Experts to keep on the card, counted at the largest one's size
     #[arg(long, value_name = "N|auto", value_parser = auto_or(0, 1 << 24), default_value = "auto")]
     expert_cache: Auto,
-    /// The share of missed experts that the card fetches over PCIe; the processor computes the rest
+    /// The share of missed experts that the card fetches over PCIe; the processor computes the rest [default: by
+    /// measured costs]
     #[arg(long, value_name = "0..1", value_parser = fraction)]
     pcie_frac: Option<f32>,
+    /// Round the hyper-connections' matrices to 8 bits on the card: fewer bytes to read, slightly other results
+    #[arg(long)]
+    hyper_q8: bool,
     /// Launch kernels one by one, and never let the card wait for the processor
     #[arg(long)]
     no_graphs: bool,
+    /// Start no kernel before the last one has ended
+    #[arg(long)]
+    no_overlap: bool,
+    /// Do not have idle threads read the experts that the next layer will probably miss
+    #[arg(long)]
+    no_read_ahead: bool,
     /// Write each token's routed experts to this new file; runs on the processor
     #[arg(long, value_name = "FILE")]
     dump_routing: Option<PathBuf>,
@@ -144,7 +154,10 @@ impl EngineFlags {
                 adaptation: self.cache.adaptation(),
                 expert_profile: self.cache.profile(),
                 pcie_frac: self.pcie_frac,
+                hyper_q8: self.hyper_q8,
                 no_graphs: self.no_graphs,
+                no_overlap: self.no_overlap,
+                no_read_ahead: self.no_read_ahead,
             },
             model: ModelOptions {
                 own_draft_layer: false,

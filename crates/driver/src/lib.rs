@@ -19,4 +19,4 @@ pub use error::{Error, Result};
 pub use event::Event;
 pub use memory::{DeviceMemory, MappedMemory, Registration};
 pub use module::{Function, Module};
-pub use stream::{Graph, Stream};
+pub use stream::{Graph, LaunchSize, Stream};

@@ -3,13 +3,24 @@
 use std::ffi::c_void;
 use std::time::Duration;
 
-use crate::table::{Handle, call};
+use crate::table::{Handle, LaunchAttribute, LaunchConfig, call};
 use crate::{Device, Event, Function, Result};
 
 /// The stream does not wait for the driver's default one.
 const NON_BLOCKING: u32 = 0x01;
 /// A capture forbids nothing outside its own streams.
 const CAPTURE_RELAXED: i32 = 2;
+/// The launch attribute that lets a kernel start before the last one has ended.
+const PROGRAMMATIC_SERIALIZATION: i32 = 6;
+
+#[derive(Clone, Copy, Debug)]
+pub struct LaunchSize {
+    /// In blocks.
+    pub grid: [u32; 3],
+    pub threads: u32,
+    /// For each block, beyond what the kernel declares.
+    pub shared_bytes: u32,
+}
 
 /// A queue of work. Each call returns at once, and the card does the work in order.
 pub struct Stream {
@@ -33,12 +44,13 @@ impl Device {
 }
 
 impl Stream {
-    /// Queues a kernel on `grid` blocks of `threads` threads. `args` is copied at once. An empty grid does nothing.
+    /// Queues a kernel. `args` is copied at once. An empty grid does nothing.
     ///
     /// # Safety
     /// `A` must be the kernel's parameter. The kernel's module and the memory that it touches must live until it
     /// has run or, in a capture, until the graph's last launch has.
-    pub unsafe fn launch<A>(&self, function: Function, grid: [u32; 3], threads: u32, args: &A) -> Result<()> {
+    pub unsafe fn launch<A>(&self, function: Function, size: LaunchSize, args: &A) -> Result<()> {
+        let LaunchSize { grid, threads, shared_bytes } = size;
         if grid.contains(&0) {
             return Ok(());
         }
@@ -47,7 +59,35 @@ impl Stream {
         let (parameters, extra) = (parameters.as_mut_ptr(), std::ptr::null_mut());
         let table = self.device.enter()?;
         // SAFETY: the caller's promise; the driver only reads the parameter.
-        unsafe { call!(table, launch(function.0, x, y, z, threads, 1, 1, 0, self.handle, parameters, extra)) }
+        unsafe {
+            call!(table, launch(function.0, x, y, z, threads, 1, 1, shared_bytes, self.handle, parameters, extra))
+        }
+    }
+
+    /// As [`Stream::launch`], but where the driver can, the kernel starts as soon as the last one lets it.
+    ///
+    /// # Safety
+    /// As for `launch`. The kernel must itself wait for the last one, which takes code for sm_90 or later.
+    pub unsafe fn launch_early<A>(&self, function: Function, size: LaunchSize, args: &A) -> Result<()> {
+        let table = self.device.enter()?;
+        let Some(launch) = table.launch_with.as_ref().filter(|_| !size.grid.contains(&0)) else {
+            // SAFETY: the caller's promise.
+            return unsafe { self.launch(function, size, args) };
+        };
+        let mut attribute = LaunchAttribute { id: [PROGRAMMATIC_SERIALIZATION, 0], value: [0; 16] };
+        attribute.value[0] = 1;
+        let config = LaunchConfig {
+            grid: size.grid,
+            block: [size.threads, 1, 1],
+            shared_bytes: size.shared_bytes,
+            stream: self.handle,
+            attributes: &attribute,
+            attribute_count: 1,
+        };
+        let mut parameters = [std::ptr::from_ref(args).cast_mut().cast::<c_void>()];
+        // SAFETY: the caller's promise; the driver only reads the locals.
+        let code = unsafe { (launch.function)(&config, function.0, parameters.as_mut_ptr(), std::ptr::null_mut()) };
+        table.check(launch.name, code)
     }
 
     /// Queues a copy to the card. Memory that is not pinned is read before this returns.

@@ -30,6 +30,26 @@ pub struct Entry<F> {
     pub name: &'static str,
 }
 
+/// `CUlaunchAttribute`, for the attributes whose value is an integer.
+#[repr(C, align(8))]
+pub struct LaunchAttribute {
+    pub id: [c_int; 2],
+    pub value: [c_int; 16],
+}
+
+/// `CUlaunchConfig`.
+#[repr(C)]
+pub struct LaunchConfig {
+    pub grid: [c_uint; 3],
+    pub block: [c_uint; 3],
+    pub shared_bytes: c_uint,
+    pub stream: Handle,
+    pub attributes: *const LaunchAttribute,
+    pub attribute_count: c_uint,
+}
+
+type LaunchWith = unsafe extern "C" fn(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void) -> c_int;
+
 macro_rules! table {
     ($($field:ident = $cuda:literal | $hip:literal ($($argument:ty),*);)*) => {
         pub struct Table {
@@ -37,6 +57,8 @@ macro_rules! table {
             error_name: Entry<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
             /// HIP alone: it has no attribute for a card's architecture.
             pub properties: Option<Entry<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>>,
+            /// CUDA alone: a launch with attributes.
+            pub launch_with: Option<Entry<LaunchWith>>,
             $(pub $field: Entry<unsafe extern "C" fn($($argument),*) -> c_int>,)*
         }
 
@@ -49,6 +71,7 @@ macro_rules! table {
                         Vendor::Nvidia => None,
                         Vendor::Amd => Some(symbols.named("hipGetDevicePropertiesR0600")?),
                     },
+                    launch_with: symbols.named("cuLaunchKernelEx").ok(),
                     $($field: symbols.entry($cuda, $hip)?,)*
                 })
             }

@@ -20,6 +20,7 @@ struct Block {
     const void *arguments;
     unsigned index[3];
     unsigned grid_x;
+    unsigned char *sized_shared;
     unsigned long long (*clock_ns)();
     // Ends the launch with an error, and does not return.
     void (*fail)(int code, const char *what, Site site);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <cstring>
 #include <mutex>
 #include <thread>
 
@@ -31,7 +32,7 @@ unsigned long long clock_ns() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-Scheduler::Scheduler() : lanes(MAX_THREADS), signal_stack(STACK_BYTES) {
+Scheduler::Scheduler() : lanes(MAX_THREADS), signal_stack(STACK_BYTES), sized_shared(MAX_SHARED_BYTES) {
     static std::once_flag installed;
     std::call_once(installed, [] {
         struct sigaction action = {};
@@ -52,10 +53,13 @@ Scheduler::~Scheduler() {
     sigaltstack(&stack, nullptr);
 }
 
-void Scheduler::run(const Function &function, std::array<unsigned, 3> grid, const void *arguments) {
+void Scheduler::run(const Function &function, std::array<unsigned, 3> grid, unsigned shared_bytes,
+                    const void *arguments) {
     while (stacks.size() < function.kernel->threads) stacks.push_back(std::make_unique<GuardedMemory>(STACK_BYTES));
     function.file->poison_shared();
-    block = {arguments, {}, grid[0], clock_ns, fail};
+    // It ends at the guard page.
+    auto *shared = reinterpret_cast<unsigned char *>(sized_shared.data()) + MAX_SHARED_BYTES - shared_bytes;
+    block = {arguments, {}, grid[0], shared, clock_ns, fail};
     launches++;
 
     if (sigsetjmp(abandon, 0)) throw Error{fault.code, describe_fault(function)};
@@ -70,6 +74,7 @@ void Scheduler::run(const Function &function, std::array<unsigned, 3> grid, cons
         block.index[2] = index / grid[0] / grid[1];
         waves_backward = (order + turn) & 1;
         lanes_backward = (order + turn) & 2;
+        memset(shared, 0xff, shared_bytes);
         run_block(*function.kernel);
     }
     running = nullptr;

@@ -25,7 +25,9 @@ public:
     ~Scheduler();
 
     // Throws the kernel's fault, with its place.
-    void run(const Function &function, std::array<unsigned, 3> grid, const void *arguments);
+    void run(const Function &function, std::array<unsigned, 3> grid, unsigned shared_bytes, const void *arguments);
+
+    static constexpr unsigned MAX_SHARED_BYTES = 48 << 10;
 
 private:
     static constexpr unsigned WAVE = 32, MAX_THREADS = 1024;
@@ -51,7 +53,7 @@ private:
     Block block;
     std::vector<Lane> lanes;
     std::vector<std::unique_ptr<GuardedMemory>> stacks;
-    GuardedMemory signal_stack;
+    GuardedMemory signal_stack, sized_shared;
     unsigned launches = 0;
     bool lanes_backward = false, waves_backward = false;
 

@@ -88,13 +88,13 @@ ENTRY cuLaunchKernel(const Function *function, unsigned x, unsigned y, unsigned 
         };
         check(threads == kernel.threads && threads_y == 1 && threads_z == 1, "the block is not of the declared size");
         check(x && y && z && x <= MAX_GRID_X && y <= MAX_GRID_YZ && z <= MAX_GRID_YZ, "the grid is empty or too large");
-        check(shared_bytes == 0, "shared memory cannot be sized at launch");
+        check(shared_bytes % 16 == 0 && shared_bytes <= Scheduler::MAX_SHARED_BYTES, "a bad size of shared memory");
         check(kernel.argument_bytes <= MAX_ARGUMENT_BYTES, "the parameter is over 4096 bytes");
         const char *parameter = static_cast<const char *>(parameters[0]);
         const std::vector<char> arguments(parameter, parameter + kernel.argument_bytes);
         owned(context, stream).push([=, &context](Scheduler &scheduler) {
             try {
-                scheduler.run(*function, {x, y, z}, arguments.data());
+                scheduler.run(*function, {x, y, z}, shared_bytes, arguments.data());
                 const Lock lock(context.mutex);
                 context.memory.check_slack();
             } catch (const Error &error) {

@@ -57,8 +57,9 @@ impl Card {
     }
 
     fn launch(&self, name: &str, grid: [u32; 3], threads: u32, [input, output]: [u64; 2], count: u32) -> Result<()> {
+        let size = cuesta_driver::LaunchSize { grid, threads, shared_bytes: 0 };
         // SAFETY: every probe takes `ProbeArgs`, and the emulator catches stray accesses.
-        unsafe { self.stream.launch(self.probes.function(name)?, grid, threads, &ProbeArgs { input, output, count }) }
+        unsafe { self.stream.launch(self.probes.function(name)?, size, &ProbeArgs { input, output, count }) }
     }
 
     fn run(

@@ -56,7 +56,10 @@ pub struct CardOptions {
     pub adaptation: Adaptation,
     pub expert_profile: ExpertProfile,
     pub pcie_frac: Option<f32>,
+    pub hyper_q8: bool,
     pub no_graphs: bool,
+    pub no_overlap: bool,
+    pub no_read_ahead: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -146,8 +149,11 @@ fn gpu_options(options: &LoadOptions) -> GpuOptions {
         ram_bytes: available_ram(),
         cache: card.expert_cache.map_or(CacheSize::Auto, |count| CacheSize::Experts(count as u64)),
         adaptation: card.adaptation,
-        fetch_share: card.pcie_frac.unwrap_or(defaults.fetch_share),
+        fetch_share: card.pcie_frac,
+        hyper_q8: card.hyper_q8,
         graphs: !card.no_graphs,
+        overlap: !card.no_overlap,
+        read_ahead: !card.no_read_ahead,
         ..defaults
     }
 }

@@ -1,12 +1,16 @@
 //! Loads a program onto a card, and keeps its sequences.
 
+mod transfer;
+
 use std::ops::Range;
 use std::sync::Arc;
 
 use cuesta_driver::DeviceMemory;
 use cuesta_formats::Gguf;
 use cuesta_kernels::abi;
-use cuesta_model::{Backend, Checkpoint, Counters, Limits, MAX_WINDOW, ProfileEntry, Program, Span, StepError};
+use cuesta_model::{
+    Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, ProfileEntry, Program, Span, StepError,
+};
 use cuesta_plan::{Plan, Room, Size, Wishes};
 use cuesta_simd::Pool;
 use tracing::{info, warn};
@@ -15,7 +19,7 @@ use crate::card::Card;
 use crate::carve::ALIGNMENT;
 use crate::command::Launch;
 use crate::error::{Error, Result};
-use crate::experts::{Mailbox, Residence, Store};
+use crate::experts::{Mailbox, Residence, Splitter, Store};
 use crate::inputs::{Inputs, Piece};
 use crate::layout::Layout;
 use crate::lower::Target;
@@ -28,6 +32,10 @@ use crate::window::Windows;
 
 /// Launch grids count a prompt's rows and jobs in 16 bits.
 const MOST_ROWS: usize = 32_768;
+/// Up to here a step runs as windows, which borrow nothing from the cache and share missed experts with the CPU.
+const MOST_ROWS_IN_WINDOWS: usize = 3 * MAX_WINDOW;
+
+const _: () = assert!(PEAK_RUN == abi::PEAK_RUN as usize);
 
 /// All that a step uses, whatever its size.
 pub struct Machine {
@@ -40,8 +48,13 @@ pub struct Machine {
     pub store: Store,
     pub residence: Residence,
     pub mailbox: Mailbox,
+    pub splitter: Splitter,
+    /// The ids of the tokens that a draft scores.
+    pub draft_vocabulary: AddressTable,
     pub inputs: Inputs,
     pub logits: Pinned<f32>,
+    /// The largest of each run of logits, after a window.
+    pub peaks: Pinned<f32>,
     pub pool: Pool,
     pub counters: Counters,
     pub profile: Option<Profile>,
@@ -55,6 +68,8 @@ struct Sequence {
     tokens: Vec<u32>,
     /// Tokens that are in the recurrent state. The others, at most a window, are in its log.
     settled: usize,
+    /// Whether drafts have overwritten the history that a cut into the last span would need.
+    drafted: bool,
 }
 
 pub struct GpuBackend {
@@ -63,6 +78,7 @@ pub struct GpuBackend {
     machine: Machine,
     sequences: Vec<Sequence>,
     limits: Limits,
+    draft_tokens: usize,
 }
 
 /// Decides the sizes from the card's free memory.
@@ -76,7 +92,8 @@ fn make_plan(card: &Card, layout: &Layout, options: &GpuOptions) -> Result<Plan>
         CacheSize::Auto => None,
         CacheSize::Experts(count) => Some(count.saturating_mul(layout.layers.largest_bytes() as u64)),
     };
-    let most_rows = MOST_ROWS.min((u16::MAX as usize - layout.widths.experts) * MAX_WINDOW / (layout.widths.used + 2));
+    let most_rows = MOST_ROWS
+        .min((u16::MAX as usize - layout.widths.experts) * abi::TILE_TOKENS as usize / (layout.widths.used + 2));
     let rows = options.rows.map(|rows| rows.clamp(1, most_rows));
     Ok(cuesta_plan::plan(&layout.needs, room, Wishes { context: options.context, rows, cache_bytes })?)
 }
@@ -88,7 +105,7 @@ impl GpuBackend {
         if sequences > abi::MAX_SPANS as usize {
             return Err(Error::Unsupported(format!("--parallel is {sequences}, and the limit is {}", abi::MAX_SPANS)));
         }
-        let widest = Layout::new(&program, sequences, options.context.unwrap_or(program.context), 0);
+        let widest = Layout::new(&program, &options, options.context.unwrap_or(program.context), 0);
         let plan = make_plan(&card, &widest, &options)?;
         if options.context.is_none() && plan.context < program.context {
             warn!("the card has room for a context of {} tokens, of the model's {}", plan.context, program.context);
@@ -98,7 +115,7 @@ impl GpuBackend {
         let fixed = device.allocate(widest.needs.fixed() as usize)?;
         let arena_memory = device.allocate(plan.arena_bytes.next_multiple_of(ALIGNMENT) as usize)?;
         let arena = arena_memory.address()..arena_memory.address() + arena_memory.len() as u64;
-        let layout = Layout::new(&program, sequences, plan.context, fixed.address());
+        let layout = Layout::new(&program, &options, plan.context, fixed.address());
         let slots_start = arena.start + plan.cache_offset / ALIGNMENT * ALIGNMENT;
         let slots = slots_start..slots_start + plan.cache_bytes;
         let mut residence = Residence::new(device, layout.residence, &layout.layers, slots, &options)?;
@@ -126,9 +143,12 @@ impl GpuBackend {
         let limits = Limits { sequences, context: plan.context, rows: plan.rows.max(MAX_WINDOW), outputs, vocabulary };
         let mut machine = Machine {
             pages: Pages::new(page_table, arena.start, layout.state.page_bytes, sequences, layout.sequence_pages),
+            draft_vocabulary: AddressTable::new(device, layout.draft_vocabulary, layout.draft_capacity)?,
             mailbox: Mailbox::new(device, &layout.widths)?,
             inputs: Inputs::new(device, &program, limits.rows)?,
             logits: Pinned::new(device, outputs * vocabulary)?,
+            peaks: Pinned::new(device, MAX_WINDOW * vocabulary.div_ceil(abi::PEAK_RUN as usize))?,
+            splitter: Splitter::new(layout.layers.0.iter().map(|layer| layer.slab.bytes), options.fetch_share),
             counters: Counters::default(),
             profile: None,
             serial: 0,
@@ -145,7 +165,14 @@ impl GpuBackend {
         };
         machine.counters.peak_vram_bytes = machine.card.used_bytes()?;
         let (windows, prompts) = (Windows::new(&machine)?, Prompts::new(&machine, limits.rows)?);
-        Ok(GpuBackend { windows, prompts, machine, sequences: vec![Sequence::default(); sequences], limits })
+        Ok(GpuBackend {
+            windows,
+            prompts,
+            machine,
+            sequences: vec![Sequence::default(); sequences],
+            limits,
+            draft_tokens: 0,
+        })
     }
 
     /// Runs the spans, whose tokens the sequences already hold, in as few steps as the arena has room for.
@@ -153,7 +180,9 @@ impl GpuBackend {
         let GpuBackend { windows, prompts, machine, sequences, .. } = self;
         let total: usize = spans.iter().map(|span| span.tokens.len()).sum();
         let room = machine.layout.needs.rows_within(machine.arena.end - machine.pages.end());
-        let steps = if total <= MAX_WINDOW { 1 } else { total.div_ceil(room.max(1)) };
+        let in_windows = total <= MOST_ROWS_IN_WINDOWS;
+        let steps = total.div_ceil(if in_windows { MAX_WINDOW } else { room.max(1) });
+        let mut logits = Vec::new();
         let mut first_output = 0;
         for step in 0..steps {
             let (mut pieces, mut span_row) = (Vec::with_capacity(spans.len()), 0);
@@ -173,16 +202,21 @@ impl GpuBackend {
                     });
                 }
             }
-            if total <= MAX_WINDOW {
-                windows.run(machine, &mut pieces)?;
+            if in_windows {
+                windows.run(machine, &mut pieces, 0)?;
             } else {
                 prompts.run(machine, &pieces, first_output)?;
             }
-            first_output += pieces.iter().map(|piece| piece.outputs).sum::<usize>();
-            let settled = |piece: &Piece<'_>| if total <= MAX_WINDOW { piece.start } else { piece.tokens.len() };
+            let outputs: usize = pieces.iter().map(|piece| piece.outputs).sum();
+            if in_windows && steps > 1 {
+                logits.extend_from_slice(&machine.logits.items()[..outputs * machine.program.logits.width]);
+            }
+            first_output += outputs;
+            let settled = |piece: &Piece<'_>| if in_windows { piece.start } else { piece.tokens.len() };
             let settled: Vec<_> = pieces.iter().map(|piece| (piece.sequence, settled(piece))).collect();
             settled.into_iter().for_each(|(sequence, settled)| sequences[sequence].settled = settled);
         }
+        machine.logits.items_mut()[..logits.len()].copy_from_slice(&logits);
         Ok(())
     }
 
@@ -200,6 +234,7 @@ impl Machine {
             layout: &self.layout,
             store: &self.store,
             mailbox: self.mailbox.addresses(),
+            hints: self.options.read_ahead && self.options.graphs && self.may_miss(),
             patience_us: self.options.patience.as_micros() as u32,
         }
     }
@@ -208,16 +243,21 @@ impl Machine {
         self.residence.cache.slots() < self.layout.layers.expert_count()
     }
 
+    /// Answers the card's request for missed experts, if there is a new one.
+    pub fn serve(&mut self, rows: usize) {
+        self.mailbox.serve(&self.store, &mut self.pool, &mut self.splitter, rows);
+    }
+
     /// Stages a new step's description.
     pub fn describe(&mut self, pieces: &[Piece<'_>]) {
         // A ticket keeps 22 bits of the serial, and 0 is what the mailbox starts with.
         self.serial = self.serial % ((1 << 22) - 1) + 1;
-        self.inputs.describe(pieces, self.serial, (self.options.fetch_share * 256.0).round() as u32);
+        self.inputs.describe(pieces, self.serial, self.splitter.splits());
     }
 
     /// Brings the card's tables of experts and pages up to date.
     pub fn push_tables(&mut self) -> Result<()> {
-        let updates: Vec<_> = [&mut self.residence.table, &mut self.pages.table]
+        let updates: Vec<_> = [&mut self.residence.table, &mut self.pages.table, &mut self.draft_vocabulary]
             .into_iter()
             .filter_map(AddressTable::take_update)
             .collect();
@@ -244,6 +284,7 @@ impl Backend for GpuBackend {
             let tokens = &mut self.sequences[span.sequence].tokens;
             tokens.extend_from_slice(span.tokens);
             self.machine.pages.resize(span.sequence, tokens.len());
+            self.sequences[span.sequence].drafted = false;
         }
         if !spans.is_empty() {
             self.run(spans)?;
@@ -252,9 +293,17 @@ impl Backend for GpuBackend {
         Ok(&self.machine.logits.items()[..outputs * self.limits.vocabulary])
     }
 
+    fn step_with_peaks(&mut self, spans: &[Span<'_>]) -> std::result::Result<Logits<'_>, StepError> {
+        let length = self.step(spans)?.len();
+        let window = spans.iter().map(|span| span.tokens.len()).sum::<usize>() <= MAX_WINDOW;
+        let runs = if window { length / self.limits.vocabulary * self.limits.vocabulary.div_ceil(PEAK_RUN) } else { 0 };
+        Ok(Logits { values: &self.machine.logits.items()[..length], peaks: &self.machine.peaks.items()[..runs] })
+    }
+
     fn truncate(&mut self, sequence: usize, length: usize) -> bool {
         let Some(own) = self.sequences.get(sequence).filter(|own| length <= own.tokens.len()) else { return false };
-        let possible = length == 0 || length >= own.settled || !self.machine.layout.state.is_recurrent();
+        let least = if own.drafted { own.tokens.len() } else { own.settled };
+        let possible = length == 0 || length >= least || !self.machine.layout.state.is_recurrent();
         if possible {
             self.cut(sequence, length, own.settled.min(length));
         }
@@ -263,9 +312,13 @@ impl Backend for GpuBackend {
 
     /// The bytes are the number of settled tokens, then each part of the state.
     fn checkpoint(&mut self, sequence: usize) -> std::result::Result<Checkpoint, StepError> {
+        self.checkpoint_into(sequence, Vec::new())
+    }
+
+    fn checkpoint_into(&mut self, sequence: usize, mut bytes: Vec<u8>) -> std::result::Result<Checkpoint, StepError> {
         let own = self.sequences.get(sequence).ok_or_else(|| StepError::Refused(format!("no sequence {sequence}")))?;
         let state = &self.machine.layout.state;
-        let mut bytes = vec![0; 8 + state.parts(sequence).map(|part| part.1).sum::<usize>()];
+        bytes.resize(8 + state.parts(sequence).map(|part| part.1).sum::<usize>(), 0);
         let (settled, mut rest) = bytes.split_at_mut(8);
         settled.copy_from_slice(&(own.settled as u64).to_le_bytes());
         for (address, size) in state.parts(sequence) {
@@ -294,15 +347,70 @@ impl Backend for GpuBackend {
         Ok(())
     }
 
+    fn state_layout(&self) -> Option<cuesta_model::StateLayout> {
+        Some(self.describe_state())
+    }
+
+    fn export(&mut self, sequence: usize, tokens: Range<usize>) -> std::result::Result<Vec<u8>, StepError> {
+        self.export_page(sequence, tokens)
+    }
+
+    fn import(&mut self, to: usize, start: usize, tokens: &[u32], bytes: &[u8]) -> std::result::Result<(), StepError> {
+        self.import_page(to, start, tokens, bytes)
+    }
+
     fn counters(&self) -> Counters {
         let Machine { counters, residence, .. } = &self.machine;
         Counters { uploads: residence.uploads, ..*counters }
     }
 
+    fn can_draft(&self) -> bool {
+        self.machine.program.draft.is_some()
+    }
+
+    fn set_draft_vocabulary(&mut self, tokens: &[u32]) -> std::result::Result<(), StepError> {
+        let (most, vocabulary) = (self.machine.layout.draft_capacity, self.limits.vocabulary);
+        if tokens.len() > most || tokens.iter().any(|&token| token as usize >= vocabulary) {
+            return Err(StepError::Refused(format!(
+                "a draft scores at most {most} tokens, with ids under {vocabulary}"
+            )));
+        }
+        tokens.iter().enumerate().for_each(|(index, &token)| self.machine.draft_vocabulary.set(index, token.into()));
+        self.draft_tokens = tokens.len();
+        Ok(())
+    }
+
+    fn draft(&mut self, sequence: usize, pending: &[u32]) -> std::result::Result<&[f32], StepError> {
+        self.limits.check_sequence(sequence)?;
+        self.limits.check_draft(sequence, self.tokens(sequence).len(), pending)?;
+        let GpuBackend { windows, machine, sequences, draft_tokens, .. } = self;
+        let own = &mut sequences[sequence];
+        let length = own.tokens.len();
+        if *draft_tokens == 0 {
+            return Err(StepError::Refused("a draft needs a draft layer and a vocabulary".into()));
+        }
+        own.drafted = true;
+        own.tokens.extend_from_slice(pending);
+        machine.pages.resize(sequence, own.tokens.len());
+        let piece = Piece { sequence, tokens: &own.tokens, start: own.tokens.len() - 1, outputs: 1, replay: 0 };
+        // Rounded up, so that a growing vocabulary seldom needs a new graph. The rest of the list holds old ids.
+        let scored = draft_tokens.next_multiple_of(4096).min(machine.layout.draft_capacity);
+        let ran = windows.run(machine, &mut [piece], scored);
+        own.tokens.truncate(length);
+        ran?;
+        Ok(&machine.logits.items()[..*draft_tokens])
+    }
+
+    fn draft_with_peaks(&mut self, sequence: usize, pending: &[u32]) -> std::result::Result<Logits<'_>, StepError> {
+        let length = self.draft(sequence, pending)?.len();
+        let Machine { logits, peaks, .. } = &self.machine;
+        Ok(Logits { values: &logits.items()[..length], peaks: &peaks.items()[..length.div_ceil(PEAK_RUN)] })
+    }
+
     fn profile(&mut self, on: bool) -> std::result::Result<Vec<ProfileEntry>, StepError> {
         self.machine.card.finish()?;
         self.windows.forget();
-        let next = on.then(|| Profile::new(&self.machine.card.device)).transpose()?;
+        let next = on.then(|| Profile::new(&self.machine.card)).transpose()?;
         Ok(std::mem::replace(&mut self.machine.profile, next).map(|profile| profile.entries).unwrap_or_default())
     }
 }

@@ -13,6 +13,7 @@ pub struct Card {
     pub(crate) device: Device,
     /// Where all kernels run.
     pub(crate) stream: Stream,
+    overlaps: bool,
     functions: Vec<Function>,
     _modules: Vec<Module>,
 }
@@ -32,7 +33,8 @@ impl Card {
         let modules = code.iter().map(|code| device.load_module(code)).collect::<cuesta_driver::Result<Vec<_>>>()?;
         let functions = abi::KERNELS.iter().map(|kernel| modules[kernel.file].function(kernel.name));
         let functions = functions.collect::<cuesta_driver::Result<_>>()?;
-        Ok(Card { stream: device.stream()?, device, functions, _modules: modules })
+        let overlaps = cuesta_kernels::awaits_launches(&card.architecture);
+        Ok(Card { stream: device.stream()?, device, overlaps, functions, _modules: modules })
     }
 
     pub fn name(&self) -> String {
@@ -41,7 +43,12 @@ impl Card {
     }
 
     pub(crate) fn launch(&self, launch: &Launch) -> Result<()> {
-        Ok(launch.enqueue(&self.stream, self.functions[launch.kernel])?)
+        Ok(launch.enqueue(&self.stream, self.functions[launch.kernel], false)?)
+    }
+
+    /// Lets the kernel fetch its weights while the one before it still runs, if the card can.
+    pub(crate) fn launch_early(&self, launch: &Launch) -> Result<()> {
+        Ok(launch.enqueue(&self.stream, self.functions[launch.kernel], self.overlaps)?)
     }
 
     pub(crate) fn finish(&self) -> Result<()> {

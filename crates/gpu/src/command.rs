@@ -1,10 +1,15 @@
 //! A step as a list of commands: kernel launches, and the points where the host has work to do.
 
-use cuesta_driver::{Function, Stream};
+use cuesta_driver::{Function, LaunchSize, Stream};
 use cuesta_kernels::Kernel;
-use cuesta_kernels::abi::{self, CopyArgs, Segment};
+use cuesta_kernels::abi::{self, CopyArgs, Link, Segment};
 
-type Enqueue = dyn Fn(&Stream, Function) -> cuesta_driver::Result<()> + Send;
+use crate::lower::PromptExperts;
+
+type Enqueue = dyn Fn(&Stream, Function, LaunchSize, Link, bool) -> cuesta_driver::Result<()> + Send;
+
+pub trait Arguments: AsMut<Link> + Copy + Send + 'static {}
+impl<A: AsMut<Link> + Copy + Send + 'static> Arguments for A {}
 
 pub struct Launch {
     pub kernel: usize,
@@ -12,6 +17,8 @@ pub struct Launch {
     pub label: &'static str,
     /// Weights that it reads, where that is fixed.
     pub weight_bytes: u64,
+    pub link: Link,
+    size: LaunchSize,
     enqueue: Box<Enqueue>,
 }
 
@@ -20,28 +27,37 @@ pub enum Command {
     /// In a window: the next kernel needs the host's experts of this layer.
     AwaitHost,
     /// In a prompt: the choices are made, and the host must list and launch the layer's jobs.
-    PromptExperts {
-        layer: usize,
-        args: Box<abi::ExpertArgs>,
-    },
+    PromptExperts(Box<PromptExperts>),
 }
 
 impl Launch {
     /// Every address in `args` must come from the backend's layout, sized for `grid`; the backend owns that memory
     /// for longer than its commands.
-    pub fn new<A: Send + 'static>(kernel: Kernel<A>, grid: [usize; 3], args: A) -> Launch {
-        let (grid, threads) = (grid.map(|blocks| blocks as u32), kernel.threads);
-        // SAFETY: `Kernel<A>` ties the argument's type to the kernel's source, and the addresses are as stated above.
-        let enqueue = move |stream: &Stream, function| unsafe { stream.launch(function, grid, threads, &args) };
-        Launch { kernel: kernel.index, label: kernel.name, weight_bytes: 0, enqueue: Box::new(enqueue) }
+    pub fn new<A: Arguments>(kernel: Kernel<A>, grid: [usize; 3], args: A) -> Launch {
+        let size = LaunchSize { grid: grid.map(|blocks| blocks as u32), threads: kernel.threads, shared_bytes: 0 };
+        let enqueue = move |stream: &Stream, function, size, link, early| {
+            let mut args = args;
+            *args.as_mut() = link;
+            let launch = if early { Stream::launch_early } else { Stream::launch };
+            // SAFETY: `Kernel<A>` ties the argument's type to the kernel's source, the addresses are as stated above,
+            // and the card starts a kernel early only if its code waits.
+            unsafe { launch(stream, function, size, &args) }
+        };
+        let (link, enqueue) = (Link::default(), Box::new(enqueue));
+        Launch { kernel: kernel.index, label: kernel.name, weight_bytes: 0, link, size, enqueue }
+    }
+
+    pub fn with_shared(mut self, bytes: u32) -> Launch {
+        self.size.shared_bytes = bytes;
+        self
     }
 
     pub fn labelled(self, label: &'static str, weight_bytes: usize) -> Launch {
         Launch { label, weight_bytes: weight_bytes as u64, ..self }
     }
 
-    pub fn enqueue(&self, stream: &Stream, function: Function) -> cuesta_driver::Result<()> {
-        (self.enqueue)(stream, function)
+    pub fn enqueue(&self, stream: &Stream, function: Function, early: bool) -> cuesta_driver::Result<()> {
+        (self.enqueue)(stream, function, self.size, self.link, early)
     }
 
     /// Launches that copy each `(from, to, bytes)`, rounded up to 16 bytes.

@@ -24,6 +24,8 @@ enum Form {
     /// The same bytes, moved so that every load is aligned; `formats.cuh` describes each layout.
     Aligned,
     Converted(Format),
+    /// Rounded to Q8_0, and aligned.
+    Rounded,
 }
 
 impl Form {
@@ -36,10 +38,11 @@ impl Form {
     }
 
     /// The hyper-connection kernels take f32 activations, and read only floats and Q8_0.
-    fn for_hyper_connection(format: Format) -> Form {
-        match format {
-            Format::F32 | Format::F16 | Format::Bf16 => Form::Unchanged,
+    fn for_hyper_connection(weights: &Weights, rounded: bool) -> Form {
+        match weights.format {
             Format::Q8_0 => Form::Aligned,
+            _ if rounded && weights.columns.is_multiple_of(32) => Form::Rounded,
+            Format::F32 | Format::F16 | Format::Bf16 => Form::Unchanged,
             _ => Form::Converted(Format::F16),
         }
     }
@@ -51,17 +54,24 @@ impl Form {
             (Form::Converted(format), _) => (format.id(), format.row_bytes(weights.columns)),
             (Form::Aligned, Format::Q3K) => (abi::ALIGNED_Q3_K, weights.columns / 256 * 112),
             (Form::Aligned, Format::Q6K) => (abi::ALIGNED_Q6_K, weights.row_bytes().next_multiple_of(16)),
-            (Form::Aligned, _) => (abi::ALIGNED_Q8_0, weights.row_bytes().next_multiple_of(16)),
+            (Form::Aligned | Form::Rounded, _) => {
+                (abi::ALIGNED_Q8_0, Format::Q8_0.row_bytes(weights.columns).next_multiple_of(16))
+            }
         }
     }
 
-    fn rewrite_row(self, weights: &Weights, from: &[u8], to: &mut [u8]) {
-        let blocks = from.chunks_exact(weights.format.block_bytes());
-        match (self, weights.format) {
+    fn rewrite_row(self, stored: Format, columns: usize, from: &[u8], to: &mut [u8]) {
+        let blocks = from.chunks_exact(stored.block_bytes());
+        match (self, stored) {
+            (Form::Rounded, _) => {
+                let mut rounded = vec![0; Format::Q8_0.row_bytes(columns)];
+                Form::Converted(Format::Q8_0).rewrite_row(stored, columns, from, &mut rounded);
+                Form::Aligned.rewrite_row(Format::Q8_0, columns, &rounded, to);
+            }
             (Form::Unchanged, _) => to.copy_from_slice(from),
             (Form::Converted(format), _) => {
-                let mut values = vec![0.0; weights.columns];
-                dequantize(weights.format, from, &mut values);
+                let mut values = vec![0.0; columns];
+                dequantize(stored, from, &mut values);
                 quantize(format, &values, to);
             }
             (Form::Aligned, Format::Q3K) => {
@@ -86,15 +96,21 @@ struct Placed {
     matrix: abi::Matrix,
 }
 
-#[derive(Default)]
 pub struct Dense {
     placed: HashMap<(usize, u64), Placed>,
+    hyper_q8: bool,
 }
 
 impl Dense {
-    pub fn lay_out(program: &Program, carver: &mut Carver) -> Dense {
-        let mut dense = Dense::default();
+    pub fn lay_out(program: &Program, hyper_q8: bool, carver: &mut Carver) -> Dense {
+        let mut dense = Dense { placed: HashMap::new(), hyper_q8 };
         program.ops.iter().for_each(|op| dense.place_op(op, carver));
+        if let Some(draft) = &program.draft {
+            dense.place(&draft.embedding_norm, Form::Converted(Format::F32), carver);
+            dense.place(&draft.stream_norm, Form::Converted(Format::F32), carver);
+            dense.place(&draft.projection, Form::for_product(draft.projection.format), carver);
+            draft.ops.iter().for_each(|op| dense.place_op(op, carver));
+        }
         dense
     }
 
@@ -109,8 +125,11 @@ impl Dense {
             }
             Op::HyperRead(read) => {
                 vectors.push(&read.norm);
-                for matrix in [&read.down, &read.up].into_iter().chain(read.inject.iter().map(|inject| &inject.0)) {
-                    self.place(matrix, Form::for_hyper_connection(matrix.format), carver);
+                let inject = read.inject.iter().map(|inject| (&inject.0, false));
+                for (matrix, rounded) in
+                    [(&read.down, self.hyper_q8), (&read.up, self.hyper_q8)].into_iter().chain(inject)
+                {
+                    self.place(matrix, Form::for_hyper_connection(matrix, rounded), carver);
                 }
             }
             Op::NgramMix(mix) => vectors.extend([&mix.key_norm, &mix.query_norm, &mix.conv_norm, &mix.conv]),
@@ -184,7 +203,7 @@ impl Placed {
             let offset = self.weights.offset + ((first + index * rows_each) * from_bytes) as u64;
             file.read_at(self.weights.shard, offset, &mut rows)?;
             for (from, to) in rows.chunks_exact(from_bytes).zip(part.chunks_exact_mut(to_bytes)) {
-                self.form.rewrite_row(&self.weights, from, to);
+                self.form.rewrite_row(self.weights.format, self.weights.columns, from, to);
             }
             Ok(())
         })

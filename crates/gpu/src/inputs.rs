@@ -2,7 +2,7 @@
 
 use cuesta_driver::Device;
 use cuesta_formats::Gguf;
-use cuesta_kernels::abi::{RowInfo, SpanInfo, StepInfo};
+use cuesta_kernels::abi::{RowInfo, SpanInfo, Split, StepInfo};
 use cuesta_model::{MAX_WINDOW, Program};
 use cuesta_simd::Pool;
 
@@ -39,6 +39,7 @@ pub fn shape_of(pieces: &[Piece<'_>]) -> Shape {
         spans: pieces.len(),
         outputs: pieces.iter().map(|piece| piece.outputs).sum(),
         depth: pieces.iter().map(|piece| piece.tokens.len()).max().unwrap_or(0),
+        draft_tokens: 0,
     }
 }
 
@@ -58,9 +59,10 @@ impl Inputs {
         })
     }
 
-    pub fn describe(&mut self, pieces: &[Piece<'_>], serial: u32, fetch_share: u32) {
+    pub fn describe(&mut self, pieces: &[Piece<'_>], serial: u32, splits: impl Iterator<Item = Split>) {
         let step = &mut self.step.items_mut()[0];
-        (step.serial, step.fetch_share) = (serial, fetch_share);
+        step.serial = serial;
+        step.splits.iter_mut().zip(splits).for_each(|(slot, split)| *slot = split);
         let (mut row, mut output) = (0, 0);
         for (span, piece) in step.spans.iter_mut().zip(pieces) {
             let (sequence, start, end) = (piece.sequence as u32, piece.start as u32, piece.tokens.len() as u32);
@@ -85,15 +87,17 @@ impl Inputs {
         ]
     }
 
-    /// Stages every input's rows for `tokens[first..]`, from staged row `row` on.
-    pub fn fill(&mut self, program: &Program, file: &Gguf, tokens: &[u32], first: usize, row: usize) -> Result<()> {
-        for (input, values) in program.inputs.iter().zip(&mut self.values) {
-            input.fill(file, tokens, first, &mut values.items_mut()[row * input.out.width..])?;
+    /// Stages a piece's rows of each input that its step needs, from staged row `row` on.
+    pub fn fill(&mut self, program: &Program, file: &Gguf, piece: &Piece<'_>, row: usize, shape: Shape) -> Result<()> {
+        for (index, (input, values)) in program.inputs.iter().zip(&mut self.values).enumerate() {
+            if shape.draft_tokens == 0 || program.draft.as_ref().is_some_and(|draft| draft.inputs.contains(&index)) {
+                input.fill(file, piece.tokens, piece.start, &mut values.items_mut()[row * input.out.width..])?;
+            }
         }
         Ok(())
     }
 
-    /// The same from staged row 0, on all threads: the n-gram rows may have to come from the disk.
+    /// Stages all inputs for `tokens[first..]`, on all threads: the n-gram rows may have to come from the disk.
     pub fn fill_many(
         &mut self,
         program: &Program,

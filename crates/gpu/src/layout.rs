@@ -1,17 +1,16 @@
 //! Where a program's parts lie in the card's fixed memory, and what it asks of the plan.
 
 use cuesta_kernels::abi::PAGE_TOKENS;
-use cuesta_model::{Experts, Op, Program};
+use cuesta_model::{Experts, MAX_DRAFT_VOCABULARY, Op, Program};
 use cuesta_plan::Needs;
 
 use crate::carve::{ALIGNMENT, Carver};
 use crate::dense::Dense;
 use crate::experts::Layers;
+use crate::options::GpuOptions;
 use crate::scratch::{Scratch, Widths};
 use crate::state::State;
 
-/// The most experts that the card fetches for one layer of a window.
-pub const STAGING_SLOTS: usize = 16;
 /// Each of the ring's two banks has two slots, and one more for this many tokens of a prompt.
 const ROWS_PER_BANK_SLOT: usize = 4;
 
@@ -21,9 +20,9 @@ pub struct Layout {
     pub widths: Widths,
     pub layers: Layers,
     pub window: Scratch,
-    /// Where fetched experts land.
-    pub staging: u64,
-    pub staging_slots: usize,
+    /// The ids of the tokens that a draft scores, and room for how many.
+    pub draft_vocabulary: u64,
+    pub draft_capacity: usize,
     pub residence: u64,
     pub page_table: u64,
     pub sequence_pages: usize,
@@ -32,22 +31,22 @@ pub struct Layout {
 }
 
 pub fn expert_ops(program: &Program) -> impl Iterator<Item = &Experts> {
-    program.ops.iter().filter_map(|op| if let Op::Experts(experts) = op { Some(&**experts) } else { None })
+    program.all_ops().filter_map(|op| if let Op::Experts(experts) = op { Some(&**experts) } else { None })
 }
 
 impl Layout {
     /// Lays out `needs.fixed()` bytes from `start`, for a context of at most `context`.
-    pub fn new(program: &Program, sequences: usize, context: usize, start: u64) -> Layout {
-        let mut carver = Carver::new(start);
-        let dense = Dense::lay_out(program, &mut carver);
+    pub fn new(program: &Program, options: &GpuOptions, context: usize, start: u64) -> Layout {
+        let (mut carver, sequences) = (Carver::new(start), options.sequences);
+        let dense = Dense::lay_out(program, options.hyper_q8, &mut carver);
         let dense_end = carver.end();
         let state = State::lay_out(program, sequences, &mut carver);
         let state_end = carver.end();
-        let (widths, layers) = (Widths::of(program), Layers::new(expert_ops(program)));
+        let (widths, layers) = (Widths::of(program), Layers::new(program));
         let window = Scratch::lay_out(program, &widths, None, context, &mut carver);
         let sequence_pages = context.div_ceil(PAGE_TOKENS as usize);
-        let staging_slots = STAGING_SLOTS.min(widths.experts);
-        let staging = carver.bytes(staging_slots * layers.largest_bytes());
+        let draft_capacity = program.draft.as_ref().map_or(0, |_| MAX_DRAFT_VOCABULARY.min(program.logits.width));
+        let draft_vocabulary = carver.array::<u64>(draft_capacity);
         let residence = carver.array::<u64>(layers.expert_count());
         let page_table = carver.array::<u64>(sequences * sequence_pages);
 
@@ -78,8 +77,8 @@ impl Layout {
             widths,
             layers,
             window,
-            staging,
-            staging_slots,
+            draft_vocabulary,
+            draft_capacity,
             residence,
             page_table,
             sequence_pages,

@@ -35,10 +35,16 @@ pub struct GpuOptions {
     pub adaptation: Adaptation,
     /// Where the cache's ranking is kept between starts.
     pub expert_profile: Option<ProfileFile>,
-    /// The share of missed experts that the card fetches itself.
-    pub fetch_share: f32,
+    /// The share of missed experts that the card fetches itself. By default it follows the measured costs.
+    pub fetch_share: Option<f32>,
     /// Whether windows run as graphs in which the card waits for the host. Without, the host waits for the card.
     pub graphs: bool,
+    /// Whether a graph's kernels start before the last one has ended, on cards that can.
+    pub overlap: bool,
+    /// Whether idle workers read the experts that the next layer will probably miss into their caches.
+    pub read_ahead: bool,
+    /// Whether the hyper-connections' matrices are rounded to Q8_0, which changes results a little.
+    pub hyper_q8: bool,
     /// How long a kernel waits for the host. Windows resets a driver whose kernel runs for 2 s.
     pub patience: Duration,
 }
@@ -56,8 +62,11 @@ impl Default for GpuOptions {
             cache: CacheSize::Auto,
             adaptation: Adaptation::default(),
             expert_profile: None,
-            fetch_share: 0.25,
+            fetch_share: None,
             graphs: true,
+            hyper_q8: false,
+            read_ahead: true,
+            overlap: true,
             patience: Duration::from_millis(250),
         }
     }

@@ -1,6 +1,7 @@
 //! Typed host memory that the card can address.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
 use cuesta_driver::{Device, MappedMemory};
 
@@ -26,6 +27,11 @@ impl<T: Copy> Pinned<T> {
         self.memory.address() + (index * size_of::<T>()) as u64
     }
 
+    /// The copy of some items to the same places in an array on the card, as `Launch::copies` takes it.
+    pub fn copy_to(&self, array: u64, items: Range<usize>) -> (u64, u64, usize) {
+        (self.address(items.start), array + (items.start * size_of::<T>()) as u64, items.len() * size_of::<T>())
+    }
+
     pub fn pointer(&self) -> *mut T {
         self.memory.host().cast()
     }
@@ -45,12 +51,13 @@ impl<T: Copy> Pinned<T> {
 pub struct AddressTable {
     host: Pinned<u64>,
     address: u64,
-    changed: bool,
+    /// The entries that the card may lack.
+    changed: Option<Range<usize>>,
 }
 
 impl AddressTable {
     pub fn new(device: &Device, address: u64, count: usize) -> Result<AddressTable> {
-        Ok(AddressTable { host: Pinned::new(device, count)?, address, changed: true })
+        Ok(AddressTable { host: Pinned::new(device, count)?, address, changed: Some(0..count) })
     }
 
     pub fn get(&self, index: usize) -> u64 {
@@ -58,12 +65,16 @@ impl AddressTable {
     }
 
     pub fn set(&mut self, index: usize, value: u64) {
-        self.host.items_mut()[index] = value;
-        self.changed = true;
+        if std::mem::replace(&mut self.host.items_mut()[index], value) != value {
+            let changed = self.changed.get_or_insert(index..index);
+            *changed = changed.start.min(index)..changed.end.max(index + 1);
+        }
     }
 
     /// The copy that brings the card up to date, if it is behind.
     pub fn take_update(&mut self) -> Option<(u64, u64, usize)> {
-        std::mem::take(&mut self.changed).then(|| (self.host.address(0), self.address, size_of_val(self.host.items())))
+        // Copies start on a multiple of 16 bytes.
+        let (start, end) = self.changed.take().map(|changed| (changed.start & !1, changed.end))?;
+        Some(self.host.copy_to(self.address, start..end))
     }
 }

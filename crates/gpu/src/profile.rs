@@ -1,15 +1,14 @@
-//! Where a step's time goes on the card, from a reading of its clock between all launches.
+//! Where a step's time goes on the card, from each kernel's reading of the clock once the last has ended.
 
-use cuesta_driver::Device;
-use cuesta_kernels::abi;
+use cuesta_kernels::abi::{self, Stamps};
 use cuesta_model::ProfileEntry;
 
+use crate::card::Card;
 use crate::command::{Command, Launch};
 use crate::error::Result;
 use crate::pinned::Pinned;
 
-const MOST_STAMPS: usize = 1 << 16;
-const STAMP: &str = "stamp_time";
+const MOST_STAMPS: usize = 1 << 15;
 
 /// A product's label: what its first matrix is for.
 pub fn role(tensor: &str) -> &'static str {
@@ -26,60 +25,69 @@ pub fn role(tensor: &str) -> &'static str {
 }
 
 pub struct Profile {
-    times: Pinned<u64>,
+    stamps: Pinned<Stamps>,
     /// Kernels write the times here, since a write to the host would slow them.
     on_card: cuesta_driver::DeviceMemory,
     pub entries: Vec<ProfileEntry>,
 }
 
+fn launches(commands: &[Command]) -> impl Iterator<Item = &Launch> {
+    commands.iter().filter_map(|command| if let Command::Launch(launch) = command { Some(launch) } else { None })
+}
+
 impl Profile {
-    pub fn new(device: &Device) -> Result<Profile> {
-        let on_card = device.allocate((MOST_STAMPS + 2) * size_of::<u64>())?;
-        Ok(Profile { times: Pinned::new(device, MOST_STAMPS)?, on_card, entries: Vec::new() })
+    pub fn new(card: &Card) -> Result<Profile> {
+        let on_card = card.device.allocate((MOST_STAMPS + 1) * size_of::<Stamps>())?;
+        card.write(on_card.address(), &vec![0; on_card.len()])?;
+        Ok(Profile { stamps: Pinned::new(&card.device, MOST_STAMPS)?, on_card, entries: Vec::new() })
     }
 
-    /// Puts a stamp after each command, and three first, which measure what a stamp itself takes.
+    /// Has each launch stamp the time. Work that the host launches by itself, and the end, get an empty launch.
     pub fn with_stamps(&self, commands: Vec<Command>) -> Vec<Command> {
-        let mut count = 0;
-        let mut stamp = || {
-            let time_ns = self.on_card.address() + 8 * count.min(MOST_STAMPS as u64 - 1);
-            count += 1;
-            Command::Launch(Launch::new(abi::STAMP_TIME, [1, 1, 1], abi::StampArgs { time_ns }))
-        };
-        let mut stamped = vec![stamp(), stamp(), stamp()];
+        let mark =
+            |label| Command::Launch(Launch::new(abi::STAMP_TIME, [1, 1, 1], Default::default()).labelled(label, 0));
+        let mut stamped = Vec::new();
         for command in commands {
-            let timed = !matches!(command, Command::AwaitHost);
+            if matches!(command, Command::PromptExperts(_)) {
+                stamped.push(mark("experts, with waits for uploads"));
+            }
             stamped.push(command);
-            stamped.extend(timed.then(&mut stamp));
         }
-        let copy = (self.on_card.address(), self.times.address(0), 8 * MOST_STAMPS.min(count as usize));
+        stamped.push(mark("end"));
+        let mut bytes = 0;
+        for command in stamped.iter_mut().take(MOST_STAMPS) {
+            if let Command::Launch(launch) = command {
+                launch.link.stamps = self.on_card.address() + bytes as u64;
+                bytes += size_of::<Stamps>();
+            }
+        }
+        let copy = (self.on_card.address(), self.stamps.address(0), bytes);
         stamped.extend(Launch::copies(&[copy]).into_iter().map(Command::Launch));
         stamped
     }
 
     /// Adds the times of stamped commands that have just run.
     pub fn collect(&mut self, commands: &[Command]) {
-        let times = self.times.items();
-        let stamp_ns = times[2].saturating_sub(times[1]);
-        let (mut stamps, mut timed) = (0, None);
-        for command in commands {
-            match command {
-                Command::Launch(launch) if launch.label == STAMP => {
-                    if let (Some((name, bytes)), Some(end)) = (timed.take(), times.get(stamps)) {
-                        let at = self.entries.iter().position(|entry| entry.name == name).unwrap_or_else(|| {
-                            self.entries.push(ProfileEntry { name, ..Default::default() });
-                            self.entries.len() - 1
-                        });
-                        self.entries[at].calls += 1;
-                        self.entries[at].weight_bytes += bytes;
-                        self.entries[at].nanoseconds += end.saturating_sub(times[stamps - 1] + stamp_ns);
-                    }
-                    stamps += 1;
-                }
-                Command::Launch(launch) => timed = Some((launch.label, launch.weight_bytes)),
-                Command::PromptExperts { .. } => timed = Some(("experts, with waits for uploads", 0)),
-                Command::AwaitHost => {}
+        let count = launches(commands).filter(|launch| launch.link.stamps != 0).count();
+        for (launch, pair) in launches(commands).zip(self.stamps.items()[..count].windows(2)) {
+            let (own, mut nanoseconds) = (pair[0], pair[1].ready.saturating_sub(pair[0].ready));
+            let mut add = |name, nanoseconds, weight_bytes| {
+                let at = self.entries.iter().position(|entry| entry.name == name).unwrap_or_else(|| {
+                    self.entries.push(ProfileEntry { name, ..Default::default() });
+                    self.entries.len() - 1
+                });
+                self.entries[at].calls += 1;
+                self.entries[at].weight_bytes += weight_bytes;
+                self.entries[at].nanoseconds += nanoseconds;
+            };
+            // An earlier wait is left over from another step.
+            if own.wait_end > own.ready {
+                let waited = own.wait_end.saturating_sub(own.wait_start.max(own.ready)).min(nanoseconds);
+                let for_cpu = launch.kernel == abi::COMBINE_EXPERTS.index;
+                add(if for_cpu { "waiting for the CPU" } else { "waiting for PCIe" }, waited, 0);
+                nanoseconds -= waited;
             }
+            add(launch.label, nanoseconds, launch.weight_bytes);
         }
     }
 }

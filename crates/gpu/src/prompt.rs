@@ -2,15 +2,14 @@
 //! experts that the card lacks stream through a ring of two banks: one fills while kernels read the other.
 
 use cuesta_driver::Event;
-use cuesta_kernels::abi::{ExpertArgs, ExpertJob};
-use cuesta_model::MAX_WINDOW;
+use cuesta_kernels::abi::{ExpertLayout, TILE_TOKENS, TileJob};
 
 use crate::backend::Machine;
 use crate::carve::Carver;
 use crate::command::{Command, Launch};
 use crate::error::Result;
 use crate::inputs::{Piece, STAGED_ROWS, shape_of};
-use crate::lower::{expert_launches, lower};
+use crate::lower::{PromptExperts, lower};
 use crate::pinned::Pinned;
 use crate::scratch::Scratch;
 
@@ -31,8 +30,10 @@ pub struct Prompts {
     /// The bank that is read next.
     turn: usize,
     choices: Pinned<u32>,
-    jobs: Pinned<ExpertJob>,
-    /// For each expert of the present layer, its uses.
+    /// What has been launched of the present layer, and how much of each.
+    listed_jobs: (Pinned<TileJob>, usize),
+    listed_uses: (Pinned<u32>, usize),
+    /// For each expert of the present layer and then for the shared one, its uses.
     uses: Vec<Vec<u32>>,
 }
 
@@ -46,8 +47,9 @@ impl Prompts {
             banks: [bank()?, bank()?],
             turn: 0,
             choices: Pinned::new(device, most_rows * widths.used)?,
-            jobs: Pinned::new(device, widths.prompt_jobs(most_rows))?,
-            uses: vec![Vec::new(); widths.experts],
+            listed_jobs: (Pinned::new(device, widths.prompt_jobs(most_rows))?, 0),
+            listed_uses: (Pinned::new(device, widths.prompt_uses(most_rows))?, 0),
+            uses: vec![Vec::new(); widths.experts + 1],
         })
     }
 
@@ -71,9 +73,9 @@ impl Prompts {
         for command in &commands {
             match command {
                 Command::Launch(launch) => machine.card.launch(launch)?,
-                Command::PromptExperts { layer, args } => {
-                    self.read_choices(machine, &scratch, *layer, shape.rows)?;
-                    self.run_experts(machine, *layer, **args, (!ahead).then_some(slots))?;
+                Command::PromptExperts(experts) => {
+                    self.read_choices(machine, &scratch, experts.layer, shape.rows)?;
+                    self.run_experts(machine, experts, (!ahead).then_some(slots))?;
                 }
                 Command::AwaitHost => unreachable!("only a window waits for the host"),
             }
@@ -88,6 +90,9 @@ impl Prompts {
             profile.collect(&commands);
         }
         machine.residence.cache.advance(shape.rows);
+        if shape.outputs > 0 {
+            machine.residence.take_back(machine.pages.end(), &machine.store)?;
+        }
         machine.counters.peak_vram_bytes = machine.counters.peak_vram_bytes.max(machine.card.used_bytes()?);
         Ok(())
     }
@@ -122,37 +127,37 @@ impl Prompts {
         for (expert, uses) in self.uses.iter().enumerate().filter(|(_, uses)| !uses.is_empty()) {
             machine.residence.cache.record((shape.first_id + expert) as u32, uses.len() as u32);
         }
+        self.uses[shape.experts].extend((0..rows).map(|token| (token * (shape.used + 1) + shape.used) as u32));
+        (self.listed_jobs.1, self.listed_uses.1) = (0, 0);
         Ok(())
     }
 
     /// Runs the shared and cached experts, then the others: `slots` at a time, or all from the bank sent ahead.
-    fn run_experts(
-        &mut self,
-        machine: &mut Machine,
-        layer: usize,
-        args: ExpertArgs,
-        slots: Option<usize>,
-    ) -> Result<()> {
+    fn run_experts(&mut self, machine: &mut Machine, experts: &PromptExperts, slots: Option<usize>) -> Result<()> {
+        let layer = experts.layer;
         let shape = &machine.layout.layers.0[layer];
         let address = |expert: usize| machine.residence.table.get(shape.first_id + expert);
         let chosen = (0..shape.experts).filter(|&expert| !self.uses[expert].is_empty());
         let (cached, missed): (Vec<_>, Vec<_>) = chosen.partition(|&expert| address(expert) != 0);
         let cached: Vec<_> = cached.into_iter().map(|expert| (expert, address(expert))).collect();
-        let mut listed = self.launch_jobs(machine, args, 0, &cached)?;
+        if let Some((layout, address)) = &experts.shared {
+            self.launch_jobs(machine, experts, layout, &[(shape.experts, *address)])?;
+        }
+        self.launch_jobs(machine, experts, &shape.slab.layout, &cached)?;
 
         let rounds: Vec<_> = slots.map_or(vec![None], |slots| missed.chunks(slots).map(Some).collect());
         for round in rounds {
             let turn = self.turn;
             self.turn ^= 1;
-            if let Some(experts) = round {
-                self.send(machine, layer, experts.to_vec(), turn)?;
+            if let Some(round) = round {
+                self.send(machine, layer, round.to_vec(), turn)?;
             }
             let bank = &self.banks[turn];
             let placed = bank.experts.iter().enumerate();
             let placed: Vec<_> =
                 placed.map(|(slot, &id)| (id, bank.address + (slot * shape.slab.bytes) as u64)).collect();
             machine.card.stream.wait(&bank.filled)?;
-            listed = self.launch_jobs(machine, ExpertArgs { shared_jobs: 0, ..args }, listed, &placed)?;
+            self.launch_jobs(machine, experts, &shape.slab.layout, &placed)?;
             machine.card.stream.record(&self.banks[turn].drained)?;
             if round.is_none() {
                 self.send_layer(machine, layer + 2, turn)?;
@@ -161,35 +166,39 @@ impl Prompts {
         Ok(())
     }
 
-    /// Lists the jobs of each `(expert, address)` after the `first` that are listed, and returns the new count.
+    /// Lists and launches the jobs of each `(expert, address)`.
     fn launch_jobs(
         &mut self,
         machine: &Machine,
-        args: ExpertArgs,
-        first: usize,
-        experts: &[(usize, u64)],
-    ) -> Result<usize> {
-        let mut end = first;
-        for &(expert, weights) in experts {
-            for uses in self.uses[expert].chunks(MAX_WINDOW) {
-                let mut job = ExpertJob { weights, count: uses.len() as u32, ..Default::default() };
-                job.uses[..uses.len()].copy_from_slice(uses);
-                self.jobs.items_mut()[end] = job;
-                end += 1;
+        experts: &PromptExperts,
+        layout: &ExpertLayout,
+        placed: &[(usize, u64)],
+    ) -> Result<()> {
+        let ((jobs, job_end), (uses, use_end)) = (&mut self.listed_jobs, &mut self.listed_uses);
+        // Copies start on a multiple of 16 bytes.
+        *use_end = use_end.next_multiple_of(4);
+        let (first_job, first_use) = (*job_end, *use_end);
+        for &(expert, weights) in placed {
+            for own in self.uses[expert].chunks(TILE_TOKENS as usize) {
+                jobs.items_mut()[*job_end] = TileJob { weights, first: *use_end as u32, count: own.len() as u32 };
+                uses.items_mut()[*use_end..][..own.len()].copy_from_slice(own);
+                (*job_end, *use_end) = (*job_end + 1, *use_end + own.len());
             }
         }
-        if end - first + args.shared_jobs as usize > 0 {
-            let jobs = args.jobs + (first * size_of::<ExpertJob>()) as u64;
-            let copies = Launch::copies(&[(self.jobs.address(first), jobs, (end - first) * size_of::<ExpertJob>())]);
-            let launches = expert_launches(ExpertArgs { jobs, ..args }, end - first);
-            copies.iter().chain(&launches).try_for_each(|launch| machine.card.launch(launch))?;
+        if *job_end == first_job {
+            return Ok(());
         }
-        Ok(end)
+        let copies = Launch::copies(&[
+            jobs.copy_to(experts.jobs, first_job..*job_end),
+            uses.copy_to(experts.uses, first_use..*use_end),
+        ]);
+        let launches = experts.launches(layout, first_job..*job_end, first_use..*use_end);
+        copies.iter().chain(&launches).try_for_each(|launch| machine.card.launch(launch))
     }
 
     /// Sends all of a layer's experts that are not cached, if there is such a layer.
     fn send_layer(&mut self, machine: &Machine, layer: usize, bank: usize) -> Result<()> {
-        let Some(shape) = machine.layout.layers.0.get(layer) else { return Ok(()) };
+        let Some(shape) = machine.layout.layers.0.get(layer).filter(|shape| !shape.draft) else { return Ok(()) };
         let missing = (0..shape.experts).filter(|expert| machine.residence.table.get(shape.first_id + expert) == 0);
         self.send(machine, layer, missing.collect(), bank)
     }

@@ -1,21 +1,23 @@
 //! The buffers of one step. None of them grows with the depth of the conversation.
 
-use cuesta_kernels::abi::{self, Activations, ExpertJob, GroupScale, RowInfo, StepInfo};
+use cuesta_kernels::abi::{self, Activations, ExpertJob, GroupScale, RowInfo, StepInfo, TileJob};
 use cuesta_model::{HyperRead, MAX_WINDOW, Op, Program};
 
-use crate::carve::Carver;
+use crate::carve::{ALIGNMENT, Carver};
 
 /// Blocks of the attention kernel for one row of a window: a tile each for the 2,051 cells of sparse attention.
 pub const WINDOW_SPLITS: usize = 66;
 /// Room for indexer scores: a window of rows at a million tokens. A prompt's rows take turns in it.
 const LEAST_SCORES: usize = MAX_WINDOW << 18;
 
+/// Room to align the parts of the work area.
+const WORK_PADDING: usize = 8 * 2 * ALIGNMENT as usize;
+
 /// The largest that any operation of a program needs of each buffer, for one row.
 #[derive(Default)]
 pub struct Widths {
     /// Whether some product needs each buffer's 8-bit twin.
     coded: Vec<bool>,
-    hyper_partials: usize,
     attention_partials: usize,
     selected: usize,
     /// Zero if there is no indexer.
@@ -23,14 +25,16 @@ pub struct Widths {
     pub used: usize,
     pub experts: usize,
     pub expert_width: usize,
-    hidden: usize,
+    pub hidden: usize,
     pub expert_layers: usize,
+    /// Bytes of the `work` area.
+    work: usize,
 }
 
 /// The parts that each stream of a read is cut into, and the floats that each part gives.
 pub fn hyper_partials(read: &HyperRead) -> (usize, usize) {
     let inject = read.inject.as_ref().map_or(0, |inject| inject.0.rows);
-    let floats = 2 + read.down.rows + inject.next_multiple_of(abi::HYPER_DOWN_ROWS as usize);
+    let floats = abi::HYPER_PRODUCTS as usize + read.down.rows + inject.next_multiple_of(abi::HYPER_DOWN_ROWS as usize);
     (read.out.width.div_ceil(abi::HYPER_DOWN_COLUMNS as usize), floats)
 }
 
@@ -38,14 +42,23 @@ impl Widths {
     pub fn of(program: &Program) -> Widths {
         let mut widths = Widths { coded: vec![false; program.buffers.len()], ..Widths::default() };
         let raise = |most: &mut usize, value: usize| *most = value.max(*most);
-        for op in &program.ops {
+        if let Some(draft) = &program.draft {
+            widths.coded[draft.joined.index] = !draft.projection.format.is_float();
+            widths.coded[draft.head_input.index] = program.head().is_some_and(|head| !head.weights.format.is_float());
+        }
+        for op in program.all_ops() {
             match op {
                 Op::Project { input, products } => {
                     widths.coded[input.index] |= products.iter().any(|product| !product.weights.format.is_float());
                 }
                 Op::HyperRead(read) => {
                     let (parts, floats) = hyper_partials(read);
-                    raise(&mut widths.hyper_partials, read.streams.width / read.out.width * parts * floats);
+                    raise(&mut widths.work, (2 * read.streams.width + read.up.columns) * size_of::<f32>());
+                    raise(&mut widths.work, read.streams.width / read.out.width * parts * floats * size_of::<f32>());
+                }
+                Op::DeltaNet(net) => {
+                    let floats = (2 * net.key_heads + net.value_heads) * abi::DELTA_HEAD as usize + 4 * net.value_heads;
+                    raise(&mut widths.work, floats * size_of::<f32>());
                 }
                 Op::Attention(attention) => {
                     raise(&mut widths.attention_partials, attention.heads * (attention.head_size + 2));
@@ -71,12 +84,20 @@ impl Widths {
                 _ => {}
             }
         }
+        // A use has its gate, which becomes its hidden values, with their codes; its up; and its output.
+        let each_use = (2 * widths.hidden + widths.expert_width) * size_of::<f32>() + widths.hidden * 5 / 4;
+        widths.work = widths.work.max((widths.used + 1) * each_use);
         widths
+    }
+
+    /// The length of a layer's list of uses, in which each launch's part is aligned.
+    pub fn prompt_uses(&self, rows: usize) -> usize {
+        rows * (self.used + 1) + 4 * (self.experts + 2)
     }
 
     /// The most jobs that a layer of a prompt can have.
     pub fn prompt_jobs(&self, rows: usize) -> usize {
-        self.experts + (rows * self.used).div_ceil(MAX_WINDOW)
+        1 + self.experts + (rows * (self.used + 1)).div_ceil(abi::TILE_TOKENS as usize)
     }
 }
 
@@ -86,7 +107,6 @@ pub struct Scratch {
     pub step: u64,
     pub rows: u64,
     pub buffers: Vec<Activations>,
-    pub hyper_partials: u64,
     pub attention_partials: u64,
     pub scores: u64,
     pub score_count: usize,
@@ -94,9 +114,14 @@ pub struct Scratch {
     /// A window keeps every layer's choices, for the cache's policy.
     pub choices: u64,
     pub shares: u64,
+    pub next_router: u64,
     pub jobs: u64,
-    pub hidden: Activations,
-    pub expert_outputs: u64,
+    /// For each layer of a window, when its routing ended and when the card had computed its experts.
+    pub expert_times: u64,
+    /// A prompt's list of each expert's uses.
+    pub uses: u64,
+    /// What one operation needs between its launches; each carves it anew.
+    pub work: u64,
 }
 
 impl Scratch {
@@ -120,8 +145,6 @@ impl Scratch {
             activations(rows, buffer.width, widths.coded[buffer.index])
         });
         let buffers = buffers.collect();
-        let uses = rows * (widths.used + 1);
-        let hidden = activations(uses, widths.hidden, true);
         let score_count = context.checked_div(widths.block_tokens).map_or(0, |blocks| match blocks < 1 << 12 {
             true => blocks << 9,
             false => LEAST_SCORES.max(blocks * MAX_WINDOW),
@@ -129,18 +152,23 @@ impl Scratch {
         Scratch {
             window,
             buffers,
-            hidden,
+            expert_times: carver.array::<u64>(2 * widths.expert_layers),
             step: carver.array::<StepInfo>(1),
             rows: carver.array::<RowInfo>(rows),
-            hyper_partials: carver.array::<f32>(rows * widths.hyper_partials),
             attention_partials: carver.array::<f32>(MAX_WINDOW * WINDOW_SPLITS * widths.attention_partials),
             scores: carver.array::<f32>(score_count),
             score_count,
             selected: carver.array::<u32>(rows * widths.selected),
             choices: carver.array::<u32>(rows * widths.used * if window { widths.expert_layers } else { 1 }),
+            next_router: carver.array::<f32>(MAX_WINDOW * widths.experts),
             shares: carver.array::<f32>(rows * widths.used),
-            jobs: carver.array::<ExpertJob>(if window { rows * widths.used } else { widths.prompt_jobs(rows) }),
-            expert_outputs: carver.array::<f32>(uses * widths.expert_width),
+            jobs: if window {
+                carver.array::<ExpertJob>(rows * widths.used)
+            } else {
+                carver.array::<TileJob>(widths.prompt_jobs(rows))
+            },
+            uses: carver.array::<u32>(widths.prompt_uses(rows)),
+            work: carver.bytes(rows * widths.work + WORK_PADDING),
         }
     }
 }

@@ -17,8 +17,10 @@ pub struct OpState {
 }
 
 pub struct State {
-    /// By the operation's place in the program.
+    /// By the operation's place in [`Program::all_ops`].
     pub ops: Vec<OpState>,
+    /// The streams that the draft layer reads.
+    pub draft_streams: History,
     /// Sequence 0's address and each sequence's bytes, for all that a checkpoint copies.
     parts: Vec<(u64, usize)>,
     pub page_bytes: u64,
@@ -27,9 +29,10 @@ pub struct State {
 
 impl State {
     pub fn lay_out(program: &Program, sequences: usize, carver: &mut Carver) -> State {
-        let mut state = State { ops: Vec::new(), parts: Vec::new(), page_bytes: 0, sequences };
+        let mut state =
+            State { ops: Vec::new(), draft_streams: History::default(), parts: Vec::new(), page_bytes: 0, sequences };
         let mut page = Carver::new(0);
-        for op in &program.ops {
+        for op in program.all_ops() {
             let mut own = OpState::default();
             match op {
                 Op::NgramMix(mix) => {
@@ -53,6 +56,9 @@ impl State {
                 _ => {}
             }
             state.ops.push(own);
+        }
+        if let Some(draft) = &program.draft {
+            state.draft_streams = state.history(1, draft.streams.width, carver);
         }
         State { page_bytes: page.end(), ..state }
     }

@@ -2,9 +2,15 @@
 
 use cuesta_formats::Format;
 use cuesta_kernels::abi;
-use cuesta_model::{Op, Program};
+use cuesta_model::{Op, Program, Weights};
 
 use crate::error::{Error, Result};
+
+/// With these, a block stays within the 48 KB of shared memory that every card grants.
+const MOST_ROWS_BYTES: u32 = 40 << 10;
+const MOST_RANK: u32 = 1024;
+const MOST_STREAMS: u32 = 8;
+const MOST_HIDDEN: u32 = 4096;
 
 fn at_most(what: &str, value: usize, limit: u32) -> Result<()> {
     match value <= limit as usize {
@@ -21,20 +27,30 @@ fn whole_loads(what: &str, value: usize) -> Result<()> {
     }
 }
 
+/// A block copies at least this many `rows` of a quantised matrix to shared memory.
+fn fits_shared_memory(weights: &Weights, rows: u32) -> Result<()> {
+    let bytes = if weights.format.is_float() { 0 } else { weights.row_bytes() };
+    at_most(&format!("the number of bytes in a row of {}", weights.name), bytes, MOST_ROWS_BYTES / rows)
+}
+
 /// Whether the kernels can run the program at all, on a card of any size.
 pub fn check(program: &Program) -> Result<()> {
-    at_most("the number of layers", crate::layout::expert_ops(program).count(), 1023)?;
-    program.ops.iter().try_for_each(check_op)
+    at_most("the number of layers", crate::layout::expert_ops(program).count(), abi::MAX_LAYERS)?;
+    program.all_ops().try_for_each(check_op)
 }
 
 fn check_op(op: &Op) -> Result<()> {
     match op {
-        Op::Project { input, .. } | Op::Copy { from: input, .. } => whole_loads("a matrix's width", input.width),
+        Op::Copy { from, .. } => whole_loads("a matrix's width", from.width),
+        Op::Project { input, products } => {
+            whole_loads("a matrix's width", input.width)?;
+            products.iter().try_for_each(|product| fits_shared_memory(&product.weights, 2))
+        }
         Op::HyperRead(read) => {
             whole_loads("the model's width", read.out.width)?;
             whole_loads("the hyper-connection rank", read.up.columns)?;
-            at_most("the hyper-connection rank", read.up.columns, abi::MAX_RANK)?;
-            at_most("the number of residual streams", read.streams.width / read.out.width, abi::MAX_STREAMS)
+            at_most("the hyper-connection rank", read.up.columns, MOST_RANK)?;
+            at_most("the number of residual streams", read.streams.width / read.out.width, MOST_STREAMS)
         }
         Op::DeltaNet(net) => {
             at_most("the delta net's head size", net.key_size.max(net.value_size), abi::DELTA_HEAD)?;
@@ -54,10 +70,14 @@ fn check_op(op: &Op) -> Result<()> {
         Op::Experts(experts) => {
             at_most("the number of experts", experts.router.width, abi::MAX_EXPERTS)?;
             at_most("the number of experts used", experts.used, abi::MAX_USED)?;
+            let hidden =
+                experts.shared.as_ref().map_or(0, |shared| shared.down.columns).max(experts.down.first.columns);
+            at_most("an expert's hidden width", hidden, MOST_HIDDEN)?;
             let shared = experts.shared.iter().flat_map(|shared| [&shared.gate, &shared.up, &shared.down]);
             [&experts.gate.first, &experts.up.first, &experts.down.first].into_iter().chain(shared).try_for_each(
                 |part| {
                     whole_loads("an expert's width", part.columns)?;
+                    fits_shared_memory(part, 4)?;
                     match part.format {
                         Format::Fp8 => Err(Error::Unsupported(format!("{} is FP8", part.name))),
                         _ => Ok(()),

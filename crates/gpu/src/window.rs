@@ -33,6 +33,8 @@ pub struct Windows {
     prepared: HashMap<Shape, Prepared>,
     /// Every layer's choices in the last window.
     choices: Pinned<u32>,
+    /// For each layer, when the card began and ended its experts.
+    times: Pinned<[u64; 2]>,
     graphs: bool,
     timeouts: u32,
 }
@@ -41,7 +43,8 @@ impl Windows {
     pub fn new(machine: &Machine) -> Result<Windows> {
         let widths = &machine.layout.widths;
         let choices = Pinned::new(&machine.card.device, widths.expert_layers * MAX_WINDOW * widths.used)?;
-        Ok(Windows { prepared: HashMap::new(), choices, graphs: machine.options.graphs, timeouts: 0 })
+        let times = Pinned::new(&machine.card.device, widths.expert_layers)?;
+        Ok(Windows { prepared: HashMap::new(), choices, times, graphs: machine.options.graphs, timeouts: 0 })
     }
 
     /// Drops the prepared steps, so that the next are made with the present settings.
@@ -49,20 +52,22 @@ impl Windows {
         self.prepared.clear();
     }
 
-    /// Leaves the logits at the start of `machine.logits`.
-    pub fn run(&mut self, machine: &mut Machine, pieces: &mut [Piece<'_>]) -> Result<()> {
+    /// Leaves the logits at the start of `machine.logits`. `draft_tokens` is as in [`Shape`].
+    pub fn run(&mut self, machine: &mut Machine, pieces: &mut [Piece<'_>], draft_tokens: usize) -> Result<()> {
         if machine.may_miss() {
             machine.pool.wake();
         }
         let shape = shape_of(pieces);
         let depth = shape.depth.next_power_of_two().max(LEAST_DEPTH).min(machine.layout.context);
-        let shape = Shape { depth, ..shape };
-        machine.residence.restrict(machine.pages.end()..u64::MAX)?;
-        machine.residence.advance(&machine.store)?;
+        let shape = Shape { depth, draft_tokens, ..shape };
+        machine.residence.take_back(machine.pages.end(), &machine.store)?;
+        if draft_tokens == 0 {
+            machine.residence.advance(&machine.store)?;
+        }
         machine.push_tables()?;
         let mut row = 0;
         for piece in pieces.iter() {
-            machine.inputs.fill(&machine.program, &machine.file, piece.tokens, piece.start, row)?;
+            machine.inputs.fill(&machine.program, &machine.file, piece, row, shape)?;
             row += piece.rows();
         }
         machine.describe(pieces);
@@ -86,7 +91,7 @@ impl Windows {
         if let Some(profile) = &mut machine.profile {
             profile.collect(&prepared.commands);
         }
-        self.count_choices(machine, shape.rows);
+        self.count_choices(machine, shape);
         Ok(())
     }
 
@@ -119,14 +124,31 @@ impl Windows {
         let mut inputs = machine.inputs.description_copies(scratch, shape.rows).to_vec();
         let staged = machine.inputs.staged(&machine.program, scratch);
         inputs.extend(staged.map(|(values, to, row_bytes)| (values.address(0), to, shape.rows * row_bytes)));
+        let (width, outputs) =
+            if shape.draft_tokens > 0 { (shape.draft_tokens, 1) } else { (logits.width, shape.outputs) };
+        let send = abi::LogitsArgs {
+            link: Default::default(),
+            logits: scratch.buffers[logits.index].values,
+            copy: machine.logits.address(0),
+            peaks: machine.peaks.address(0),
+            width: width as u32,
+        };
         let results = [
-            (scratch.buffers[logits.index].values, machine.logits.address(0), shape.outputs * logits.width * 4),
             (scratch.choices, self.choices.address(0), widths.expert_layers * shape.rows * widths.used * 4),
+            (scratch.expert_times, self.times.address(0), size_of_val(self.times.items())),
         ];
-        let signal = abi::SignalArgs { step: scratch.step, finished: machine.mailbox.addresses().finished };
+        let signal = abi::SignalArgs {
+            link: Default::default(),
+            step: scratch.step,
+            finished: machine.mailbox.addresses().finished,
+        };
 
         let mut commands: Vec<_> = Launch::copies(&inputs).into_iter().map(Command::Launch).collect();
         commands.extend(lower(machine.target(), scratch, shape));
+        if outputs > 0 {
+            let grid = [width.div_ceil(abi::PEAK_RUN as usize), outputs, 1];
+            commands.push(Command::Launch(Launch::new(abi::SEND_LOGITS, grid, send)));
+        }
         commands.extend(Launch::copies(&results).into_iter().map(Command::Launch));
         if let Some(profile) = &machine.profile {
             commands = profile.with_stamps(commands);
@@ -135,14 +157,26 @@ impl Windows {
         commands
     }
 
-    fn count_choices(&self, machine: &mut Machine, rows: usize) {
+    fn count_choices(&self, machine: &mut Machine, shape: Shape) {
+        let (rows, draft) = (shape.rows, shape.draft_tokens > 0);
         let stride = rows * machine.layout.widths.used;
         let mut places = [0; 3];
-        for (layer, choices) in machine.layout.layers.0.iter().zip(self.choices.items().chunks(stride.max(1))) {
-            for choice in &choices[..rows * layer.used] {
+        let layers = machine.layout.layers.0.iter().zip(self.choices.items().chunks(stride.max(1))).enumerate();
+        for (index, (layer, choices)) in layers.filter(|(_, (layer, _))| layer.draft == draft) {
+            let (choices, mut fetched) = (&choices[..rows * layer.used], 0);
+            for (at, choice) in choices.iter().enumerate() {
                 machine.residence.cache.record(layer.first_id as u32 + (choice & 0xffff), 1);
                 places[(choice >> 16) as usize] += 1;
+                fetched += usize::from(choice >> 16 == abi::PLACE_FETCHED && !choices[..at].contains(choice));
             }
+            // Without a graph, the time would include the host's turn.
+            if fetched > 0 && self.graphs {
+                let [began, ended] = self.times.items()[index];
+                machine.splitter.observe_bus(index, fetched, ended.saturating_sub(began));
+            }
+        }
+        if draft {
+            return;
         }
         machine.residence.cache.advance(rows);
         machine.counters.experts_cached += places[abi::PLACE_CACHE as usize];
@@ -153,9 +187,12 @@ impl Windows {
 
 fn capture(machine: &Machine, commands: &[Command]) -> Result<Graph> {
     machine.card.stream.begin_capture()?;
-    let launched = commands.iter().try_for_each(|command| match command {
-        Command::Launch(launch) => machine.card.launch(launch),
-        _ => Ok(()),
+    // Kernels read the step's description before they wait, so none starts during a copy.
+    let mut after_copy = true;
+    let launched = commands.iter().try_for_each(|command| {
+        let Command::Launch(launch) = command else { return Ok(()) };
+        let early = !std::mem::replace(&mut after_copy, launch.kernel == abi::COPY_SEGMENTS.index);
+        if early && machine.options.overlap { machine.card.launch_early(launch) } else { machine.card.launch(launch) }
     });
     let graph = machine.card.stream.end_capture();
     launched.and(graph.map_err(Error::from))
@@ -165,15 +202,19 @@ fn capture(machine: &Machine, commands: &[Command]) -> Result<Graph> {
 fn run_graph(machine: &mut Machine, graph: &Graph, shape: Shape) -> Result<bool> {
     // Asking the driver would delay the next answer, so it is asked only when the step is overdue.
     const OVERDUE: Duration = Duration::from_millis(20);
+    machine.mailbox.clear_hints();
     machine.card.stream.launch_graph(graph)?;
     let start = Instant::now();
     for turn in 1u64.. {
-        machine.mailbox.serve(&machine.store, &mut machine.pool, shape.rows);
+        machine.serve(shape.rows);
         if let Some(timed_out) = machine.mailbox.finished(machine.serial) {
             machine.mailbox.discard_request();
             return Ok(timed_out);
         }
-        std::hint::spin_loop();
+        machine.mailbox.follow_hints(&machine.store, &mut machine.pool, shape.rows);
+        if !machine.pool.keep_reading() {
+            std::hint::spin_loop();
+        }
         if turn % 256 == 0 && start.elapsed() > OVERDUE {
             machine.card.stream.is_idle()?;
             if start.elapsed() > DEADLINE {
@@ -192,7 +233,7 @@ fn run_in_turns(machine: &mut Machine, commands: &[Command], shape: Shape) -> Re
             Command::Launch(launch) => machine.card.launch(launch)?,
             _ => {
                 machine.card.finish()?;
-                machine.mailbox.serve(&machine.store, &mut machine.pool, shape.rows);
+                machine.serve(shape.rows);
             }
         }
     }

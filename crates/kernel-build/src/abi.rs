@@ -149,11 +149,21 @@ impl Structure {
             let _ = writeln!(fields, "    pub r#{}: {},", field.name, nest(&field.element));
             let _ = write!(zeros, " r#{}: {},", field.name, nest("Default::default()"));
         }
+        let first = &self.fields[0];
+        let link = match first.element.as_str() {
+            "Link" => {
+                let field = &first.name;
+                format!(
+                    "impl AsMut<Link> for {name} {{\n    fn as_mut(&mut self) -> &mut Link {{\n        &mut self.{field}\n    }}\n}}\n"
+                )
+            }
+            _ => String::new(),
+        };
         // Written out, because long arrays have no `Default` to derive from.
         format!(
             "#[repr(C)]\n#[derive(Clone, Copy, Debug)]\npub struct {name} {{\n{fields}}}\n\
              #[allow(clippy::derivable_impls)]\n\
-             impl Default for {name} {{\n    fn default() -> Self {{\n        Self {{{zeros} }}\n    }}\n}}\n"
+             impl Default for {name} {{\n    fn default() -> Self {{\n        Self {{{zeros} }}\n    }}\n}}\n{link}"
         )
     }
 }

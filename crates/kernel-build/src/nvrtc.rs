@@ -8,7 +8,15 @@ use libloading::Library;
 use crate::{Compiled, Compiler, Result, Unit};
 
 pub const VARIABLE: &str = "CUESTA_NVRTC";
-const FLAGS: [&str; 4] = ["-std=c++17", "-default-device", "--fmad=false", "--ptxas-options=-v"];
+const FLAGS: [&str; 7] = [
+    "-std=c++17",
+    "-default-device",
+    "--fmad=false",
+    "--prec-div=false",
+    "--prec-sqrt=false",
+    "--ftz=true",
+    "--ptxas-options=-v",
+];
 
 type Program = *mut c_void;
 type Strings = *const *const c_char;

@@ -2,7 +2,7 @@
 // structures, one field a line.
 #pragma once
 
-// Rows in a decode step, and rows that share one pass over the weights in any step.
+// The most rows in a decode step.
 constexpr u32 WINDOW = 8;
 constexpr u32 MAX_SPANS = 16;
 constexpr u32 MAX_OUTPUTS = 64;
@@ -13,12 +13,22 @@ constexpr u32 MAX_USED = 32;
 constexpr u32 MAX_CHOICES = WINDOW * MAX_USED;
 constexpr u32 MAX_HEAD = 256;
 constexpr u32 MAX_INDEX_VALUES = 4096;
-constexpr u32 MAX_STREAMS = 8;
-constexpr u32 MAX_RANK = 1024;
 constexpr u32 MAX_TAPS = 8;
+constexpr u32 MAX_HINTS = 4;
+constexpr u32 MAX_LAYERS = 256;
+// Logits for which the host gets one maximum.
+constexpr u32 PEAK_RUN = 256;
 
-constexpr u32 PRODUCT_THREADS = 256;
-constexpr u32 GATE_UP_THREADS = 512;
+constexpr u32 PRODUCT_THREADS = 128;
+// Tokens that share one unpacking of the weights, in the product kernels for several.
+constexpr u32 CHUNK = 4;
+// What a copy of some rows in shared memory may take beyond their bytes, for alignment and for reads past the end.
+constexpr u32 ROW_SLACK = 48;
+constexpr u32 TILE_ROWS = 128;
+constexpr u32 TILE_TOKENS = 64;
+constexpr u32 HYPER_UP_THREADS = 512;
+// Floats before the products in a hyper-connection's partials.
+constexpr u32 HYPER_PRODUCTS = 4;
 constexpr u32 HYPER_DOWN_THREADS = 320;
 constexpr u32 HYPER_DOWN_COLUMNS = HYPER_DOWN_THREADS * 8;
 constexpr u32 HYPER_DOWN_ROWS = 8;
@@ -47,16 +57,21 @@ struct SpanInfo {
     u32 replay;
 };
 
+// Of a layer's n missed experts, the card fetches (n * share + bias) / 256 itself.
+struct Split {
+    i16 share;
+    i16 bias;
+};
+
 struct StepInfo {
     // Counts steps. A layer's hand-off to the host is numbered from it.
     u32 serial;
-    // Of 256 missed experts, how many the card fetches itself.
-    u32 fetch_share;
     // Set by a kernel that gave up waiting for the host.
     u32 timed_out;
-    u32 unused;
+    u32 unused[2];
     SpanInfo spans[MAX_SPANS];
     u32 output_rows[MAX_OUTPUTS];
+    Split splits[MAX_LAYERS];
 };
 
 struct RowInfo {
@@ -98,6 +113,19 @@ struct History {
     u32 length;
 };
 
+// On the card's clock: when a launch's inputs were ready, and its wait for the host or the bus, if it had one.
+struct Stamps {
+    u64 ready;
+    u64 wait_start;
+    u64 wait_end;
+};
+
+// What ties a launch to the others. Every kernel's arguments begin with one.
+struct Link {
+    // Null unless the step is profiled.
+    Stamps *stamps;
+};
+
 struct Segment {
     const u32 *from;
     u32 *to;
@@ -105,19 +133,31 @@ struct Segment {
 };
 
 struct CopyArgs {
+    Link link;
     Segment segments[MAX_SEGMENTS];
 };
 
+struct LogitsArgs {
+    Link link;
+    const f32 *logits;
+    // Both in mapped host memory.
+    f32 *copy;
+    f32 *peaks;
+    u32 width;
+};
+
 struct SignalArgs {
+    Link link;
     const StepInfo *step;
     u32 *finished;
 };
 
 struct StampArgs {
-    u64 *time_ns;
+    Link link;
 };
 
 struct GatherArgs {
+    Link link;
     const StepInfo *step;
     const f32 *from;
     f32 *to;
@@ -126,6 +166,7 @@ struct GatherArgs {
 
 // `gains` is null, or holds a factor for each `update_width` values of a row.
 struct AddArgs {
+    Link link;
     f32 *residual;
     const f32 *update;
     const f32 *gains;
@@ -135,6 +176,7 @@ struct AddArgs {
 };
 
 struct NormArgs {
+    Link link;
     const f32 *input;
     const f32 *weight;
     Activations out;
@@ -142,10 +184,12 @@ struct NormArgs {
 };
 
 struct QuantizeArgs {
+    Link link;
     Activations buffer;
 };
 
 struct SaveHistoryArgs {
+    Link link;
     const RowInfo *rows;
     const f32 *values;
     History history;
@@ -154,21 +198,83 @@ struct SaveHistoryArgs {
 
 struct Product {
     Matrix weights;
+    // Null, or which row of the data each of the `weights.rows` outputs uses.
+    const u64 *row_ids;
     f32 *out;
     f32 scale;
-    // Threads that share a pair of rows: a power of two.
+    // Threads that share a pair of rows: a power of two, from 2.
     u32 lanes;
     // One past this product's last block.
     u32 block_end;
 };
 
 struct ProjectArgs {
+    Link link;
     Activations input;
     u32 tokens;
+    // In shared memory, after the rows.
+    u32 sums_offset;
     Product products[MAX_PRODUCTS];
 };
 
+// An expert applied to some of a list of uses.
+struct TileJob {
+    const u8 *weights;
+    u32 first;
+    u32 count;
+};
+
+struct TileProduct {
+    // With jobs, `data` is an offset from each one's weights.
+    Matrix weights;
+    f32 *out;
+    u32 out_stride;
+    f32 scale;
+    // One past this product's last block.
+    u32 block_end;
+};
+
+// A use is a row of the output. Without jobs, the uses are the first `tokens` rows.
+struct TileArgs {
+    Link link;
+    Activations input;
+    const TileJob *jobs;
+    const u32 *uses;
+    u32 uses_per_input;
+    u32 tokens;
+    // Whether Q8_0 weights meet the input's values rather than its codes.
+    u32 as_floats;
+    TileProduct products[MAX_PRODUCTS];
+};
+
+struct ActivateArgs {
+    Link link;
+    const u32 *uses;
+    Activations gate;
+    const f32 *up;
+    u32 columns;
+};
+
+struct HyperPromptArgs {
+    Link link;
+    f32 *streams;
+    // A write that is still owed to the streams, or null.
+    const f32 *update;
+    const f32 *update_gains;
+    const f32 *norm;
+    f32 *normalised;
+    f32 *low_rank;
+    // Null, or the product with `inject`, which becomes the next write's gains.
+    f32 *gains;
+    const f32 *gates;
+    Activations out;
+    u32 stream_count;
+    u32 rank;
+    f32 epsilon;
+};
+
 struct HyperArgs {
+    Link link;
     f32 *streams;
     // A write that is still owed to the streams, or null.
     const f32 *update;
@@ -190,6 +296,7 @@ struct HyperArgs {
 };
 
 struct NgramArgs {
+    Link link;
     const RowInfo *rows;
     f32 *streams;
     // Comes in as the key, and leaves the gate as the convolution's input.
@@ -207,7 +314,22 @@ struct NgramArgs {
     f32 epsilon;
 };
 
+struct DraftJoinArgs {
+    Link link;
+    const RowInfo *rows;
+    const f32 *embedding;
+    const f32 *streams;
+    const f32 *embedding_norm;
+    const f32 *stream_norm;
+    History history;
+    // A row for each stream of each token.
+    Activations out;
+    u32 embedding_stride;
+    f32 epsilon;
+};
+
 struct DeltaNetArgs {
+    Link link;
     const StepInfo *step;
     const f32 *qkv;
     const f32 *gate;
@@ -217,6 +339,10 @@ struct DeltaNetArgs {
     const f32 *decay_rate;
     const f32 *step_bias;
     const f32 *norm;
+    // For a prompt, by row: the padded heads after the convolution, and four floats for each value head.
+    const RowInfo *rows;
+    f32 *mixed;
+    f32 *rates;
     f32 *state;
     f32 *log;
     History history;
@@ -227,8 +353,6 @@ struct DeltaNetArgs {
     u32 value_size;
     u32 taps;
     u32 silu_gate;
-    // Whether the new tokens go to the log rather than into the state.
-    u32 window;
     f32 epsilon;
 };
 
@@ -253,6 +377,7 @@ struct IndexerArgs {
 };
 
 struct AttentionArgs {
+    Link link;
     const RowInfo *rows;
     f32 *query;
     const f32 *key;
@@ -277,19 +402,20 @@ struct AttentionArgs {
     u32 key_offset;
     u32 value_offset;
     u32 splits;
+    // Dense attention sees this many of the latest tokens.
+    u32 reach;
     f32 scale;
     f32 epsilon;
 };
 
 // One expert applied to up to a window of tokens. A use is `token * (used + 1) + rank`; the shared expert is last.
+// `block_job` reads the fields by their places.
 struct ExpertJob {
-    u8 *weights;
-    // Mapped host memory to copy the weights from first, or null.
-    const u8 *source;
+    const u8 *weights;
+    // Whether they lie in mapped host memory.
+    u32 fetched;
     u32 count;
     u32 uses[WINDOW];
-    // Makes the size a multiple of 16 bytes, for the copy kernel.
-    u32 unused[3];
 };
 
 // Each `data` is an offset from the start of an expert.
@@ -308,24 +434,30 @@ struct Mailbox {
     u32 after_reply[31];
     // The step's serial once it has ended, and whether a wait timed out.
     u32 finished[2];
+    u32 after_finished[30];
+    // For each token, experts that a layer will probably miss, the likeliest first: the layer stands above bit 16.
+    u32 hints[WINDOW * MAX_HINTS];
 };
 
 struct RouteArgs {
+    Link link;
     const StepInfo *step;
     const f32 *logits;
+    // The next layer's router applied to the same input, or null.
+    const f32 *next_logits;
     const f32 *input;
-    // The cached copy of each of the layer's experts, or 0.
+    // The cached copy of each of the layer's experts, or 0. The next layer's follow.
     const u64 *residence;
     // The layer's experts in mapped host memory, or null.
     const u8 *host_experts;
-    u8 *staging;
+    // When the routing ended, and when the card had computed its experts.
+    u64 *times;
     u32 *choices;
     f32 *shares;
     ExpertJob *jobs;
     Mailbox *mailbox;
     f32 *mailbox_input;
     u32 expert_bytes;
-    u32 staging_slots;
     u32 experts;
     u32 used;
     u32 width;
@@ -333,23 +465,36 @@ struct RouteArgs {
     u32 layer;
 };
 
+// How an expert kernel's block is arranged. Its shared memory begins with rows of weights.
+struct ExpertBlock {
+    u32 lanes;
+    // Where the rows of `up` go, or the codes of `down`'s input.
+    u32 second_offset;
+    u32 sums_offset;
+    u32 shared_bytes;
+};
+
 struct ExpertArgs {
+    Link link;
     const ExpertJob *jobs;
     ExpertLayout routed;
     ExpertLayout shared;
-    u8 *shared_weights;
+    const u8 *shared_weights;
     Activations input;
-    Activations hidden;
-    // A row for each use.
+    // Both have a row for each use.
+    f32 *hidden;
     f32 *outputs;
-    // The first jobs are the shared expert's, a window of tokens each, and are not listed.
+    ExpertBlock gate_up;
+    ExpertBlock down;
+    u32 hidden_width;
+    // 1 if there is a shared expert, whose job comes first and is not listed.
     u32 shared_jobs;
     u32 used;
     u32 tokens;
-    u32 down_lanes;
 };
 
 struct CombineArgs {
+    Link link;
     StepInfo *step;
     const u32 *choices;
     const f32 *shares;
@@ -359,6 +504,7 @@ struct CombineArgs {
     const Mailbox *mailbox;
     // The host's rows, one for each choice.
     const f32 *mailbox_outputs;
+    u64 *times;
     f32 *out;
     u32 used;
     u32 width;

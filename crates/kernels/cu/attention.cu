@@ -1,34 +1,49 @@
 // Attention over f16 keys and values: all earlier tokens, or the blocks that the indexer selected.
 #include "pages.cuh"
 
-// One wave normalises (if there is a weight) and rotates the head that it has put in shared memory.
+constexpr u32 HEAD_TURNS = MAX_HEAD / 32;
+
+// A lane's share of a head. Places past the end repeat the last value.
+DEVICE void load_head(const f32 *from, u32 size, f32 (&values)[HEAD_TURNS]) {
+#pragma unroll
+    for (u32 k = 0; k < HEAD_TURNS; k++) values[k] = from[min_u32(k * 32 + lane_id(), size - 1)];
+}
+
+DEVICE f32 *wave_scratch() {
+    SHARED f32 scratch[4][2 * MAX_HEAD];
+    return scratch[wave_id()];
+}
+
+// One wave normalises (if there is a weight) and rotates a head.
 template <class Write>
-DEVICE void norm_and_rotate(const AttentionArgs &a, f32 *head, u32 size, const f32 *weight, const f32 *rotation,
-                            Write write) {
+DEVICE void norm_and_rotate(const AttentionArgs &a, f32 (&values)[HEAD_TURNS], u32 size, const f32 *weight,
+                            const f32 *rotation, Write write) {
+    f32 *head = wave_scratch(), *turns = head + MAX_HEAD, weights[HEAD_TURNS], own_turns[HEAD_TURNS], squares = 0;
+    load_head(rotation, a.rotated, own_turns);
     if (weight) {
-        f32 squares = 0;
-        for (u32 i = lane_id(); i < size; i += 32) squares = mul_add(head[i], head[i], squares);
+        load_head(weight, size, weights);
+#pragma unroll
+        for (u32 k = 0; k < HEAD_TURNS; k++)
+            if (k * 32 + lane_id() < size) squares = mul_add(values[k], values[k], squares);
         f32 factor = rms_factor(wave_sum(squares), size, a.epsilon);
-#pragma unroll 8
-        for (u32 i = lane_id(); i < size; i += 32) head[i] *= factor * weight[i];
+#pragma unroll
+        for (u32 k = 0; k < HEAD_TURNS; k++) values[k] *= factor * weights[k];
     }
+#pragma unroll
+    for (u32 k = 0; k < HEAD_TURNS; k++) head[k * 32 + lane_id()] = values[k], turns[k * 32 + lane_id()] = own_turns[k];
     wave_barrier();
     u32 half = a.rotated / 2;
-    for (u32 i = lane_id(); i < size; i += 32) {
-        f32 value = head[i];
+#pragma unroll
+    for (u32 k = 0; k < HEAD_TURNS; k++) {
+        u32 i = k * 32 + lane_id();
         if (i < a.rotated) {
             bool second = a.adjacent_pairs ? i & 1 : i >= half;
             u32 frequency = a.adjacent_pairs ? i / 2 : i - second * half;
             f32 partner = head[a.adjacent_pairs ? i ^ 1 : second ? i - half : i + half];
-            value = mul_add(second ? partner : -partner, rotation[half + frequency], value * rotation[frequency]);
+            values[k] = mul_add(second ? partner : -partner, turns[half + frequency], values[k] * turns[frequency]);
         }
-        write(i, value);
+        if (i < size) write(i, values[k]);
     }
-}
-
-DEVICE void stage_head(f32 *head, const f32 *from, u32 size) {
-#pragma unroll 8
-    for (u32 i = lane_id(); i < size; i += 32) head[i] = from[i];
 }
 
 DEVICE f32 *query_head(const AttentionArgs &a, u32 row, u32 head) {
@@ -38,36 +53,37 @@ DEVICE f32 *query_head(const AttentionArgs &a, u32 row, u32 head) {
 // A wave for each head: queries are rotated in place; keys, values and a completed block's pooled key are stored.
 // Grid: x fours of heads (query, key, value, indexer query, pooled key), y rows.
 KERNEL(attention_prepare, 128, AttentionArgs) {
-    SHARED f32 heads[4][MAX_HEAD];
     const IndexerArgs &indexer = a.indexer;
     u32 task = block_x() * 4 + wave_id(), row = block_y(), size = a.head_size;
     RowInfo info = a.rows[row];
     const f32 *rotation = a.rotation + (u64)row * a.rotated;
-    f32 *head = heads[wave_id()];
+    f32 head[HEAD_TURNS] = {};
+    await_previous(a.link);
     if (task < a.heads) {
         f32 *query = query_head(a, row, task);
-        stage_head(head, query, size);
+        load_head(query, size, head);
         norm_and_rotate(a, head, size, a.query_norm, rotation, [&](u32 i, f32 value) { query[i] = value; });
     } else if ((task -= a.heads) < a.kv_heads) {
         u16 *key = (u16 *)(cell_of(a, info.sequence, task, info.position) + a.key_offset);
-        stage_head(head, a.key + ((u64)row * a.kv_heads + task) * size, size);
+        load_head(a.key + ((u64)row * a.kv_heads + task) * size, size, head);
         norm_and_rotate(a, head, size, a.key_norm, rotation, [&](u32 i, f32 value) { key[i] = to_half(value); });
     } else if ((task -= a.kv_heads) < a.kv_heads) {
         u16 *value = (u16 *)(cell_of(a, info.sequence, task, info.position) + a.value_offset);
-        stage_head(head, a.value + ((u64)row * a.kv_heads + task) * size, size);
-        for (u32 i = lane_id(); i < size; i += 32) value[i] = to_half(head[i]);
+        load_head(a.value + ((u64)row * a.kv_heads + task) * size, size, head);
+#pragma unroll
+        for (u32 k = 0; k < HEAD_TURNS; k++)
+            if (k * 32 + lane_id() < size) value[k * 32 + lane_id()] = to_half(head[k]);
     } else if ((task -= a.kv_heads) < indexer.heads) {
         f32 *query = indexer.query + ((u64)row * indexer.heads + task) * indexer.size;
-        stage_head(head, query, indexer.size);
+        load_head(query, indexer.size, head);
         norm_and_rotate(a, head, indexer.size, indexer.query_norm, rotation,
                         [&](u32 i, f32 value) { query[i] = value; });
     } else if (task == indexer.heads && indexer.block_tokens && (info.position + 1) % indexer.block_tokens == 0) {
-        for (u32 i = lane_id(); i < indexer.size; i += 32) {
-            f32 sum = 0;
-#pragma unroll 4
-            for (u32 back = 0; back < indexer.block_tokens; back++)
-                sum += earlier(indexer.key, indexer.history, info, row, back, indexer.size, i);
-            head[i] = sum / (f32)indexer.block_tokens;
+        for (u32 back = 0; back < indexer.block_tokens; back++) {
+            f32 raw[HEAD_TURNS];
+            load_head(earlier_row(indexer.key, indexer.history, info, row, back, indexer.size), indexer.size, raw);
+#pragma unroll
+            for (u32 k = 0; k < HEAD_TURNS; k++) head[k] = mul_add(raw[k], 1.0f / (f32)indexer.block_tokens, head[k]);
         }
         u16 *key = block_key_of(a, info.sequence, info.position / indexer.block_tokens);
         norm_and_rotate(a, head, indexer.size, indexer.key_norm, indexer.block_rotation + (u64)row * a.rotated,
@@ -82,7 +98,9 @@ struct Cells {
     u32 count;
 };
 
-DEVICE Cells attended_cells(const IndexerArgs &indexer, u32 position) {
+DEVICE Cells attended_cells(const AttentionArgs &a, u32 position) {
+    const IndexerArgs &indexer = a.indexer;
+    if (!indexer.block_tokens && position >= a.reach) return {0, position + 1 - a.reach, a.reach};
     u32 blocks = indexer.block_tokens ? (position + 1) / indexer.block_tokens : 0;
     if (blocks <= indexer.budget_blocks) return {0, 0, position + 1};
     u32 chosen = indexer.budget_blocks * indexer.block_tokens, run_start = blocks * indexer.block_tokens;
@@ -106,7 +124,7 @@ DEVICE f32 output_gate(const AttentionArgs &a, u32 row, u32 head, u32 i) {
 // A block takes up to 12 query heads that share keys, and every `splits`-th tile of 32 cells, with a running softmax.
 // For the scores a wave takes four cells and a lane eight of their values; for the output a thread takes one value.
 // Grid: x splits, y groups of query heads, z rows.
-RESIDENT_BLOCKS(attend, 2)
+RESIDENT_BLOCKS(attend, 2, 2)
 KERNEL(attend, 256, AttentionArgs) {
     SHARED f32 queries[ATTENTION_HEADS][MAX_HEAD], weights[ATTENTION_HEADS][ATTENTION_CELLS];
     SHARED f32 highest[ATTENTION_HEADS], totals[ATTENTION_HEADS], rescale[ATTENTION_HEADS];
@@ -115,18 +133,24 @@ KERNEL(attend, 256, AttentionArgs) {
     u32 first_head = kv_head * sharing + block_y() % groups * ATTENTION_HEADS;
     u32 heads = min_u32(ATTENTION_HEADS, (kv_head + 1) * sharing - first_head);
     RowInfo info = a.rows[row];
-    Cells cells = attended_cells(a.indexer, info.position);
+    Cells cells = attended_cells(a, info.position);
     if (block_x() * ATTENTION_CELLS >= cells.count) return;
+    await_previous(a.link);
 
-    f32 sums[ATTENTION_HEADS] = {};
+    f32 sums[ATTENTION_HEADS];
 #pragma unroll
     for (u32 h = 0; h < ATTENTION_HEADS; h++)
-        queries[h][banked(i)] = h < heads && i < size ? query_head(a, row, first_head + h)[i] * a.scale : 0.0f;
+        sums[h] = query_head(a, row, first_head + min_u32(h, heads - 1))[min_u32(i, size - 1)];
+    auto find_cell = [&](u32 first) {
+        u32 position = cell_position(a.indexer, cells, row, min_u32(first + lane, cells.count - 1));
+        return (u64)cell_of(a, info.sequence, kv_head, position);
+    };
+    u64 own_cell = find_cell(block_x() * ATTENTION_CELLS);
+#pragma unroll
+    for (u32 h = 0; h < ATTENTION_HEADS; h++) queries[h][banked(i)] = i < size ? sums[h] * a.scale : 0.0f, sums[h] = 0;
     if (i < ATTENTION_HEADS) highest[i] = lowest_f32(), totals[i] = 0;
 
     for (u32 first = block_x() * ATTENTION_CELLS; first < cells.count; first += a.splits * ATTENTION_CELLS) {
-        u32 position = cell_position(a.indexer, cells, row, min_u32(first + lane, cells.count - 1));
-        u64 own_cell = (u64)cell_of(a, info.sequence, kv_head, position);
         auto cell = [&](u32 c) { return (const u8 *)((u64)shuffle(own_cell >> 32, c) << 32 | shuffle((u32)own_cell, c)); };
         Words packed_keys[4];
         u16 values[ATTENTION_CELLS];
@@ -136,12 +160,12 @@ KERNEL(attend, 256, AttentionArgs) {
 #pragma unroll
         for (u32 c = 0; c < ATTENTION_CELLS; c++)
             values[c] = load<u16>(cell(c) + a.value_offset + 2 * min_u32(i, size - 1));
+        if (first + a.splits * ATTENTION_CELLS < cells.count) own_cell = find_cell(first + a.splits * ATTENTION_CELLS);
         barrier();
 
         f32 keys[4][8];
 #pragma unroll
         for (u32 c = 0; c < 4; c++) unpack_halves(packed_keys[c], keys[c]);
-#pragma unroll 2
         for (u32 h = 0; h < heads; h += 2) {
             f32 query[8], scores[8];
 #pragma unroll
@@ -166,7 +190,7 @@ KERNEL(attend, 256, AttentionArgs) {
 
 #pragma unroll
         for (u32 h = 0; h < ATTENTION_HEADS; h++) {
-            if (h >= heads) break;
+            if (h >= heads) continue;
             sums[h] *= rescale[h];
 #pragma unroll
             for (u32 c = 0; c < ATTENTION_CELLS; c += 4) {
@@ -180,7 +204,7 @@ KERNEL(attend, 256, AttentionArgs) {
     if (i - lane >= size) return;
 #pragma unroll
     for (u32 h = 0; h < ATTENTION_HEADS; h++) {
-        if (h >= heads) break;
+        if (h >= heads) continue;
         u32 head = first_head + h;
         if (a.splits == 1) {
             write_activation(a.out, row, head * size + i, sums[h] / totals[h] * output_gate(a, row, head, i), i < size);
@@ -194,18 +218,27 @@ KERNEL(attend, 256, AttentionArgs) {
 
 // Joins the splits, each wave taking every eighth. Grid: x groups of 32 values, y heads, z rows.
 KERNEL(attention_merge, 256, AttentionArgs) {
+    constexpr u32 BATCH = 9;
     SHARED f32 sums[8][32], tops[8], totals[8];
     u32 row = block_z(), head = block_y(), size = a.head_size, i = block_x() * 32 + lane_id();
-    u32 splits = min_u32(a.splits, div_ceil(attended_cells(a.indexer, a.rows[row].position).count, ATTENTION_CELLS));
+    u32 splits = min_u32(a.splits, div_ceil(attended_cells(a, a.rows[row].position).count, ATTENTION_CELLS));
+    await_previous(a.link);
     f32 gate = output_gate(a, row, head, i), top = lowest_f32(), sum = 0, total = 0;
-#pragma unroll 8
-    for (u32 split = wave_id(); split < splits; split += 8) {
-        const f32 *partials = split_partials(a, row, head, split);
-        f32 own_top = partials[size], new_top = max_f32(top, own_top);
-        f32 keep = exp_f32(max_f32(top - new_top, -100.0f)), factor = exp_f32(own_top - new_top);
-        sum = mul_add(partials[min_u32(i, size - 1)], factor, sum * keep);
-        total = mul_add(partials[size + 1], factor, total * keep);
-        top = new_top;
+    for (u32 first = wave_id(); first < splits; first += 8 * BATCH) {
+        f32 own_tops[BATCH], own_totals[BATCH], values[BATCH];
+#pragma unroll
+        for (u32 k = 0; k < BATCH; k++) {
+            const f32 *partials = split_partials(a, row, head, min_u32(first + 8 * k, splits - 1));
+            own_tops[k] = partials[size], own_totals[k] = partials[size + 1], values[k] = partials[min_u32(i, size - 1)];
+        }
+#pragma unroll
+        for (u32 k = 0; k < BATCH; k++) {
+            f32 own_top = first + 8 * k < splits ? own_tops[k] : lowest_f32(), new_top = max_f32(top, own_top);
+            f32 keep = exp_f32(top - new_top), factor = exp_f32(own_top - new_top);
+            sum = mul_add(values[k], factor, sum * keep);
+            total = mul_add(own_totals[k], factor, total * keep);
+            top = new_top;
+        }
     }
     sums[wave_id()][lane_id()] = sum;
     if (lane_id() == 0) tops[wave_id()] = top, totals[wave_id()] = total;

@@ -1,4 +1,7 @@
 // Wide loads, reductions, activation functions and the quantisation of activations.
+//
+// A decoding kernel lasts a few memory round trips, so loads are made in batches of a fixed size with clamped indices:
+// a loop that may exit between two loads waits for each in turn.
 #pragma once
 #include "prelude.cuh"
 #include "abi.cuh"
@@ -67,30 +70,60 @@ DEVICE f32 rms_factor(f32 sum_of_squares, u32 count, f32 epsilon) {
     return rsqrt_f32(sum_of_squares / (f32)count + epsilon);
 }
 
-// Asks for a range of memory, `threads` threads together. A kernel that reads a few bytes a lane in each turn of a
-// loop then waits for the memory once, not in every turn.
-DEVICE void prefetch_range(const u8 *start, u32 bytes, u32 thread, u32 threads) {
-    for (u32 at = thread * 128; at < bytes; at += threads * 128) prefetch(start + at);
+// Launches may overlap. Until a thread has called this, the launch just before may still run, though no earlier one
+// does. What those wrote may be stale in the L1 cache. The grid's first thread must call it.
+DEVICE void await_previous(const Link &link) {
+    await_launch();
+    release_next();
+    if (link.stamps && (thread_id() | block_x() | block_y() | block_z()) == 0) link.stamps->ready = clock_ns();
+}
+
+DEVICE void note_wait(const Link &link, u64 start) {
+    if (link.stamps) link.stamps->wait_start = start, link.stamps->wait_end = clock_ns();
 }
 
 // Where value `i` goes in shared memory so that lanes reading eight values each meet no bank conflict: the first four
 // are at this place, the others 32 further.
 DEVICE u32 banked(u32 i) { return (i & ~63u) | (i & 4) << 3 | (i & 56) >> 1 | (i & 3); }
 
+DEVICE f32 code_factor(f32 largest) { return largest > 1e-30f ? 127.0f / largest : 0.0f; }
+
+DEVICE i8 *code_at(const Activations &out, u32 row, u32 column) {
+    return out.codes + (u64)row * out.width + column / 16 % 2 * (out.width / 2) + column / 32 * 16 + column % 16;
+}
+
+DEVICE void write_scale(const Activations &out, u32 row, u32 column, f32 largest, u32 low_sum, u32 high_sum) {
+    Pack<u32, 2> packed = {{as_u32(largest / 127.0f), (low_sum & 0xffff) | high_sum << 16}};
+    store(out.scales + (u64)row * (out.width / 32) + column / 32, packed);
+}
+
+// Called by a whole wave, in which four lanes hold a group of 32 values, each the eight from its `column` on.
+DEVICE void write_eight_codes(const Activations &out, u32 row, u32 column, const f32 (&values)[8], bool active) {
+    f32 largest = 0;
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) largest = max_f32(largest, abs_f32(values[i]));
+    largest = max_f32(largest, exchange(largest, 1));
+    largest = max_f32(largest, exchange(largest, 2));
+    Pack<u32, 2> codes = {};
+#pragma unroll
+    for (u32 i = 0; i < 8; i++) codes.at[i / 4] |= (round_i32(values[i] * code_factor(largest)) & 255u) << 8 * (i % 4);
+    u32 sum = dot4(codes.at[0], 0x01010101, dot4(codes.at[1], 0x01010101, 0));
+    sum += shuffle_xor(sum, 1);
+    u32 other = shuffle_xor(sum, 2);
+    if (active) store(code_at(out, row, column), codes);
+    if (active && column % 32 == 0) write_scale(out, row, column, largest, sum, other);
+}
+
 // Called by a whole wave that holds one group of 32 values, `column` being each lane's own.
 DEVICE void write_codes(const Activations &out, u32 row, u32 column, f32 value) {
     f32 largest = as_f32(wave_max_u32(as_u32(abs_f32(value))));
-    i32 code = round_i32(value * (largest > 1e-30f ? 127.0f / largest : 0.0f));
-    u32 group = column / 32, half = lane_id() / 16;
-    out.codes[(u64)row * out.width + half * (out.width / 2) + group * 16 + lane_id() % 16] = (i8)code;
+    i32 code = round_i32(value * code_factor(largest));
+    *code_at(out, row, column) = (i8)code;
     u32 sum = (u32)code;
 #pragma unroll
     for (u32 mask = 8; mask; mask >>= 1) sum += shuffle_xor(sum, mask);
     u32 other = shuffle_xor(sum, 16);
-    if (lane_id() == 0) {
-        Pack<u32, 2> packed = {{as_u32(largest / 127.0f), (sum & 0xffff) | other << 16}};
-        store(out.scales + (u64)row * (out.width / 32) + group, packed);
-    }
+    if (lane_id() == 0) write_scale(out, row, column, largest, sum, other);
 }
 
 // Called by a whole wave. With codes, it holds one group and every lane is `active`.
@@ -103,12 +136,17 @@ DEVICE f32 *history_row(const History &history, u32 sequence, u32 position, u32 
     return history.rows + ((u64)sequence * history.length + position % history.length) * width;
 }
 
-// One value of the token `back` before `row`: from this step's buffer, from the history, or zero before the start.
+// The row of the token `back` before `row`, in this step's buffer or in the history. There must be such a token.
+DEVICE const f32 *earlier_row(const f32 *values, const History &history, const RowInfo &info, u32 row, u32 back,
+                              u32 width) {
+    if (info.position - back >= info.span_position) return values + (u64)(row - back) * width;
+    return history_row(history, info.sequence, info.position - back, width);
+}
+
+// One value of that row, or zero before the start.
 DEVICE f32 earlier(const f32 *values, const History &history, const RowInfo &info, u32 row, u32 back, u32 width,
                    u32 column) {
-    if (back > info.position) return 0;
-    if (info.position - back >= info.span_position) return values[(u64)(row - back) * width + column];
-    return history_row(history, info.sequence, info.position - back, width)[column];
+    return back > info.position ? 0.0f : earlier_row(values, history, info, row, back, width)[column];
 }
 
 DEVICE void unpack_halves(Words packed, f32 (&values)[8]) {

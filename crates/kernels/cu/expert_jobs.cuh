@@ -2,29 +2,31 @@
 #pragma once
 #include "row_products.cuh"
 
-template <u32 W> struct BlockJob {
-    u8 *weights;
-    const u8 *source;
-    Tokens<W> uses;
+// Lane t of each wave holds use t.
+struct BlockJob {
+    const u8 *weights;
+    u32 count;
+    u32 own_use;
+    bool fetched;
 };
 
-DEVICE const ExpertLayout &block_layout(const ExpertArgs &a) { return block_y() < a.shared_jobs ? a.shared : a.routed; }
+DEVICE bool is_shared(const ExpertArgs &a) { return block_y() < a.shared_jobs; }
+DEVICE const ExpertLayout &block_layout(const ExpertArgs &a) { return is_shared(a) ? a.shared : a.routed; }
 
-template <u32 W> DEVICE BlockJob<W> block_job(const ExpertArgs &a) {
-    BlockJob<W> job;
-    if (block_y() < a.shared_jobs) {
-        job.weights = a.shared_weights;
-        job.source = nullptr;
-        job.uses.count = min_u32(W, a.tokens - block_y() * W);
-#pragma unroll
-        for (u32 t = 0; t < W; t++) job.uses.rows[t] = (block_y() * W + t) * (a.used + 1) + a.used;
-    } else {
-        const ExpertJob &listed = a.jobs[block_y() - a.shared_jobs];
-        job.weights = listed.weights;
-        job.source = listed.source;
-        job.uses.count = listed.count;
-#pragma unroll
-        for (u32 t = 0; t < W; t++) job.uses.rows[t] = listed.uses[t];
-    }
-    return job;
+// Before `await_previous`, the job must be read `fresh`.
+DEVICE BlockJob block_job(const ExpertArgs &a, bool fresh) {
+    u32 t = lane_id() % WINDOW;
+    if (is_shared(a)) return {a.shared_weights, a.tokens, t * (a.used + 1) + a.used, false};
+    // A word a lane: thousands of waves ask for the same few bytes, and the L2 cache answers them one by one.
+    const u32 *address = (const u32 *)&a.jobs[block_y() - a.shared_jobs] + min_u32(lane_id(), sizeof(ExpertJob) / 4 - 1);
+    u32 word = fresh ? load_fresh(address) : *address;
+    u64 weights = (u64)shuffle(word, 1) << 32 | shuffle(word, 0);
+    return {(const u8 *)weights, shuffle(word, 3), shuffle(word, 4 + t), shuffle(word, 2) != 0};
+}
+
+// As `await_rows`. A fetched expert's rows come straight from host memory.
+DEVICE void await_expert(const ExpertArgs &a, const BlockJob &job) {
+    u64 start = job.fetched ? clock_ns() : 0;
+    await_rows();
+    if (job.fetched && thread_id() == 0) note_wait(a.link, start);
 }

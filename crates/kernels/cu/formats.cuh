@@ -308,38 +308,57 @@ struct IQ1_M : BlockFormat<true, false, 9> {
     }
 };
 
-struct FloatFormat {
+// `fetch` only loads, so that a kernel can have many in flight, and `unpack` makes floats of them.
+template <class Format> struct FloatFormat {
     static constexpr bool FLOAT = true;
-};
-
-struct F32 : FloatFormat {
-    static DEVICE void read(const u8 *row, u32, u32 at, f32 (&values)[8]) { load_floats((const f32 *)row + at, values); }
-};
-
-struct F16 : FloatFormat {
-    static DEVICE void read(const u8 *row, u32, u32 at, f32 (&values)[8]) {
-        unpack_halves(load<Words>(row + 2 * at), values);
+    static DEVICE void read(const u8 *row, u32 columns, u32 at, f32 (&values)[8]) {
+        Format::unpack(Format::fetch(row, columns, at), values);
     }
 };
 
-struct BF16 : FloatFormat {
-    static DEVICE void read(const u8 *row, u32, u32 at, f32 (&values)[8]) {
-        Words packed = load<Words>(row + 2 * at);
+struct F32 : FloatFormat<F32> {
+    struct Raw {
+        Floats halves[2];
+    };
+    static DEVICE Raw fetch(const u8 *row, u32, u32 at) { return load<Raw>(row + 4 * at); }
+    static DEVICE void unpack(const Raw &raw, f32 (&values)[8]) {
+#pragma unroll
+        for (u32 i = 0; i < 8; i++) values[i] = raw.halves[i / 4].at[i % 4];
+    }
+};
+
+struct F16 : FloatFormat<F16> {
+    typedef Words Raw;
+    static DEVICE Raw fetch(const u8 *row, u32, u32 at) { return load<Raw>(row + 2 * at); }
+    static DEVICE void unpack(const Raw &raw, f32 (&values)[8]) { unpack_halves(raw, values); }
+};
+
+struct BF16 : FloatFormat<BF16> {
+    typedef Words Raw;
+    static DEVICE Raw fetch(const u8 *row, u32, u32 at) { return load<Raw>(row + 2 * at); }
+    static DEVICE void unpack(const Raw &raw, f32 (&values)[8]) {
 #pragma unroll
         for (u32 i = 0; i < 4; i++)
-            values[2 * i] = as_f32(packed.at[i] << 16), values[2 * i + 1] = as_f32(packed.at[i] & 0xffff0000);
+            values[2 * i] = as_f32(raw.at[i] << 16), values[2 * i + 1] = as_f32(raw.at[i] & 0xffff0000);
     }
 };
 
 // Aligned Q8_0, for products with f32 activations.
-struct Q8_0AsFloats : FloatFormat {
-    static DEVICE void read(const u8 *row, u32 columns, u32 at, f32 (&values)[8]) {
-        Pack<u32, 2> packed = load<Pack<u32, 2>>(row + at);
-        f32 scale = read_half(row + columns + at / 32 * 2);
+struct Q8_0AsFloats : FloatFormat<Q8_0AsFloats> {
+    struct Raw {
+        Pack<u32, 2> codes;
+        u16 scale;
+    };
+    static DEVICE Raw fetch(const u8 *row, u32 columns, u32 at) {
+        return {load<Pack<u32, 2>>(row + at), load<u16>(row + columns + at / 32 * 2)};
+    }
+    static DEVICE void unpack(const Raw &raw, f32 (&values)[8]) {
 #pragma unroll
-        for (u32 i = 0; i < 8; i++) values[i] = scale * (f32)(i8)(packed.at[i / 4] >> 8 * (i % 4));
+        for (u32 i = 0; i < 8; i++) values[i] = from_half(raw.scale) * (f32)(i8)(raw.codes.at[i / 4] >> 8 * (i % 4));
     }
 };
+
+DEVICE bool is_float(u32 format) { return format <= 1 || format == 30; }
 
 // Calls `body` with a value of the format's type.
 template <bool ALIGNED, class Body> DEVICE void with_format(u32 format, Body body) {
@@ -366,6 +385,15 @@ template <bool ALIGNED, class Body> DEVICE void with_format(u32 format, Body bod
     case 22: return body(IQ2_S());
     case 23: return body(IQ4_XS());
     case 29: return body(IQ1_M());
+    }
+}
+
+template <class Body> DEVICE void with_any_format(u32 format, Body body) {
+    switch (format) {
+    case ALIGNED_Q8_0: return body(Q8_0<true>());
+    case ALIGNED_Q3_K: return body(Q3_K<true>());
+    case ALIGNED_Q6_K: return body(Q6_K<true>());
+    default: return with_format<false>(format, body);
     }
 }
 

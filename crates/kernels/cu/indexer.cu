@@ -8,14 +8,16 @@ KERNEL(indexer_scores, 256, AttentionArgs) {
     const IndexerArgs &indexer = a.indexer;
     u32 row = indexer.first_row + block_y(), size = indexer.size, stride = div_ceil(size, 64) * 64;
     RowInfo info = a.rows[row];
+    await_previous(a.link);
     // The block keys of this step are made, so the history is free to take the row's raw key.
     if (block_x() == 0 && thread_id() < size && info.position + indexer.history.length >= info.span_end)
         history_row(indexer.history, info.sequence, info.position, size)[thread_id()] =
             indexer.key[(u64)row * size + thread_id()];
     u32 blocks = (info.position + 1) / indexer.block_tokens;
     if (blocks <= indexer.budget_blocks || block_x() * 32 >= blocks) return;
-    for (u32 i = thread_id(); i < indexer.heads * size; i += 256)
-        queries[i / size * stride + banked(i % size)] = indexer.query[(u64)row * indexer.heads * size + i];
+    for (u32 i = thread_id() * 4; i < indexer.heads * size; i += 1024)
+        store(queries + i / size * stride + banked(i % size),
+              load<Floats>(indexer.query + (u64)row * indexer.heads * size + i));
     barrier();
 
     u32 lane = thread_id() % 8;
@@ -25,7 +27,7 @@ KERNEL(indexer_scores, 256, AttentionArgs) {
         f32 key[MAX_HEAD / 64][8], score = 0;
 #pragma unroll
         for (u32 k = 0; k < MAX_HEAD / 64; k++)
-            if (k * 64 + lane * 8 < size) unpack_halves(load<Words>(packed + k * 64 + lane * 8), key[k]);
+            unpack_halves(load<Words>(packed + min_u32(k * 64 + lane * 8, size - 8)), key[k]);
         for (u32 head = 0; head < indexer.heads; head++) {
             f32 query[8], sum = 0;
 #pragma unroll
@@ -65,6 +67,7 @@ KERNEL(indexer_select, 1024, AttentionArgs) {
     const IndexerArgs &indexer = a.indexer;
     u32 row = indexer.first_row + block_y(), own = thread_id();
     u32 blocks = (a.rows[row].position + 1) / indexer.block_tokens;
+    await_previous(a.link);
     if (blocks <= indexer.budget_blocks) return;
     const u32 *scores = (const u32 *)indexer.scores + (u64)block_y() * indexer.score_stride;
 

@@ -3,6 +3,7 @@
 
 // Grid: x streams, y rows.
 KERNEL(ngram_gate, 1024, NgramArgs) {
+    await_previous(a.link);
     u32 width = a.stream_width, first = block_x() * width;
     f32 *stream = a.streams + (u64)block_y() * a.width + first, *key = a.key + (u64)block_y() * a.width + first;
     const f32 *value = a.value + (u64)block_y() * width;
@@ -28,6 +29,7 @@ KERNEL(ngram_gate, 1024, NgramArgs) {
 
 // Grid: x blocks of columns, y rows.
 KERNEL(ngram_convolve, 256, NgramArgs) {
+    await_previous(a.link);
     u32 column = block_x() * 256 + thread_id(), row = block_y();
     if (column >= a.width) return;
     RowInfo info = a.rows[row];

@@ -13,6 +13,7 @@ DEVICE u8 *cell_of(const AttentionArgs &a, u32 sequence, u32 kv_head, u32 positi
 
 DEVICE u16 *block_key_of(const AttentionArgs &a, u32 sequence, u32 block) {
     const IndexerArgs &indexer = a.indexer;
-    u32 position = block * indexer.block_tokens, slot = position % PAGE_TOKENS / indexer.block_tokens;
+    // In the page of the block's last token, so that no page depends on later tokens.
+    u32 position = (block + 1) * indexer.block_tokens - 1, slot = position % PAGE_TOKENS / indexer.block_tokens;
     return (u16 *)(page_of(a, sequence, position) + indexer.page_offset) + slot * indexer.size;
 }

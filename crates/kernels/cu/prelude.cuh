@@ -19,7 +19,8 @@ typedef float f32;
 #include "prelude_nvidia.cuh"
 #endif
 
-// Before a kernel: asks for few enough registers that this many of its blocks fit on a multiprocessor.
+// Before a kernel: asks for few enough registers that this many of its blocks fit on a multiprocessor. Code for
+// the newest cards takes more registers, so they have a number of their own.
 #ifndef RESIDENT_BLOCKS
-#define RESIDENT_BLOCKS(name, blocks)
+#define RESIDENT_BLOCKS(name, blocks, from_sm_100)
 #endif

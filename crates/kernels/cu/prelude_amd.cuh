@@ -60,8 +60,19 @@ DEVICE f32 abs_f32(f32 x) { return __builtin_fabsf(x); }
 DEVICE f32 max_f32(f32 x, f32 y) { return __builtin_fmaxf(x, y); }
 DEVICE i32 round_i32(f32 x) { return (i32)__builtin_rintf(x); }
 
-// RDNA has no instruction that prefetches for a lane.
-DEVICE void prefetch(const void *) {}
+// RDNA has no instruction that prefetches for a lane, and its launches never overlap.
+DEVICE void prefetch(const u8 *, u32, u32, u32) {}
+DEVICE u8 *sized_shared() {
+    extern __attribute__((shared, aligned(16))) u8 bytes[];
+    return bytes;
+}
+DEVICE void copy_async(u8 *to, const u8 *from) {
+    typedef u32 Sixteen __attribute__((vector_size(16)));
+    *(Sixteen *)to = *(const Sixteen *)from;
+}
+DEVICE void await_copies() {}
+DEVICE void release_next() {}
+DEVICE void await_launch() {}
 DEVICE u32 atomic_add(u32 *counter, u32 amount) {
     return __scoped_atomic_fetch_add(counter, amount, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);
 }

@@ -2,7 +2,8 @@
 #pragma once
 
 template <class Kernel> constexpr u32 RESIDENT = 1;
-#define RESIDENT_BLOCKS(name, blocks) template <> constexpr u32 RESIDENT<struct name##_tag> = blocks;
+#define RESIDENT_BLOCKS(name, blocks, from_sm_100) \
+    template <> constexpr u32 RESIDENT<struct name##_tag> = __CUDA_ARCH__ < 1000 ? blocks : from_sm_100;
 
 // A kernel takes one structure from abi.cuh, named `a` in its body.
 #define KERNEL(name, threads, Args)                                                  \
@@ -43,7 +44,7 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) {
     asm("prmt.b32 %0, %1, %2, %3;" : "=r"(picked) : "r"(low), "r"(high), "r"(picks));
     return picked;
 }
-// The low word of `high:low` shifted right by under 32 bits.
+// The low word of `high:low` shifted right by `shift` modulo 32.
 DEVICE u32 funnel_right(u32 low, u32 high, u32 shift) { return __funnelshift_r(low, high, shift); }
 
 DEVICE f32 as_f32(u32 bits) { return __uint_as_float(bits); }
@@ -68,8 +69,41 @@ DEVICE f32 max_f32(f32 x, f32 y) { return fmaxf(x, y); }
 // To the nearest, ties to even.
 DEVICE i32 round_i32(f32 x) { return __float2int_rn(x); }
 
-// A hint that the 128 bytes around `address` will be read soon.
-DEVICE void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// A hint that some bytes will be read soon, given by `threads` threads together.
+DEVICE void prefetch(const u8 *start, u32 bytes, u32 thread, u32 threads) {
+#pragma unroll 1
+    for (u32 at = thread * 128; at < bytes; at += threads * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+}
+// Shared memory of the size that the launch asked for.
+DEVICE u8 *sized_shared() {
+    extern __shared__ __align__(16) u8 bytes[];
+    return bytes;
+}
+// Copies 16 aligned bytes to shared memory. They are there after this thread's `await_copies`.
+DEVICE void copy_async(u8 *to, const u8 *from) {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from));
+#else
+    *(uint4 *)to = *(const uint4 *)from;
+#endif
+}
+DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+    asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+// From sm_90 on, a launch may start once all blocks of the one before have called `release_next`. It then waits for
+// that one to end in `await_launch`.
+DEVICE void release_next() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+DEVICE void await_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 // Returns the old value. Works on shared and device memory.
 DEVICE u32 atomic_add(u32 *counter, u32 amount) { return atomicAdd(counter, amount); }
 // Past the caches, for memory that the host or another block writes or reads while the kernel runs.
@@ -84,3 +118,59 @@ DEVICE u64 clock_ns() {
 }
 // Called in each turn of a loop that waits for the host.
 DEVICE void spin_pause() {}
+
+// Products of small tiles, as fragments.cuh describes them.
+#define MATRIX_INSTRUCTIONS
+struct Fragment {
+    // The first 16 bytes of rows 0 to 7 and 8 to 15, then their second 16.
+    u32 at[4];
+};
+
+DEVICE Fragment load_fragment(const u8 *start, u32 stride) {
+    Fragment own;
+    u32 address = (u32)__cvta_generic_to_shared(start + threadIdx.x % 16 * stride + (threadIdx.x & 16));
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(own.at[0]), "=r"(own.at[1]), "=r"(own.at[2]), "=r"(own.at[3])
+                 : "r"(address)
+                 : "memory");
+    return own;
+}
+
+DEVICE void multiply_half_bytes(const Fragment &left, const Fragment &right, u32 part, u32 half, i32 (&sums)[4]) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left.at[2 * half]), "r"(left.at[2 * half + 1]), "r"(right.at[2 * half + part]));
+#else
+#pragma unroll
+    for (u32 i = 0; i < 2; i++)
+        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
+            : "+r"(sums[2 * i]), "+r"(sums[2 * i + 1])
+            : "r"(left.at[2 * half + i]), "r"(right.at[2 * half + part]));
+#endif
+}
+
+DEVICE void multiply_bytes(const Fragment &left, const Fragment &right, u32 part, i32 (&sums)[4]) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]), "r"(right.at[2 + part]));
+#else
+    multiply_half_bytes(left, right, part, 0, sums);
+    multiply_half_bytes(left, right, part, 1, sums);
+#endif
+}
+
+DEVICE void multiply_floats(const Fragment &left, const Fragment &right, u32 part, f32 (&sums)[4]) {
+#if __CUDA_ARCH__ >= 800
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]), "r"(right.at[2 + part]));
+#else
+#pragma unroll
+    for (u32 half = 0; half < 2; half++)
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+            : "r"(left.at[2 * half]), "r"(left.at[2 * half + 1]), "r"(right.at[2 * half + part]));
+#endif
+}

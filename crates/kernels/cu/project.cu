@@ -3,40 +3,35 @@
 #include "row_products.cuh"
 
 template <u32 W> DEVICE void project(const ProjectArgs &a) {
-    SHARED f32 waves[PRODUCT_THREADS / 32][W][2];
     u32 index = 0, first_block = 0;
     while (block_x() >= a.products[index].block_end) first_block = a.products[index++].block_end;
     const Product &product = a.products[index];
-    u32 lanes = product.lanes, rows = product.weights.rows;
-    u32 row = 2 * (((block_x() - first_block) * PRODUCT_THREADS + thread_id()) >> popcount(lanes - 1));
+    const Matrix &matrix = product.weights;
+    u32 shift = popcount(2 * PRODUCT_THREADS - 1) - popcount(product.lanes - 1);
+    u32 first_row = (block_x() - first_block) << shift, first_token = block_y() * WINDOW;
+    u32 count = W == 1 ? 1 : min_u32(WINDOW, a.tokens - first_token);
+    RowPair pair = request_rows(matrix, matrix.data, product.row_ids, first_row, product.lanes, 0, thread_id(), PRODUCT_THREADS);
+    await_previous(a.link);
+    await_rows();
 
-    Tokens<W> tokens;
-    tokens.count = min_u32(W, a.tokens - block_y() * W);
-#pragma unroll
-    for (u32 t = 0; t < W; t++) tokens.rows[t] = block_y() * W + t;
-    f32 sums[W][2];
-    multiply_pair<true>(product.weights, product.weights.data, row, a.input, tokens, lanes, sums);
-
-    if (lanes > 32) {
-#pragma unroll
-        for (u32 t = 0; t < W; t++)
-            if (lane_id() == 0) waves[wave_id()][t][0] = sums[t][0], waves[wave_id()][t][1] = sums[t][1];
-        barrier();
-    }
-    if (thread_id() & (lanes - 1)) return;
-#pragma unroll
-    for (u32 t = 0; t < W; t++) {
-        if (t >= tokens.count) break;
-#pragma unroll
-        for (u32 r = 0; r < 2; r++) {
+    Sums sums = {(f32 *)(sized_shared() + a.sums_offset), product.lanes};
 #pragma unroll 1
-            for (u32 wave = 1; wave < lanes / 32; wave++) sums[t][r] += waves[wave_id() + wave][t][r];
-            if (row + r < rows) product.out[(u64)tokens.rows[t] * rows + row + r] = sums[t][r] * product.scale;
-        }
+    for (u32 first = 0; first < count; first += W) {
+        Tokens<W> tokens;
+        tokens.count = min_u32(W, count - first);
+#pragma unroll
+        for (u32 t = 0; t < W; t++) tokens.values[t] = tokens.codes[t] = first_token + first + t;
+        multiply_pair<true>(matrix, pair, a.input, tokens, sums, first);
+    }
+    barrier();
+    for (u32 i = thread_id(); i < count << shift; i += PRODUCT_THREADS) {
+        u32 t = i >> shift, row = i - (t << shift);
+        if (first_row + row < matrix.rows)
+            product.out[(u64)(first_token + t) * matrix.rows + first_row + row] = sums.of_row(t, row) * product.scale;
     }
 }
 
-RESIDENT_BLOCKS(project_one, 4)
+RESIDENT_BLOCKS(project_one, 8, 6)
 KERNEL(project_one, PRODUCT_THREADS, ProjectArgs) { project<1>(a); }
-RESIDENT_BLOCKS(project_window, 2)
-KERNEL(project_window, PRODUCT_THREADS, ProjectArgs) { project<WINDOW>(a); }
+RESIDENT_BLOCKS(project_window, 5, 4)
+KERNEL(project_window, PRODUCT_THREADS, ProjectArgs) { project<CHUNK>(a); }

@@ -11,25 +11,31 @@ DEVICE u32 ticket(const StepInfo *step, u32 layer) { return step->serial << 10 |
 
 // One wave ranks one token's logits. The `used`-th highest of the lanes' maxima bounds the winners from below, which
 // leaves a dozen candidates to rank against each other. Lane r returns the expert of rank r.
-DEVICE u32 choose(const RouteArgs &a, u32 token) {
+DEVICE u32 choose(const RouteArgs &a, const f32 *all_logits, u32 token) {
     SHARED u16 candidates[WINDOW][MAX_EXPERTS];
     SHARED u32 counts[WINDOW], ranked[WINDOW][MAX_USED];
-    const f32 *logits = a.logits + (u64)token * a.experts;
+    const f32 *logits = all_logits + (u64)token * a.experts;
     u32 wave = wave_id(), lane = lane_id(), best = 0, above = 0;
     if (lane == 0) counts[wave] = 0;
-#pragma unroll 16
-    for (u32 e = lane; e < a.experts; e += 32) {
-        u32 key = sort_key(logits[e]);
-        best = key > best ? key : best;
-    }
+    auto each_key = [&](auto visit) {
+#pragma unroll 1
+        for (u32 first = 0; first * 32 < a.experts; first += 16) {
+            f32 values[16];
+#pragma unroll
+            for (u32 i = 0; i < 16; i++) values[i] = logits[min_u32((first + i) * 32 + lane, a.experts - 1)];
+#pragma unroll
+            for (u32 i = 0; i < 16; i++)
+                if ((first + i) * 32 + lane < a.experts) visit(first + i, sort_key(values[i]));
+        }
+    };
+    each_key([&](u32, u32 key) { best = key > best ? key : best; });
 #pragma unroll
     for (u32 other = 0; other < 32; other++) {
         u32 key = shuffle(best, other);
         above += key > best || (key == best && other < lane);
     }
     u32 bound = wave_max_u32(above == a.used - 1 ? best : 0), passing = 0;
-#pragma unroll 16
-    for (u32 e = lane; e < a.experts; e += 32) passing |= (u32)(sort_key(logits[e]) >= bound) << e / 32;
+    each_key([&](u32 i, u32 key) { passing |= (u32)(key >= bound) << i; });
     wave_barrier();
     for (; passing; passing &= passing - 1)
         candidates[wave][atomic_add(&counts[wave], 1)] = (u16)(popcount(~passing & (passing - 1)) * 32 + lane);
@@ -47,43 +53,71 @@ DEVICE u32 choose(const RouteArgs &a, u32 token) {
     }
     wave_barrier();
 
-    u32 expert = ranked[wave][min_u32(lane, a.used - 1)];
-    f32 weight = lane < a.used ? exp_f32(logits[expert] - logits[ranked[wave][0]]) : 0.0f;
-    f32 total = wave_sum(weight);
-    if (lane < a.used) a.shares[token * a.used + lane] = weight / total;
-    return expert;
+    return ranked[wave][min_u32(lane, a.used - 1)];
+}
+
+// The softmax over the experts that a wave has chosen.
+DEVICE void write_shares(const RouteArgs &a, u32 token, u32 expert) {
+    f32 logit = a.logits[(u64)token * a.experts + expert], top = as_f32(shuffle(as_u32(logit), 0));
+    f32 weight = lane_id() < a.used ? exp_f32(logit - top) : 0.0f, total = wave_sum(weight);
+    if (lane_id() < a.used) a.shares[token * a.used + lane_id()] = weight / total;
+}
+
+// Tells the host of the uncached experts that the next layer's router chooses for this layer's input, for it to read
+// ahead. No fence orders the words, so the host may see old ones, which costs only time.
+DEVICE void post_hints(const RouteArgs &a, const u64 *residence, u32 expert) {
+    bool missed = wave_id() < a.tokens && lane_id() < a.used && !residence[expert];
+    u32 all = ballot(missed), place = popcount(all & ((1u << lane_id()) - 1));
+    if (wave_id() >= a.tokens) return;
+    u32 *hints = a.mailbox->hints + wave_id() * MAX_HINTS;
+    if (missed && place < MAX_HINTS) store_fresh(hints + place, (a.layer + 1) << 16 | expert);
 }
 
 // For a prompt, whose jobs the host lists. Grid x counts windows of tokens.
 KERNEL(choose_experts, 256, RouteArgs) {
+    await_previous(a.link);
     u32 token = block_x() * WINDOW + wave_id();
     if (token >= a.tokens) return;
-    u32 expert = choose(a, token);
+    u32 expert = choose(a, a.logits, token);
+    write_shares(a, token, expert);
     if (lane_id() < a.used) a.choices[token * a.used + lane_id()] = expert;
 }
 
 // For a window: one block, a thread for each choice. The first choice of an expert becomes the job for all of them.
+// A second block, if there is one, chooses for the next layer.
 KERNEL(route_window, MAX_CHOICES, RouteArgs) {
     SHARED u32 experts[MAX_CHOICES], places[MAX_CHOICES], missing[MAX_CHOICES / 32];
-    u32 own = thread_id(), count = a.tokens * a.used, fetch_share = a.host_experts ? a.step->fetch_share : 0;
-    prefetch_range((const u8 *)a.residence, a.experts * 8, own, MAX_CHOICES);
-    if (wave_id() < a.tokens) {
-        u32 expert = choose(a, wave_id());
-        if (lane_id() < a.used) experts[wave_id() * a.used + lane_id()] = expert;
+    SHARED u64 residence[MAX_EXPERTS];
+    // For each expert and token, one more than its rank, or 0.
+    SHARED Pack<u8, WINDOW> ranks[MAX_EXPERTS];
+    u32 own = thread_id(), count = a.tokens * a.used;
+    Split split = a.step->splits[a.layer];
+    u32 request = ticket(a.step, a.layer), chosen = 0;
+#pragma unroll
+    for (u32 i = 0; i < MAX_EXPERTS / MAX_CHOICES; i++) {
+        residence[i * MAX_CHOICES + own] = a.residence[block_x() * a.experts + min_u32(i * MAX_CHOICES + own, a.experts - 1)];
+        ranks[i * MAX_CHOICES + own] = {};
     }
+    barrier();
+    await_previous(a.link);
+    u32 timed_out = a.step->timed_out;
+    if (wave_id() < a.tokens) chosen = choose(a, block_x() ? a.next_logits : a.logits, wave_id());
+    if (wave_id() < a.tokens && block_x() == 0) write_shares(a, wave_id(), chosen);
+    if (wave_id() < a.tokens && lane_id() < a.used) {
+        experts[wave_id() * a.used + lane_id()] = chosen;
+        ranks[chosen].at[wave_id()] = (u8)(lane_id() + 1);
+    }
+    if (block_x()) return post_hints(a, residence, chosen);
     barrier();
 
     u32 expert = experts[min_u32(own, count - 1)], leader = own, uses = 0;
-    u8 *weights = (u8 *)a.residence[expert];
-    if (own < count) {
-        for (u32 token = 0; token < a.tokens; token++) {
-#pragma unroll 5
-            for (u32 rank = 0; rank < a.used; rank++) {
-                if (experts[token * a.used + rank] != expert) continue;
-                if (uses == 0) leader = token * a.used + rank;
-                a.jobs[own].uses[uses++] = token * (a.used + 1) + rank;
-            }
-        }
+    u8 *weights = (u8 *)residence[expert];
+    Pack<u8, WINDOW> own_ranks = ranks[expert];
+#pragma unroll
+    for (u32 token = 0; token < WINDOW; token++) {
+        if (own >= count || !own_ranks.at[token]) continue;
+        if (uses == 0) leader = token * a.used + own_ranks.at[token] - 1;
+        a.jobs[own].uses[uses++] = token * (a.used + 1) + own_ranks.at[token] - 1;
     }
     bool leads = own < count && leader == own;
     u32 missed = ballot(leads && !weights);
@@ -96,29 +130,36 @@ KERNEL(route_window, MAX_CHOICES, RouteArgs) {
         misses += missing[wave];
         if (wave < wave_id()) ordinal += missing[wave];
     }
-    u32 fetched = min_u32(misses * fetch_share / 256, a.staging_slots);
+    i32 wanted = ((i32)misses * split.share + split.bias) / 256;
+    u32 fetched = a.host_experts && wanted > 0 ? min_u32(wanted, misses) : 0;
     u32 place = weights ? PLACE_CACHE : ordinal < fetched ? PLACE_FETCHED : PLACE_HOST;
     places[own] = place;
     if (own < count) {
         ExpertJob &job = a.jobs[own];
-        job.weights = place == PLACE_FETCHED ? a.staging + (u64)ordinal * a.expert_bytes : weights;
-        job.source = place == PLACE_FETCHED ? a.host_experts + (u64)expert * a.expert_bytes : nullptr;
+        job.weights = place == PLACE_FETCHED ? a.host_experts + (u64)expert * a.expert_bytes : weights;
+        job.fetched = place == PLACE_FETCHED;
         job.count = leads && place != PLACE_HOST ? uses : 0;
     }
     barrier();
     u32 choice = expert | places[leader] << 16;
     if (own < count) a.choices[own] = choice;
-    if (misses == fetched || a.step->timed_out) return;
+    if (own == 0) a.times[0] = clock_ns();
+    if (misses == fetched || timed_out) return;
 
     if (own < count) a.mailbox->choices[own] = choice;
-#pragma unroll 4
-    for (u32 at = own * 4; at < a.tokens * a.width; at += MAX_CHOICES * 4)
-        store(a.mailbox_input + at, load<Floats>(a.input + at));
+    for (u32 first = own * 4, total = a.tokens * a.width; first < total; first += 5 * MAX_CHOICES * 4) {
+        Floats values[5];
+#pragma unroll
+        for (u32 i = 0; i < 5; i++) values[i] = load<Floats>(a.input + min_u32(first + i * MAX_CHOICES * 4, total - 4));
+#pragma unroll
+        for (u32 i = 0; i < 5; i++)
+            if (first + i * MAX_CHOICES * 4 < total) store(a.mailbox_input + first + i * MAX_CHOICES * 4, values[i]);
+    }
     barrier();
     if (own == 0) {
         // Fences are cumulative: this one also publishes what the other threads wrote before the barrier.
         fence_system();
-        store_fresh(&a.mailbox->request, ticket(a.step, a.layer));
+        store_fresh(&a.mailbox->request, request);
     }
 }
 
@@ -132,37 +173,40 @@ DEVICE void wait_for_host(const CombineArgs &a) {
         spin_pause();
     }
     fence_system();
+    note_wait(a.link, start);
 }
 
-// out = the weighted outputs in rank order, then the shared expert's. Grid: x blocks of columns, y tokens.
+// out = the weighted outputs in rank order, then the shared expert's.
+// Grid: x blocks of columns, y tokens.
 KERNEL(combine_experts, 256, CombineArgs) {
     constexpr u32 IN_FLIGHT = 12;
+    await_previous(a.link);
+    if (a.times && (thread_id() | block_x() | block_y()) == 0) a.times[1] = clock_ns();
     u32 token = block_y(), column = min_u32(block_x() * 256 + thread_id(), a.width - 1);
     u32 own = token * a.used + min_u32(lane_id(), a.used - 1);
-    f32 share = a.shares[own];
+    f32 share = a.shares[own], logit = a.shared_logit ? a.shared_logit[token] : 0.0f, sum = 0;
+    u32 choice = a.choices[own];
     const f32 *outputs = a.outputs + (u64)token * (a.used + 1) * a.width + column;
-    f32 shared = a.shared_logit ? sigmoid(a.shared_logit[token]) * outputs[a.used * a.width] : 0.0f;
-    u32 on_host = ballot(lane_id() < a.used && a.choices[own] >> 16 == PLACE_HOST);
-    if (on_host) {
-        if (thread_id() == 0) wait_for_host(a);
-        barrier();
-    }
-    f32 sum = 0;
+    f32 shared = outputs[a.used * a.width];
+#pragma unroll 1
     for (u32 first = 0; first < a.used; first += IN_FLIGHT) {
-        u32 values[IN_FLIGHT];
+        f32 values[IN_FLIGHT];
 #pragma unroll
-        for (u32 i = 0; i < IN_FLIGHT; i++) {
-            u32 rank = first + i;
-            if (rank >= a.used) break;
-            const f32 *from = on_host >> rank & 1 ? a.mailbox_outputs + (token * a.used + rank) * a.width + column
-                                                  : outputs + rank * a.width;
-            values[i] = load_fresh((const u32 *)from);
+        for (u32 i = 0; i < IN_FLIGHT; i++) values[i] = outputs[min_u32(first + i, a.used) * a.width];
+        u32 on_host = ballot(lane_id() < a.used && choice >> 16 == PLACE_HOST);
+        if (on_host) {
+            if (first == 0 && thread_id() == 0) wait_for_host(a);
+            barrier();
+            const u32 *rows = (const u32 *)a.mailbox_outputs + (token * a.used + first) * a.width + column;
+#pragma unroll
+            for (u32 i = 0; i < IN_FLIGHT; i++)
+                if (on_host >> first >> i & 1) values[i] = as_f32(load_fresh(rows + i * a.width));
         }
 #pragma unroll
         for (u32 i = 0; i < IN_FLIGHT; i++) {
-            if (first + i >= a.used) break;
-            sum = mul_add(as_f32(shuffle(as_u32(share), first + i)), as_f32(values[i]), sum);
+            f32 weight = as_f32(shuffle(as_u32(share), (first + i) & 31));
+            if (first + i < a.used) sum = mul_add(weight, values[i], sum);
         }
     }
-    a.out[(u64)token * a.width + column] = sum + shared;
+    a.out[(u64)token * a.width + column] = a.shared_logit ? mul_add(sigmoid(logit), shared, sum) : sum;
 }

@@ -4,29 +4,45 @@
 // Either end may be mapped host memory: inside a graph this is quicker than the copy engine. Grid y counts segments,
 // which are 16-byte aligned and padded.
 KERNEL(copy_segments, 256, CopyArgs) {
+    await_previous(a.link);
     const Segment &segment = a.segments[block_y()];
     for (u32 at = (block_x() * 256 + thread_id()) * 4; at < segment.words; at += grid_x() * 1024)
         store(segment.to + at, load<Words>(segment.from + at));
 }
 
+// Copies the logits to the host, with the largest of each run, so that a sampler need read only a few runs.
+KERNEL(send_logits, PEAK_RUN, LogitsArgs) {
+    SHARED f32 waves[PEAK_RUN / 32];
+    await_previous(a.link);
+    u32 column = min_u32(block_x() * PEAK_RUN + thread_id(), a.width - 1), at = block_y() * a.width + column;
+    f32 logit = a.copy[at] = a.logits[at], infinity = as_f32(0x7f800000);
+    f32 peak = wave_max(logit == logit ? logit : infinity);
+    if (lane_id() == 0) waves[wave_id()] = peak;
+    barrier();
+    if (wave_id()) return;
+    peak = wave_max(waves[lane_id() % (PEAK_RUN / 32)]);
+    if (lane_id() == 0) a.peaks[block_y() * grid_x() + block_x()] = peak;
+}
+
 KERNEL(signal_finished, 32, SignalArgs) {
+    await_previous(a.link);
     if (thread_id()) return;
     store_fresh(a.finished + 1, a.step->timed_out);
     fence_system();
     store_fresh(a.finished, a.step->serial);
 }
 
-KERNEL(stamp_time, 32, StampArgs) {
-    if (thread_id() == 0) *a.time_ns = clock_ns();
-}
+KERNEL(stamp_time, 32, StampArgs) { await_previous(a.link); }
 
 KERNEL(gather_outputs, 256, GatherArgs) {
+    await_previous(a.link);
     u32 column = block_x() * 256 + thread_id();
     if (column < a.width)
         a.to[(u64)block_y() * a.width + column] = a.from[(u64)a.step->output_rows[block_y()] * a.width + column];
 }
 
 KERNEL(add_update, 256, AddArgs) {
+    await_previous(a.link);
     u32 column = block_x() * 256 + thread_id(), row = block_y();
     if (column >= a.width) return;
     f32 gain = a.gains ? a.gains[row * (a.width / a.update_width) + column / a.update_width] : a.scale;
@@ -36,6 +52,7 @@ KERNEL(add_update, 256, AddArgs) {
 
 // One block a row.
 KERNEL(rms_norm, 1024, NormArgs) {
+    await_previous(a.link);
     u32 row = block_y(), width = a.out.width;
     const f32 *input = a.input + (u64)row * width;
     f32 squares = 0;
@@ -46,6 +63,7 @@ KERNEL(rms_norm, 1024, NormArgs) {
 }
 
 KERNEL(quantize_rows, 256, QuantizeArgs) {
+    await_previous(a.link);
     u32 column = block_x() * 256 + thread_id();
     if (column < a.buffer.width)
         write_codes(a.buffer, block_y(), column, a.buffer.values[(u64)block_y() * a.buffer.width + column]);
@@ -53,6 +71,7 @@ KERNEL(quantize_rows, 256, QuantizeArgs) {
 
 // Keeps the end of each span. It runs after the kernel that reads the history, whose rows it overwrites.
 KERNEL(save_history, 256, SaveHistoryArgs) {
+    await_previous(a.link);
     RowInfo info = a.rows[block_y()];
     if (info.position + a.history.length < info.span_end) return;
     f32 *to = history_row(a.history, info.sequence, info.position, a.width);

@@ -46,6 +46,12 @@ pub fn targets() -> &'static [&'static str] {
     TARGETS
 }
 
+/// Whether the code for a card of this architecture waits for the launch before it, so that it may start early.
+pub fn awaits_launches(architecture: &str) -> bool {
+    let target = compatibility::best_target(TARGETS, architecture).map_or("", |index| TARGETS[index]);
+    target.split_once('_').and_then(|(_, version)| version.parse().ok()).is_some_and(|version: u32| version >= 90)
+}
+
 /// A code object for each of [`abi::FILES`], from the best target that runs on a card of this architecture.
 ///
 /// The architecture `emulated` needs no target: the emulator has the code, and its objects only name the files.

@@ -2,9 +2,10 @@
 
 use cuesta_experts::ExpertId;
 use cuesta_kernels::abi::{self, ExpertLayout};
-use cuesta_model::{ExpertWeights, Experts, Weights};
+use cuesta_model::{ExpertWeights, Op, Program, Weights};
 
 use crate::carve::Carver;
+use crate::layout::expert_ops;
 
 #[derive(Clone, Copy)]
 pub struct Slab {
@@ -33,6 +34,8 @@ impl Slab {
 #[derive(Clone)]
 pub struct Layer {
     pub parts: [ExpertWeights; 3],
+    /// The matrix that gives its routing from its input, if one does.
+    pub router: Option<Weights>,
     pub slab: Slab,
     pub experts: usize,
     pub used: usize,
@@ -41,16 +44,31 @@ pub struct Layer {
     pub first_id: usize,
     /// Where its slabs start among all layers'.
     pub offset: usize,
+    /// Whether it is the draft layer, whose experts no prompt needs.
+    pub draft: bool,
 }
 
 #[derive(Clone)]
 pub struct Layers(pub Vec<Layer>);
 
 impl Layers {
-    pub fn new<'a>(ops: impl Iterator<Item = &'a Experts>) -> Layers {
+    pub fn new(program: &Program) -> Layers {
+        let trunk = program.ops.iter().filter(|op| matches!(op, Op::Experts(_))).count();
         let mut layers = Layers(Vec::new());
-        for op in ops {
+        let mut ops = program.all_ops();
+        for op in expert_ops(program) {
+            let products =
+                ops.by_ref().take_while(|earlier| !matches!(earlier, Op::Experts(_))).flat_map(
+                    |earlier| match earlier {
+                        Op::Project { input, products } if *input == op.input => products.as_slice(),
+                        _ => &[],
+                    },
+                );
             layers.0.push(Layer {
+                router: products
+                    .filter(|product| product.out == op.router)
+                    .last()
+                    .map(|product| product.weights.clone()),
                 parts: [op.gate.clone(), op.up.clone(), op.down.clone()],
                 slab: Slab::new([&op.gate.first, &op.up.first, &op.down.first]),
                 experts: op.router.width,
@@ -58,6 +76,7 @@ impl Layers {
                 width: op.out.width,
                 first_id: layers.expert_count(),
                 offset: layers.total_bytes(),
+                draft: layers.0.len() >= trunk,
             });
         }
         layers
@@ -71,8 +90,21 @@ impl Layers {
         self.0.last().map_or(0, |layer| layer.offset + layer.experts * layer.slab.bytes)
     }
 
+    /// Of the trunk's experts.
     pub fn largest_bytes(&self) -> usize {
-        self.0.iter().map(|layer| layer.slab.bytes).max().unwrap_or(0)
+        self.0.iter().filter(|layer| !layer.draft).map(|layer| layer.slab.bytes).max().unwrap_or(0)
+    }
+
+    /// The next layer's router, if `weights` is this layer's and the next can take the same input.
+    pub fn next_router(&self, layer: usize, weights: &Weights) -> Option<&Weights> {
+        let [own, next] = self.0.get(layer..)?.first_chunk()?;
+        let alike = |router: &&Weights| {
+            (router.format, router.rows, router.columns) == (weights.format, weights.rows, weights.columns)
+        };
+        next.router
+            .as_ref()
+            .filter(alike)
+            .filter(|_| !next.draft && own.router.as_ref().is_some_and(|own| own.name == weights.name))
     }
 
     /// An expert's layer, and its number there.

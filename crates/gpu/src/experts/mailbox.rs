@@ -2,19 +2,21 @@
 //! computes the experts marked as its own, and answers with the same ticket.
 
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::time::Instant;
 
 use cuesta_driver::Device;
 use cuesta_kernels::abi;
 use cuesta_model::MAX_WINDOW;
 use cuesta_simd::{ExpertJob, Multiplier, Pool, Precision, Use};
 
-use super::Store;
+use super::{Splitter, Store};
 use crate::error::Result;
 use crate::pinned::Pinned;
 use crate::scratch::Widths;
 
 /// A ticket is the step's serial above this many bits of the layer.
 const LAYER_BITS: u32 = 10;
+const HINTS: usize = abi::MAX_HINTS as usize;
 
 pub struct Mailbox {
     flags: Pinned<abi::Mailbox>,
@@ -22,8 +24,13 @@ pub struct Mailbox {
     outputs: Pinned<f32>,
     multiplier: Multiplier,
     answered: u32,
+    /// The last layer that this step has answered for.
+    passed: u32,
     chosen: Vec<(u32, Use)>,
     uses: Vec<Use>,
+    /// The hints that the pool is reading ahead.
+    hinted: Vec<u32>,
+    hints: Vec<u32>,
 }
 
 /// The card's addresses for a mailbox.
@@ -43,8 +50,11 @@ impl Mailbox {
             outputs: Pinned::new(device, MAX_WINDOW * widths.used * widths.expert_width)?,
             multiplier: Multiplier::new(Precision::Tuned),
             answered: 0,
+            passed: 0,
             chosen: Vec::new(),
             uses: Vec::new(),
+            hinted: Vec::new(),
+            hints: Vec::new(),
         })
     }
 
@@ -71,12 +81,42 @@ impl Mailbox {
         self.answered = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
     }
 
+    /// Forgets the hints of the last step.
+    pub fn clear_hints(&mut self) {
+        (0..MAX_WINDOW * HINTS).for_each(|index| self.hint(index).store(0, Ordering::Relaxed));
+        self.hinted.clear();
+        self.passed = 0;
+    }
+
+    fn hint(&self, index: usize) -> &AtomicU32 {
+        self.word(std::mem::offset_of!(abi::Mailbox, hints) + 4 * index)
+    }
+
+    /// Has the pool read the latest layer's hinted experts, if they are new or a job has interrupted it.
+    pub fn follow_hints(&mut self, store: &Store, pool: &mut Pool, tokens: usize) {
+        let layer = (0..tokens).map(|token| self.hint(token * HINTS).load(Ordering::Relaxed) >> 16).max().unwrap_or(0);
+        self.hints.clear();
+        for index in (0..HINTS).flat_map(|rank| (0..tokens).map(move |token| token * HINTS + rank)) {
+            let hint = self.hint(index).load(Ordering::Relaxed);
+            if layer > self.passed && hint >> 16 == layer && !self.hints.contains(&hint) {
+                self.hints.push(hint);
+            }
+        }
+        if self.hints != self.hinted && !self.hints.is_empty() {
+            std::mem::swap(&mut self.hints, &mut self.hinted);
+            pool.read_ahead(
+                self.hinted.iter().flat_map(|hint| store.matrices(layer as usize, *hint as usize & 0xffff)),
+            );
+        }
+    }
+
     /// Answers the card's request, if there is a new one.
-    pub fn serve(&mut self, store: &Store, pool: &mut Pool, tokens: usize) {
+    pub fn serve(&mut self, store: &Store, pool: &mut Pool, splitter: &mut Splitter, tokens: usize) {
         let ticket = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
         if ticket == self.answered {
             return;
         }
+        let began = Instant::now();
         let layer = (ticket % (1 << LAYER_BITS)) as usize;
         let (used, width) = (store.layers.0[layer].used, store.layers.0[layer].width);
         self.chosen.clear();
@@ -100,6 +140,8 @@ impl Mailbox {
         let outputs = &mut self.outputs.items_mut()[..tokens * used * width];
         self.multiplier.experts(pool, &self.input.items()[..tokens * width], &jobs, outputs);
         self.word(std::mem::offset_of!(abi::Mailbox, reply)).store(ticket, Ordering::Release);
-        self.answered = ticket;
+        (self.answered, self.passed) = (ticket, layer as u32);
+        self.hinted.clear();
+        splitter.observe_cpu(layer, jobs.len(), began.elapsed().as_nanos() as u64);
     }
 }

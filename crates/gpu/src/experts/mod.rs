@@ -3,9 +3,11 @@
 mod layers;
 mod mailbox;
 mod residence;
+mod split;
 mod store;
 
 pub use layers::{Layers, Slab};
 pub use mailbox::{Addresses, Mailbox};
 pub use residence::Residence;
+pub use split::Splitter;
 pub use store::Store;

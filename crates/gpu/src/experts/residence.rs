@@ -32,6 +32,8 @@ pub struct Residence {
     waiting: VecDeque<Upload>,
     in_flight: VecDeque<(Event, Vec<Upload>)>,
     usable: Range<u64>,
+    /// Where the last slot ends.
+    end: u64,
     /// Whether slots have come back that the next update must fill.
     regained: bool,
     adapt_every: usize,
@@ -57,6 +59,7 @@ impl Residence {
             assigned: vec![0; layers.expert_count()],
             waiting: VecDeque::new(),
             in_flight: VecDeque::new(),
+            end: slots.end,
             usable: slots,
             regained: true,
             adapt_every: options.adaptation.every,
@@ -66,13 +69,28 @@ impl Residence {
 
     /// Fills the empty slots and waits until all have landed.
     pub fn fill(&mut self, store: &Store) -> Result<()> {
+        // No update is made while the last one's copies are on their way.
+        self.drain(store)?;
         self.advance(store)?;
+        self.drain(store)
+    }
+
+    fn drain(&mut self, store: &Store) -> Result<()> {
+        self.send(store)?;
         while let Some((event, _)) = self.in_flight.front() {
             event.finish(DEADLINE)?;
             self.admit_landed()?;
             self.send(store)?;
         }
         Ok(())
+    }
+
+    /// Uses every slot from `start` on. Those that a prompt had borrowed are filled first: decoding would miss more
+    /// experts than that moves, and share the RAM's bandwidth with the copies.
+    pub fn take_back(&mut self, start: u64, store: &Store) -> Result<()> {
+        let lent = self.usable.end < self.end;
+        self.restrict(start..self.end)?;
+        if lent { self.fill(store) } else { Ok(()) }
     }
 
     /// Gives up the slots outside `usable`, and takes back those inside. No kernel may be running.

@@ -11,13 +11,15 @@ use crate::state::OpState;
 const SCORING_BLOCKS: usize = 512;
 
 impl Lowering<'_> {
-    pub(super) fn attention(&mut self, attention: &Attention, state: &OpState) {
+    /// Rotates the queries too, and returns the arguments of the later launches.
+    pub(super) fn store_keys(&mut self, attention: &Attention, state: &OpState) -> abi::AttentionArgs {
         let (layout, rows) = (self.target.layout, self.rows);
         let tiles = self.shape.depth.div_ceil(abi::ATTENTION_CELLS as usize);
         let splits = (MAX_WINDOW * WINDOW_SPLITS / rows).clamp(1, WINDOW_SPLITS).min(tiles);
         let norms = attention.norms.as_ref().map(|(query, key)| [query, key].map(|norm| layout.dense.address(norm)));
         let [query_norm, key_norm] = norms.unwrap_or_default();
         let args = abi::AttentionArgs {
+            link: Default::default(),
             rows: self.scratch.rows,
             query: self.overwrite(attention.query),
             key: self.values(attention.key),
@@ -39,11 +41,18 @@ impl Lowering<'_> {
             key_offset: state.key_offset,
             value_offset: state.value_offset,
             splits: splits as u32,
+            reach: self.reach,
             scale: attention.scale,
             epsilon: self.target.program.epsilon,
         };
         let heads = attention.heads + 2 * attention.kv_heads + args.indexer.heads as usize + 1;
         self.launch(abi::ATTENTION_PREPARE, [heads.div_ceil(4), rows, 1], args);
+        args
+    }
+
+    pub(super) fn attention(&mut self, attention: &Attention, state: &OpState) {
+        let args = self.store_keys(attention, state);
+        let (rows, splits) = (self.rows, args.splits as usize);
         if attention.indexer.is_some() {
             self.select_blocks(args);
         }

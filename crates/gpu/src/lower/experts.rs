@@ -1,26 +1,30 @@
 //! Launches for a layer of experts.
 
-use cuesta_kernels::abi::{self, ExpertArgs};
+use cuesta_kernels::abi::{self, Activations, ExpertArgs, GroupScale};
 use cuesta_model::{Experts, MAX_WINDOW};
 
-use super::Lowering;
-use super::products::lanes_for;
+use super::blocks::expert_blocks;
+use super::{Lowering, PromptExperts};
+use crate::carve::Carver;
 use crate::command::{Command, Launch};
 use crate::experts::Slab;
 
 /// The two launches that run the shared expert's jobs and `listed` more.
-pub fn expert_launches(args: ExpertArgs, listed: usize) -> [Launch; 2] {
+fn expert_launches(args: ExpertArgs, listed: usize) -> [Launch; 2] {
     let jobs = args.shared_jobs as usize + listed;
-    let hidden = args.routed.gate.rows.max(args.shared.gate.rows) as usize;
-    let down_threads = (args.routed.down.rows / 2 * args.down_lanes) as usize;
+    let hidden_blocks =
+        args.routed.gate.rows.max(args.shared.gate.rows).div_ceil(abi::PRODUCT_THREADS / args.gate_up.lanes);
+    let down_blocks = args.routed.down.rows.div_ceil(2 * abi::PRODUCT_THREADS / args.down.lanes);
     let (gate_up, down) = match args.tokens {
         1 => (abi::EXPERT_GATE_UP_ONE, abi::EXPERT_DOWN_ONE),
         _ => (abi::EXPERT_GATE_UP_WINDOW, abi::EXPERT_DOWN_WINDOW),
     };
+    let launch = |kernel, blocks: u32, block: abi::ExpertBlock, label| {
+        Launch::new(kernel, [blocks as usize, jobs, 1], args).with_shared(block.shared_bytes).labelled(label, 0)
+    };
     [
-        Launch::new(gate_up, [hidden.div_ceil(32), jobs, 1], args).labelled("expert_gate_up", 0),
-        Launch::new(down, [down_threads.div_ceil(abi::PRODUCT_THREADS as usize), jobs, 1], args)
-            .labelled("expert_down", 0),
+        launch(gate_up, hidden_blocks, args.gate_up, "expert_gate_up"),
+        launch(down, down_blocks, args.down, "expert_down"),
     ]
 }
 
@@ -31,19 +35,20 @@ impl Lowering<'_> {
         let (layout, shape) = (target.layout, &target.layout.layers.0[layer]);
         let earlier_choices = if self.window { layer * tokens * layout.widths.used } else { 0 };
         let route = abi::RouteArgs {
+            link: Default::default(),
             step: scratch.step,
             logits: self.values(experts.router),
+            next_logits: if std::mem::take(&mut self.foresaw) { scratch.next_router } else { 0 },
             input: self.values(experts.input),
             residence: layout.residence + (shape.first_id * size_of::<u64>()) as u64,
             host_experts: target.store.address(layer).unwrap_or(0),
-            staging: layout.staging,
+            times: if self.window { scratch.expert_times + (2 * layer * size_of::<u64>()) as u64 } else { 0 },
             choices: scratch.choices + (earlier_choices * size_of::<u32>()) as u64,
             shares: scratch.shares,
             jobs: scratch.jobs,
             mailbox: target.mailbox.flags,
             mailbox_input: target.mailbox.input,
             expert_bytes: shape.slab.bytes as u32,
-            staging_slots: layout.staging_slots as u32,
             experts: shape.experts as u32,
             used: experts.used as u32,
             width: shape.width as u32,
@@ -51,35 +56,61 @@ impl Lowering<'_> {
             layer: layer as u32,
         };
         let shared = experts.shared.as_ref();
-        let args = ExpertArgs {
-            jobs: scratch.jobs,
-            routed: shape.slab.layout,
-            shared: shared.map(|shared| Slab::new([&shared.gate, &shared.up, &shared.down]).layout).unwrap_or_default(),
-            shared_weights: shared.map_or(0, |shared| layout.dense.address(&shared.gate)),
-            input: self.consume(experts.input),
-            hidden: scratch.hidden,
-            outputs: scratch.expert_outputs,
-            shared_jobs: shared.map_or(0, |_| tokens.div_ceil(MAX_WINDOW) as u32),
-            used: route.used,
-            tokens: route.tokens,
-            down_lanes: lanes_for(&experts.down.first, experts.used, 32) as u32,
-        };
+        let shared_expert = shared.map(|shared| {
+            (Slab::new([&shared.gate, &shared.up, &shared.down]).layout, layout.dense.address(&shared.gate))
+        });
+        let (mut work, uses, hidden_width) =
+            (Carver::new(scratch.work), tokens * (experts.used + 1), layout.widths.hidden);
+        let (outputs, hidden) = (work.array::<f32>(uses * shape.width), work.array::<f32>(uses * hidden_width));
+        let input = self.consume(experts.input);
         if self.window {
-            self.launch(abi::ROUTE_WINDOW, [1, 1, 1], route);
+            let layouts: Vec<_> = [shape.slab.layout].into_iter().chain(shared_expert.map(|shared| shared.0)).collect();
+            let [gate_up, down] = expert_blocks(&layouts, route.used, hidden_width as u32, tokens);
+            let (shared, shared_weights) = shared_expert.unwrap_or_default();
+            let args = ExpertArgs {
+                link: Default::default(),
+                jobs: scratch.jobs,
+                routed: shape.slab.layout,
+                shared,
+                shared_weights,
+                input,
+                hidden,
+                outputs,
+                shared_jobs: shared_expert.is_some().into(),
+                used: route.used,
+                tokens: route.tokens,
+                gate_up,
+                down,
+                hidden_width: hidden_width as u32,
+            };
+            self.launch(abi::ROUTE_WINDOW, [1 + usize::from(route.next_logits != 0), 1, 1], route);
             expert_launches(args, tokens * experts.used).into_iter().for_each(|launch| self.push(launch));
             self.commands.push(Command::AwaitHost);
         } else {
+            let (codes, scales) = (work.bytes(uses * hidden_width), work.array::<GroupScale>(uses * hidden_width / 32));
             self.launch(abi::CHOOSE_EXPERTS, [tokens.div_ceil(MAX_WINDOW), 1, 1], route);
-            self.commands.push(Command::PromptExperts { layer, args: Box::new(args) });
+            self.commands.push(Command::PromptExperts(Box::new(PromptExperts {
+                layer,
+                used: route.used,
+                shared: shared_expert,
+                input,
+                gate: Activations { values: hidden, codes, scales, width: hidden_width as u32 },
+                up: work.array::<f32>(uses * hidden_width),
+                outputs,
+                jobs: scratch.jobs,
+                uses: scratch.uses,
+            })));
         }
         let combine = abi::CombineArgs {
+            link: Default::default(),
             step: scratch.step,
             choices: route.choices,
             shares: route.shares,
-            outputs: args.outputs,
+            outputs,
             shared_logit: shared.map_or(0, |shared| self.values(shared.logit)),
             mailbox: target.mailbox.flags,
             mailbox_outputs: target.mailbox.outputs,
+            times: route.times,
             out: self.overwrite(experts.out),
             used: route.used,
             width: route.width,

@@ -4,12 +4,13 @@ use cuesta_kernels::abi;
 use cuesta_model::{Activation, Buffer, DeltaNet, NgramMix};
 
 use super::Lowering;
+use crate::carve::Carver;
 use crate::state::OpState;
 
 impl Lowering<'_> {
-    fn save_history(&mut self, buffer: Buffer, state: &OpState) {
+    pub(super) fn save_history(&mut self, buffer: Buffer, history: abi::History) {
         let (rows, values) = (self.scratch.rows, self.values(buffer));
-        let args = abi::SaveHistoryArgs { rows, values, history: state.history, width: buffer.width as u32 };
+        let args = abi::SaveHistoryArgs { link: Default::default(), rows, values, history, width: buffer.width as u32 };
         let blocks = if self.window { buffer.width.div_ceil(256) } else { 1 };
         self.launch(abi::SAVE_HISTORY, [blocks, self.rows, 1], args);
     }
@@ -17,6 +18,7 @@ impl Lowering<'_> {
     pub(super) fn ngram_mix(&mut self, mix: &NgramMix, state: &OpState) {
         let dense = &self.target.layout.dense;
         let args = abi::NgramArgs {
+            link: Default::default(),
             rows: self.scratch.rows,
             streams: self.overwrite(mix.streams),
             key: self.overwrite(mix.key),
@@ -34,12 +36,14 @@ impl Lowering<'_> {
         };
         self.launch(abi::NGRAM_GATE, [mix.streams.width / mix.value.width, self.rows, 1], args);
         self.launch(abi::NGRAM_CONVOLVE, self.row_grid(mix.streams.width), args);
-        self.save_history(mix.key, state);
+        self.save_history(mix.key, state.history);
     }
 
     pub(super) fn delta_net(&mut self, net: &DeltaNet, state: &OpState) {
         let dense = &self.target.layout.dense;
+        let (mut work, heads) = (Carver::new(self.scratch.work), 2 * net.key_heads + net.value_heads);
         let args = abi::DeltaNetArgs {
+            link: Default::default(),
             step: self.scratch.step,
             qkv: self.values(net.qkv),
             gate: self.values(net.gate),
@@ -49,6 +53,9 @@ impl Lowering<'_> {
             decay_rate: dense.address(&net.decay_rate),
             step_bias: dense.address(&net.step_bias),
             norm: dense.address(&net.norm),
+            rows: self.scratch.rows,
+            mixed: work.array::<f32>(self.rows * heads * abi::DELTA_HEAD as usize),
+            rates: work.array::<f32>(self.rows * net.value_heads * 4),
             state: state.recurrent,
             log: state.log,
             history: state.history,
@@ -59,12 +66,14 @@ impl Lowering<'_> {
             value_size: net.value_size as u32,
             taps: net.conv.columns as u32,
             silu_gate: u32::from(net.gate_activation == Activation::Silu),
-            window: u32::from(self.window),
             epsilon: self.target.program.epsilon,
         };
-        self.launch(abi::DELTA_NET, [net.value_heads, self.shape.spans, 1], args);
-        if !self.window {
-            self.save_history(net.qkv, state);
+        if self.window {
+            return self.launch(abi::DELTA_NET, [net.value_heads, self.shape.spans, 1], args);
         }
+        self.launch(abi::DELTA_NET_CONVOLVE, [heads.div_ceil(8), self.rows, 1], args);
+        self.launch(abi::DELTA_NET_RECUR, [4 * net.value_heads, self.shape.spans, 1], args);
+        self.launch(abi::DELTA_NET_FINISH, [net.value_heads.div_ceil(8), self.rows, 1], args);
+        self.save_history(net.qkv, state.history);
     }
 }

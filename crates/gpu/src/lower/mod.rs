@@ -1,19 +1,24 @@
 //! Turns a program's operations into the commands of one step of a given shape.
 
 mod attention;
+mod blocks;
+mod draft;
 mod experts;
+mod hyper;
 mod mixers;
 mod products;
+mod tiles;
 
 use cuesta_kernels::Kernel;
 use cuesta_kernels::abi::{self, Activations};
 use cuesta_model::{Buffer, Op, Program};
 
-pub use self::experts::expert_launches;
-use crate::command::{Command, Launch};
+pub use self::tiles::PromptExperts;
+use crate::command::{Arguments, Command, Launch};
 use crate::experts::{Addresses, Store};
 use crate::layout::Layout;
 use crate::scratch::Scratch;
+use crate::state::OpState;
 
 /// All that a step's launches depend on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -23,6 +28,8 @@ pub struct Shape {
     pub outputs: usize,
     /// No row is at or past this position.
     pub depth: usize,
+    /// For a draft, the tokens that it scores; 0 for a step of the trunk.
+    pub draft_tokens: usize,
 }
 
 /// What stays the same from step to step.
@@ -33,6 +40,8 @@ pub struct Target<'a> {
     pub store: &'a Store,
     pub mailbox: Addresses,
     pub patience_us: u32,
+    /// Whether each layer tells the host which experts the next will probably miss.
+    pub hints: bool,
 }
 
 struct Lowering<'a> {
@@ -45,55 +54,90 @@ struct Lowering<'a> {
     /// Whether each buffer's 8-bit twin matches its values.
     coded: Vec<bool>,
     expert_layer: usize,
+    /// Whether the next layer's router has been applied to the input of these experts.
+    foresaw: bool,
+    /// Tokens that dense attention sees.
+    reach: u32,
     commands: Vec<Command>,
 }
 
 pub fn lower(target: Target<'_>, scratch: &Scratch, shape: Shape) -> Vec<Command> {
-    let (program, rows) = (target.program, shape.rows);
-    let coded = vec![false; program.buffers.len()];
-    let window = scratch.window;
-    let mut step = Lowering { target, scratch, shape, window, rows, coded, expert_layer: 0, commands: Vec::new() };
-    let mut ops = program.ops.iter().zip(&target.layout.state.ops).peekable();
-    while let Some((op, state)) = ops.next() {
-        match op {
-            Op::Copy { from, to } => step.copy(*from, *to),
-            Op::Add { residual, update, scale } => step.add(*residual, *update, None, *scale),
-            Op::Norm { input, weight, out } => {
-                let (input, weight) = (step.values(*input), target.layout.dense.address(weight));
-                let args = abi::NormArgs { input, weight, out: step.produce(*out, true), epsilon: program.epsilon };
-                step.launch(abi::RMS_NORM, [1, step.rows, 1], args);
-            }
-            Op::Project { input, products } => step.project(*input, products),
-            Op::HyperRead(read) => step.hyper_read(read, None),
-            Op::HyperWrite { streams, update, gains } => match ops.peek() {
-                Some((Op::HyperRead(read), _)) if read.streams == *streams && read.out != *update => {
-                    step.hyper_read(read, Some((*update, *gains)));
-                    ops.next();
-                }
-                _ => step.add(*streams, *update, Some(*gains), 0.0),
-            },
-            Op::NgramMix(mix) => step.ngram_mix(mix, state),
-            Op::DeltaNet(net) => step.delta_net(net, state),
-            Op::Attention(attention) => step.attention(attention, state),
-            Op::Experts(experts) => step.experts(experts),
-            Op::SelectOutputs { .. } if shape.outputs == 0 => break,
-            Op::SelectOutputs { from, to } => {
-                step.rows = shape.outputs;
-                let (width, from, to) = (from.width, step.values(*from), step.overwrite(*to));
-                let args = abi::GatherArgs { step: scratch.step, from, to, width: width as u32 };
-                step.launch(abi::GATHER_OUTPUTS, step.row_grid(width), args);
-            }
-        }
+    let program = target.program;
+    let mut step = Lowering {
+        target,
+        scratch,
+        shape,
+        window: scratch.window,
+        rows: shape.rows,
+        coded: vec![false; program.buffers.len()],
+        expert_layer: 0,
+        foresaw: false,
+        reach: u32::MAX,
+        commands: Vec::new(),
+    };
+    let (trunk_states, draft_states) = target.layout.state.ops.split_at(program.ops.len());
+    if shape.draft_tokens == 0 {
+        step.ops(&program.ops, trunk_states);
+    }
+    match &program.draft {
+        Some(draft) if shape.draft_tokens == 0 => step.follow_trunk(draft, draft_states),
+        Some(draft) => step.draft(draft, draft_states),
+        None => {}
     }
     step.commands
 }
 
 impl Lowering<'_> {
+    fn ops(&mut self, ops: &[Op], states: &[OpState]) {
+        let mut ops = ops.iter().zip(states).peekable();
+        while let Some((op, state)) = ops.next() {
+            match op {
+                Op::Copy { from, to } => self.copy(*from, *to),
+                Op::Add { residual, update, scale } => self.add(*residual, *update, None, *scale),
+                Op::Norm { input, weight, out } => {
+                    let (input, weight) = (self.values(*input), self.target.layout.dense.address(weight));
+                    let (out, epsilon) = (self.produce(*out, true), self.target.program.epsilon);
+                    self.launch(
+                        abi::RMS_NORM,
+                        [1, self.rows, 1],
+                        abi::NormArgs { link: Default::default(), input, weight, out, epsilon },
+                    );
+                }
+                Op::Project { input, products } => self.project(*input, products),
+                Op::HyperRead(read) => self.hyper_read(read, None),
+                Op::HyperWrite { streams, update, gains } => match ops.peek() {
+                    Some((Op::HyperRead(read), _)) if read.streams == *streams && read.out != *update => {
+                        self.hyper_read(read, Some((*update, *gains)));
+                        ops.next();
+                    }
+                    _ => self.add(*streams, *update, Some(*gains), 0.0),
+                },
+                Op::NgramMix(mix) => self.ngram_mix(mix, state),
+                Op::DeltaNet(net) => self.delta_net(net, state),
+                Op::Attention(attention) => self.attention(attention, state),
+                Op::Experts(experts) => self.experts(experts),
+                Op::SelectOutputs { .. } if self.shape.outputs == 0 => break,
+                Op::SelectOutputs { from, to } => {
+                    self.rows = self.shape.outputs;
+                    let (width, from, to) = (from.width, self.values(*from), self.overwrite(*to));
+                    let args = abi::GatherArgs {
+                        link: Default::default(),
+                        step: self.scratch.step,
+                        from,
+                        to,
+                        width: width as u32,
+                    };
+                    self.launch(abi::GATHER_OUTPUTS, self.row_grid(width), args);
+                }
+            }
+        }
+    }
+
     fn push(&mut self, launch: Launch) {
         self.commands.push(Command::Launch(launch));
     }
 
-    fn launch<A: Send + 'static>(&mut self, kernel: Kernel<A>, grid: [usize; 3], args: A) {
+    fn launch<A: Arguments>(&mut self, kernel: Kernel<A>, grid: [usize; 3], args: A) {
         self.push(Launch::new(kernel, grid, args));
     }
 
@@ -122,7 +166,11 @@ impl Lowering<'_> {
     fn consume(&mut self, buffer: Buffer) -> Activations {
         let activations = self.scratch.buffers[buffer.index];
         if activations.codes != 0 && !std::mem::replace(&mut self.coded[buffer.index], true) {
-            self.launch(abi::QUANTIZE_ROWS, self.row_grid(buffer.width), abi::QuantizeArgs { buffer: activations });
+            self.launch(
+                abi::QUANTIZE_ROWS,
+                self.row_grid(buffer.width),
+                abi::QuantizeArgs { link: Default::default(), buffer: activations },
+            );
         }
         activations
     }
@@ -134,6 +182,7 @@ impl Lowering<'_> {
 
     fn add(&mut self, residual: Buffer, update: Buffer, gains: Option<Buffer>, scale: f32) {
         let args = abi::AddArgs {
+            link: Default::default(),
             residual: self.overwrite(residual),
             update: self.values(update),
             gains: gains.map_or(0, |gains| self.values(gains)),

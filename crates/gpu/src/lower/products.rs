@@ -1,81 +1,67 @@
-//! Launches for dense matrices: plain products and hyper-connections.
+//! Launches for dense matrices.
 
 use cuesta_kernels::abi;
-use cuesta_model::{Buffer, HyperRead, MAX_WINDOW, Product, Weights};
+use cuesta_model::{Buffer, MAX_WINDOW, Product};
 
 use super::Lowering;
+use super::blocks::{lanes_for, staged_bytes, sums_bytes};
+use super::tiles::{dense_tiles, tile_product};
 use crate::command::Launch;
-use crate::scratch::hyper_partials;
-
-/// Threads that keep a large card busy. It is a constant so that sums are taken in the same order on every card.
-const BUSY_THREADS: usize = 64 << 10;
-
-/// How many threads share a pair of rows: enough for a turn or five each, and more while the card would be idle.
-pub fn lanes_for(weights: &Weights, matrices: usize, most: usize) -> usize {
-    let loads = weights.columns / if weights.format.is_float() { 8 } else { 32 };
-    let pairs = matrices * weights.rows.div_ceil(2);
-    let mut lanes = 1;
-    while lanes < most && (loads > 6 * lanes || (pairs * lanes < BUSY_THREADS / 2 && loads > 2 * lanes)) {
-        lanes *= 2;
-    }
-    lanes
-}
+use crate::profile::role;
 
 impl Lowering<'_> {
     pub(super) fn project(&mut self, input: Buffer, products: &[Product]) {
         let input = self.consume(input);
         for products in products.chunks(abi::MAX_PRODUCTS as usize) {
-            let mut args = abi::ProjectArgs { input, tokens: self.rows as u32, ..Default::default() };
-            let (threads, mut blocks) = (abi::PRODUCT_THREADS as usize, 0);
-            for (slot, product) in args.products.iter_mut().zip(products) {
-                let lanes = lanes_for(&product.weights, 1, threads);
-                blocks += (product.weights.rows.div_ceil(2) * lanes).div_ceil(threads);
-                *slot = abi::Product {
-                    weights: self.target.layout.dense.matrix(&product.weights),
-                    out: self.overwrite(product.out),
-                    scale: product.scale,
-                    lanes: lanes as u32,
-                    block_end: blocks as u32,
-                };
-            }
-            let kernel = if self.rows == 1 { abi::PROJECT_ONE } else { abi::PROJECT_WINDOW };
-            let bytes = products.iter().map(|product| product.weights.byte_len()).sum();
-            let launch = Launch::new(kernel, [blocks, self.rows.div_ceil(MAX_WINDOW), 1], args);
-            self.push(launch.labelled(crate::profile::role(&products[0].weights.name), bytes));
+            self.multiply(input, self.rows, products, None);
         }
     }
 
-    /// `write` is the update and gains of the write just before, which the same launches apply.
-    pub(super) fn hyper_read(&mut self, read: &HyperRead, write: Option<(Buffer, Buffer)>) {
-        let dense = &self.target.layout.dense;
-        let (parts, partial_floats) = hyper_partials(read);
-        let streams = read.streams.width / read.out.width;
-        let args = abi::HyperArgs {
-            streams: self.overwrite(read.streams),
-            update: write.map_or(0, |write| self.values(write.0)),
-            update_gains: write.map_or(0, |write| self.values(write.1)),
-            norm: dense.address(&read.norm),
-            down: dense.matrix(&read.down),
-            inject: read.inject.as_ref().map(|inject| dense.matrix(&inject.0)).unwrap_or_default(),
-            up: dense.matrix(&read.up),
-            partials: self.scratch.hyper_partials,
-            gains: read.inject.as_ref().map_or(0, |inject| self.overwrite(inject.1)),
-            out: self.produce(read.out, true),
-            stream_count: streams as u32,
-            parts: parts as u32,
-            partial_floats: partial_floats as u32,
-            tokens: self.rows as u32,
-            epsilon: self.target.program.epsilon,
-        };
-        let windows = self.rows.div_ceil(MAX_WINDOW);
-        let bytes = |matrix: abi::Matrix| (matrix.rows * matrix.row_bytes) as usize;
-        let grid = [partial_floats / abi::HYPER_DOWN_ROWS as usize, streams * parts, windows];
-        self.push(
-            Launch::new(abi::HYPER_DOWN, grid, args).labelled("hyper_down", bytes(args.down) + bytes(args.inject)),
-        );
-        let kernel = if self.rows == 1 { abi::HYPER_UP_ONE } else { abi::HYPER_UP_WINDOW };
-        self.push(
-            Launch::new(kernel, [read.out.width.div_ceil(32), windows, 1], args).labelled("hyper_up", bytes(args.up)),
-        );
+    /// `listed` is the address and length of a list of the only rows to compute.
+    pub(super) fn multiply(
+        &mut self,
+        input: abi::Activations,
+        tokens: usize,
+        products: &[Product],
+        listed: Option<(u64, usize)>,
+    ) {
+        let layout = self.target.layout;
+        if !self.window && tokens > 2 * MAX_WINDOW {
+            let mut part = |product: &Product| {
+                tile_product(layout.dense.matrix(&product.weights), self.overwrite(product.out), product.scale)
+            };
+            let parts: Vec<_> = products.iter().map(&mut part).collect();
+            return self.push(dense_tiles(input, tokens, &parts, false).labelled(role(&products[0].weights.name), 0));
+        }
+        let all_rows = products.iter().map(|product| product.weights.rows as u32).sum();
+        let mut parts: Vec<_> =
+            products.iter().map(|product| (&product.weights, self.overwrite(product.out), product.scale)).collect();
+        if self.window && self.target.hints && products.len() < abi::MAX_PRODUCTS as usize {
+            let next =
+                products.iter().find_map(|product| layout.layers.next_router(self.expert_layer, &product.weights));
+            parts.extend(next.map(|router| (router, self.scratch.next_router, 1.0)));
+            self.foresaw |= next.is_some();
+        }
+        // Small matrices first: at the end, the card would wait for them alone.
+        parts.sort_by_key(|(weights, ..)| weights.rows);
+
+        let mut args = abi::ProjectArgs { input, tokens: tokens as u32, ..Default::default() };
+        let (mut blocks, mut bytes, mut sums) = (0, 0, 0);
+        for (slot, (weights, out, scale)) in args.products.iter_mut().zip(parts) {
+            let (row_ids, rows) = listed.unwrap_or((0, weights.rows));
+            let matrix = layout.dense.matrix(weights);
+            let lanes = lanes_for(&matrix, all_rows, abi::PRODUCT_THREADS, 0);
+            let block_rows = 2 * abi::PRODUCT_THREADS / lanes;
+            blocks += rows.div_ceil(block_rows as usize);
+            bytes += rows * weights.row_bytes();
+            args.sums_offset = args.sums_offset.max(staged_bytes(&matrix, block_rows, listed.is_some()));
+            sums = sums.max(sums_bytes(lanes, tokens));
+            let weights = abi::Matrix { rows: rows as u32, ..matrix };
+            *slot = abi::Product { weights, row_ids, out, scale, lanes, block_end: blocks as u32 };
+        }
+        let kernel = if tokens == 1 { abi::PROJECT_ONE } else { abi::PROJECT_WINDOW };
+        let launch =
+            Launch::new(kernel, [blocks, tokens.div_ceil(MAX_WINDOW), 1], args).with_shared(args.sums_offset + sums);
+        self.push(launch.labelled(role(&products[0].weights.name), bytes));
     }
 }

@@ -1,0 +1,70 @@
+//! The GPU backend against transformers, with all, some and none of the experts cached.
+//!
+//! The card is the emulator, unless `CUESTA_TEST_CARD` is set.
+#![cfg(target_os = "linux")]
+
+#[macro_use]
+#[allow(dead_code, reason = "not every check runs here")]
+mod conformance;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use conformance::{CONTEXT, Device, SEQUENCES, TUNED_LIMIT};
+use cuesta_formats::Gguf;
+use cuesta_gpu::{CacheSize, Card, GpuBackend, GpuOptions, Vendor};
+use cuesta_model::{Backend, Program};
+
+fn load(file: Arc<Gguf>, program: Program, options: GpuOptions) -> Box<dyn Backend> {
+    let library = std::env::var_os("CUESTA_TEST_CARD").is_none().then(cuesta_emulator::library_path);
+    let card = Card::open(Vendor::Nvidia, library, None).unwrap();
+    let options = GpuOptions { sequences: SEQUENCES, context: Some(CONTEXT), threads: 1, ..options };
+    Box::new(GpuBackend::new(card, file, program, options).unwrap())
+}
+
+macro_rules! gpu {
+    ($($field:ident: $value:expr),*) => {
+        Device {
+            load: |file, program| load(file, program, GpuOptions { $($field: $value,)* ..GpuOptions::default() }),
+            limit: TUNED_LIMIT,
+            exact: false,
+        }
+    };
+}
+
+/// The emulator is slow, so each check runs on some of the fixtures.
+macro_rules! checks {
+    ($name:ident, $device:expr, $($fixture:ident $checks:tt)*) => {
+        mod $name {
+            $(conformance_tests!(@fixture $fixture, $device, $checks);)*
+        }
+    };
+}
+
+checks! {
+    some_cached, gpu!(cache: CacheSize::Experts(5), fetch_share: Some(0.5)),
+    qwen_fused [matches_transformers, truncation_forgets_the_tail, drafts_match_transformers]
+    qwen_sharded [matches_transformers, a_refused_step_changes_nothing]
+    qwen_odd [sequences_share_steps, state_moves_to_another_sequence]
+    granite [matches_transformers]
+}
+checks! {
+    all_cached, gpu!(cache: CacheSize::Auto),
+    qwen_odd [matches_transformers, drafts_score_the_chosen_tokens, windows_and_drafts_leave_no_trace]
+    qwen_fused [checkpoints_bring_back_the_state, drafts_change_no_answer]
+}
+checks!(hyper_q8, gpu!(hyper_q8: true), qwen_sharded[a_refused_step_changes_nothing]);
+checks!(none_cached, gpu!(cache: CacheSize::Experts(0)), qwen_odd[a_refused_step_changes_nothing]);
+checks!(
+    all_fetched,
+    gpu!(cache: CacheSize::Experts(0), fetch_share: Some(1.0)),
+    granite[a_refused_step_changes_nothing]
+);
+checks! {
+    from_the_files_without_graphs, gpu!(cache: CacheSize::Experts(0), ram_bytes: Some(0), graphs: false),
+    granite [matches_transformers]
+}
+checks! {
+    the_card_gives_up_waiting, gpu!(cache: CacheSize::Experts(0), fetch_share: Some(0.0), patience: Duration::ZERO),
+    qwen_fused [windows_and_drafts_leave_no_trace]
+}

@@ -1,0 +1,79 @@
+//! Launches for hyper-connections.
+
+use cuesta_kernels::abi::{self, Activations};
+use cuesta_model::{Buffer, HyperRead};
+
+use super::Lowering;
+use super::tiles::{dense_tiles, tile_product};
+use crate::carve::Carver;
+use crate::command::Launch;
+use crate::scratch::hyper_partials;
+
+impl Lowering<'_> {
+    /// `write` is the update and gains of the write just before, which the same launches apply.
+    pub(super) fn hyper_read(&mut self, read: &HyperRead, write: Option<(Buffer, Buffer)>) {
+        if !self.window {
+            return self.hyper_read_prompt(read, write);
+        }
+        let dense = &self.target.layout.dense;
+        let (parts, partial_floats) = hyper_partials(read);
+        let streams = read.streams.width / read.out.width;
+        let args = abi::HyperArgs {
+            link: Default::default(),
+            streams: self.overwrite(read.streams),
+            update: write.map_or(0, |write| self.values(write.0)),
+            update_gains: write.map_or(0, |write| self.values(write.1)),
+            norm: dense.address(&read.norm),
+            down: dense.matrix(&read.down),
+            inject: read.inject.as_ref().map(|inject| dense.matrix(&inject.0)).unwrap_or_default(),
+            up: dense.matrix(&read.up),
+            partials: self.scratch.work,
+            gains: read.inject.as_ref().map_or(0, |inject| self.overwrite(inject.1)),
+            out: self.produce(read.out, true),
+            stream_count: streams as u32,
+            parts: parts as u32,
+            partial_floats: partial_floats as u32,
+            tokens: self.rows as u32,
+            epsilon: self.target.program.epsilon,
+        };
+        let bytes = |matrix: abi::Matrix| (matrix.rows * matrix.row_bytes) as usize;
+        let grid = [partial_floats / abi::HYPER_DOWN_ROWS as usize, streams * parts, 1];
+        let down = Launch::new(abi::HYPER_DOWN, grid, args);
+        self.push(down.labelled("hyper_down", bytes(args.down) + bytes(args.inject)));
+        let floats = self.rows * (read.up.columns.next_multiple_of(64) + 2 * streams * 32);
+        let grid = [read.out.width.div_ceil(32), 1, 1];
+        let up = Launch::new(abi::HYPER_UP, grid, args).with_shared((floats * size_of::<f32>()) as u32);
+        self.push(up.labelled("hyper_up", bytes(args.up)));
+    }
+
+    fn hyper_read_prompt(&mut self, read: &HyperRead, write: Option<(Buffer, Buffer)>) {
+        let (dense, rows, rank) = (&self.target.layout.dense, self.rows, read.up.columns);
+        let (mut work, streams) = (Carver::new(self.scratch.work), read.streams.width / read.out.width);
+        let args = abi::HyperPromptArgs {
+            link: Default::default(),
+            streams: self.overwrite(read.streams),
+            update: write.map_or(0, |write| self.values(write.0)),
+            update_gains: write.map_or(0, |write| self.values(write.1)),
+            norm: dense.address(&read.norm),
+            normalised: work.array::<f32>(rows * read.streams.width),
+            low_rank: work.array::<f32>(rows * rank),
+            gains: read.inject.as_ref().map_or(0, |inject| self.overwrite(inject.1)),
+            gates: work.array::<f32>(rows * read.streams.width),
+            out: self.produce(read.out, true),
+            stream_count: streams as u32,
+            rank: rank as u32,
+            epsilon: self.target.program.epsilon,
+        };
+        let floats = |values, width: usize| Activations { values, width: width as u32, ..Default::default() };
+        let mut down = vec![tile_product(dense.matrix(&read.down), args.low_rank, 1.0)];
+        down.extend(read.inject.iter().map(|inject| tile_product(dense.matrix(&inject.0), args.gains, 1.0)));
+        let up = [tile_product(dense.matrix(&read.up), args.gates, 1.0)];
+        self.launch(abi::HYPER_NORMALISE, [streams, rows, 1], args);
+        self.push(
+            dense_tiles(floats(args.normalised, read.streams.width), rows, &down, true).labelled("hyper_down", 0),
+        );
+        self.launch(abi::HYPER_ACTIVATE, self.row_grid(rank), args);
+        self.push(dense_tiles(floats(args.low_rank, rank), rows, &up, true).labelled("hyper_up", 0));
+        self.launch(abi::HYPER_MIX, self.row_grid(read.out.width), args);
+    }
+}

@@ -13,7 +13,7 @@ use crate::access_flags::{NO_KEY, keys_from_environment};
 use clients::{Client, Target};
 
 const DEADLINE: Duration = Duration::from_secs(10);
-/// An agent's own instructions and tools take 10,000 to 25,000 tokens.
+/// An agent's own instructions and tools take about 10,000 tokens.
 const LEAST_USEFUL_CONTEXT: u64 = 32_768;
 
 #[derive(clap::Args)]

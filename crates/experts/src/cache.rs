@@ -101,6 +101,11 @@ impl Cache {
         self.classes.iter().map(|class| class.slots()).sum()
     }
 
+    /// The uses that are forecast for an expert.
+    pub fn heat(&self, expert: ExpertId) -> f32 {
+        self.forecast.outlook().of(expert)
+    }
+
     /// Starts from what an earlier run learned. Call it before the first update.
     pub fn start_from(&mut self, ranking: &Ranking) {
         self.forecast.start_from(ranking);

@@ -106,6 +106,12 @@ impl Cache {
         self.forecast.outlook().of(expert)
     }
 
+    /// [`Cache::heat`], for asking about many experts.
+    pub fn forecasts(&self) -> impl Fn(ExpertId) -> f32 {
+        let outlook = self.forecast.outlook();
+        move |expert| outlook.of(expert)
+    }
+
     /// Starts from what an earlier run learned. Call it before the first update.
     pub fn start_from(&mut self, ranking: &Ranking) {
         self.forecast.start_from(ranking);

@@ -2,8 +2,8 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::table::{Handle, Table, call};
 use crate::{DeviceInfo, Result};
@@ -14,6 +14,14 @@ const CONTEXT_MAP_HOST: u32 = 0x08;
 thread_local! {
     /// The `id` of this thread's current context. Not its handle, which the driver may reuse.
     static CURRENT: Cell<u64> = const { Cell::new(0) };
+}
+
+static LAST_OPENED: Mutex<Weak<Context>> = Mutex::new(Weak::new());
+
+/// [`Device::memory`] of the card that this process opened last, if it is still open and answers.
+pub fn memory_of_open_card() -> Option<(u64, u64)> {
+    let context = LAST_OPENED.lock().ok()?.upgrade()?;
+    Device(context).memory().ok()
 }
 
 /// A handle to an open card. Clones share one context.
@@ -35,7 +43,11 @@ impl Device {
         CURRENT.set(0);
         // SAFETY: the pointer is to a local.
         unsafe { call!(&table, context_create(&mut handle, CONTEXT_MAP_HOST, card)) }?;
-        Ok(Self(Arc::new(Context { table, handle, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info })))
+        let context = Arc::new(Context { table, handle, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info });
+        if let Ok(mut last) = LAST_OPENED.lock() {
+            *last = Arc::downgrade(&context);
+        }
+        Ok(Self(context))
     }
 
     pub fn info(&self) -> &DeviceInfo {

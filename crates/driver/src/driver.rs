@@ -142,7 +142,7 @@ impl Driver {
         if let Some(entry) = &self.table.properties {
             let mut properties = HipProperties([0; _]);
             // SAFETY: the buffer has the size and alignment of the structure that this version of the call fills.
-            self.table.check(entry.name, unsafe { (entry.function)((&raw mut properties).cast(), card) })?;
+            self.table.call(entry, |function| unsafe { function((&raw mut properties).cast(), card) })?;
             let with_features = text_before_zero(&properties.0[HIP_ARCHITECTURE_OFFSET..]);
             return Ok(with_features.split(':').next().unwrap_or_default().into());
         }

@@ -4,6 +4,8 @@
 //! that queue work, and [`Event`]s that order it. Each of these frees itself, keeps its device open, and may be used
 //! from any thread. Device addresses are `u64`, never pointers.
 
+mod calls;
+mod choice;
 mod device;
 mod driver;
 mod error;
@@ -13,7 +15,8 @@ mod module;
 mod stream;
 mod table;
 
-pub use device::Device;
+pub use calls::{call_in_progress, log_calls};
+pub use device::{Device, memory_of_open_card};
 pub use driver::{DeviceInfo, Driver, EMULATED, LIBRARY_VARIABLE, Vendor};
 pub use error::{Error, Result};
 pub use event::Event;

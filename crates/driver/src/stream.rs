@@ -86,8 +86,9 @@ impl Stream {
         };
         let mut parameters = [std::ptr::from_ref(args).cast_mut().cast::<c_void>()];
         // SAFETY: the caller's promise; the driver only reads the locals.
-        let code = unsafe { (launch.function)(&config, function.0, parameters.as_mut_ptr(), std::ptr::null_mut()) };
-        table.check(launch.name, code)
+        table.call(launch, |enqueue| unsafe {
+            enqueue(&config, function.0, parameters.as_mut_ptr(), std::ptr::null_mut())
+        })
     }
 
     /// Queues a copy to the card. Memory that is not pinned is read before this returns.

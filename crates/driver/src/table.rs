@@ -5,6 +5,7 @@ use std::path::Path;
 
 use libloading::Library;
 
+use crate::calls::{self, Name};
 use crate::{Error, Result, Vendor};
 
 /// The code that both vendors give for work still in flight.
@@ -27,7 +28,7 @@ impl Handle {
 /// A driver function and its name, for errors.
 pub struct Entry<F> {
     pub function: F,
-    pub name: &'static str,
+    pub name: Name,
 }
 
 /// `CUlaunchAttribute`, for the attributes whose value is an integer.
@@ -66,13 +67,13 @@ macro_rules! table {
             fn fill(symbols: &Symbols) -> Result<Self> {
                 Ok(Self {
                     vendor: symbols.vendor,
-                    error_name: symbols.entry("cuGetErrorName", "hipDrvGetErrorName")?,
+                    error_name: symbols.entry(&"cuGetErrorName", &"hipDrvGetErrorName")?,
                     properties: match symbols.vendor {
                         Vendor::Nvidia => None,
-                        Vendor::Amd => Some(symbols.named("hipGetDevicePropertiesR0600")?),
+                        Vendor::Amd => Some(symbols.named(&"hipGetDevicePropertiesR0600")?),
                     },
-                    launch_with: symbols.named("cuLaunchKernelEx").ok(),
-                    $($field: symbols.entry($cuda, $hip)?,)*
+                    launch_with: symbols.named(&"cuLaunchKernelEx").ok(),
+                    $($field: symbols.entry(&$cuda, &$hip)?,)*
                 })
             }
         }
@@ -129,7 +130,7 @@ table! {
 macro_rules! call {
     ($table:expr, $field:ident($($argument:expr),*)) => {{
         let table: &$crate::table::Table = $table;
-        table.check(table.$field.name, (table.$field.function)($($argument),*))
+        table.call(&table.$field, |function| function($($argument),*))
     }};
 }
 pub(crate) use call;
@@ -150,7 +151,13 @@ impl Table {
     }
 
     #[inline]
-    pub fn check(&self, call: &'static str, code: c_int) -> Result<()> {
+    pub fn call<F: Copy>(&self, entry: &Entry<F>, call: impl FnOnce(F) -> c_int) -> Result<()> {
+        calls::log(format_args!("{}", entry.name));
+        self.check(entry.name, calls::watched(entry.name, || call(entry.function)))
+    }
+
+    #[inline]
+    fn check(&self, call: &'static str, code: c_int) -> Result<()> {
         if code == 0 { Ok(()) } else { Err(self.error(call, code)) }
     }
 
@@ -160,9 +167,12 @@ impl Table {
     /// `handle` must be live and of the kind that `query` takes.
     pub unsafe fn is_done(&self, query: &Entry<unsafe extern "C" fn(Handle) -> c_int>, handle: Handle) -> Result<bool> {
         // SAFETY: the caller's promise.
-        match unsafe { (query.function)(handle) } {
+        match calls::watched(query.name, || unsafe { (query.function)(handle) }) {
             NOT_READY => Ok(false),
-            code => self.check(query.name, code).map(|()| true),
+            code => {
+                calls::log(format_args!("{}", query.name));
+                self.check(query.name, code).map(|()| true)
+            }
         }
     }
 
@@ -174,6 +184,7 @@ impl Table {
             (self.error_name.function)(code, &mut text);
             if text.is_null() { "an unknown error".into() } else { CStr::from_ptr(text).to_string_lossy().into_owned() }
         };
+        calls::log(format_args!("{call} gave {name} ({code})"));
         Error::Call { call, code, name }
     }
 }
@@ -185,16 +196,16 @@ struct Symbols {
 }
 
 impl Symbols {
-    fn entry<F: Copy>(&self, cuda: &'static str, hip: &'static str) -> Result<Entry<F>> {
+    fn entry<F: Copy>(&self, cuda: Name, hip: Name) -> Result<Entry<F>> {
         self.named(match self.vendor {
             Vendor::Nvidia => cuda,
             Vendor::Amd => hip,
         })
     }
 
-    fn named<F: Copy>(&self, name: &'static str) -> Result<Entry<F>> {
+    fn named<F: Copy>(&self, name: Name) -> Result<Entry<F>> {
         // SAFETY: `F` is the signature that the table gives for this name.
-        match unsafe { self.library.get::<F>(name) } {
+        match unsafe { self.library.get::<F>(*name) } {
             Ok(function) => Ok(Entry { function: *function, name }),
             Err(_) => Err(Error::MissingFunction { library: self.name.clone(), symbol: name }),
         }

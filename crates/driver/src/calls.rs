@@ -1,0 +1,60 @@
+//! Makes calls to the driver visible: to a thread that watches for a hang, and in the log.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
+
+/// A function's name, behind a pointer that fits an atomic.
+pub type Name = &'static &'static str;
+
+/// A cache line for each thread, so that marking a call costs two plain stores. Later threads share them.
+#[repr(align(64))]
+struct Slot(AtomicPtr<&'static str>);
+
+static SLOTS: [Slot; 64] = [const { Slot(AtomicPtr::new(std::ptr::null_mut())) }; _];
+static SLOTS_TAKEN: AtomicUsize = AtomicUsize::new(0);
+static LOGGED: AtomicBool = AtomicBool::new(false);
+
+thread_local! {
+    static SLOT: &'static Slot = &SLOTS[SLOTS_TAKEN.fetch_add(1, Relaxed) % SLOTS.len()];
+}
+
+/// A driver function that some thread has entered and not left.
+pub fn call_in_progress() -> Option<&'static str> {
+    // SAFETY: a slot holds null or a `Name`.
+    SLOTS.iter().find_map(|slot| unsafe { slot.0.load(Relaxed).as_ref() }).copied()
+}
+
+/// From now on, logs each call before it is made, so that the last line names one that hangs.
+pub fn log_calls() {
+    LOGGED.store(true, Relaxed);
+}
+
+#[inline]
+pub(crate) fn log(text: std::fmt::Arguments) {
+    if LOGGED.load(Relaxed) {
+        tracing::info!("driver: {text}");
+    }
+}
+
+#[inline]
+pub(crate) fn watched<T>(name: Name, call: impl FnOnce() -> T) -> T {
+    let slot = SLOT.with(|slot| *slot);
+    slot.0.store(std::ptr::from_ref(name).cast_mut(), Relaxed);
+    let result = call();
+    slot.0.store(std::ptr::null_mut(), Relaxed);
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn another_threads_call_does_not_hide_one_that_hangs() {
+        watched(&"stuck", || {
+            std::thread::spawn(|| watched(&"quick", || ())).join().unwrap();
+            assert_eq!(call_in_progress(), Some("stuck"));
+        });
+        assert_eq!(call_in_progress(), None);
+    }
+}

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from . import checkpoint, drafts, expected, granitemoe, qwen4exp
-from .shapes import CHECKPOINT, QWEN_SHAPES
+from . import checkpoint, drafts, expected, granitemoe, qwen4exp, qwen35moe
+from .shapes import CHECKPOINT, QWEN35_CHECKPOINT, QWEN35_ODD, QWEN35_WIDE, QWEN_SHAPES
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests" / "fixtures"
 # The fixtures that get a draft layer, and whether its attention is sparse. The published layer's is not.
@@ -21,18 +21,23 @@ def main() -> None:
     torch.set_grad_enabled(False)
     torch.set_num_threads(1)
     qwen4exp.prefer_earlier_blocks()
-    FOLDER.mkdir(parents=True, exist_ok=True)
+    (FOLDER / "drafts").mkdir(parents=True, exist_ok=True)
     for shape in QWEN_SHAPES:
         model, file = qwen4exp.make(shape, FOLDER)
         expected.write(FOLDER / f"{shape.name}.json", model, file)
         if shape.name in DRAFTED:
             drafts.make(shape, FOLDER / "drafts", DRAFTED[shape.name])
+    for shape, sidecar in (QWEN35_WIDE, False), (QWEN35_ODD, True):
+        model, file = qwen35moe.make(shape, FOLDER, sidecar)
+        expected.write(FOLDER / f"{shape.name}.json", model, file)
     model, file = granitemoe.make(FOLDER)
     expected.write(FOLDER / "granite.json", model, file)
 
-    shutil.rmtree(FOLDER / CHECKPOINT.name, ignore_errors=True)
-    model = checkpoint.make(CHECKPOINT, FOLDER / CHECKPOINT.name)
-    expected.write(FOLDER / f"{CHECKPOINT.name}.json", model, CHECKPOINT.name)
+    for weights in qwen4exp.Weights(CHECKPOINT), qwen35moe.Weights(QWEN35_CHECKPOINT):
+        name = weights.shape.name
+        shutil.rmtree(FOLDER / name, ignore_errors=True)
+        checkpoint.make(weights.model, FOLDER / name)
+        expected.write(FOLDER / f"{name}.json", weights.model, name)
 
 
 if __name__ == "__main__":

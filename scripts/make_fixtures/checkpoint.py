@@ -7,12 +7,10 @@ from typing import Any
 from safetensors.torch import load_file, save_file
 
 from . import text
-from .qwen4exp import Weights
-from .shapes import Shape
 
 
-def make(shape: Shape, folder: Path) -> Any:
-    model = Weights(shape).model
+def make(model: Any, folder: Path) -> None:
+    """Also rounds the model's weights to those that the checkpoint holds."""
     for parameter in model.parameters():
         parameter.copy_(parameter.bfloat16())
     model.save_pretrained(folder)
@@ -25,7 +23,8 @@ def make(shape: Shape, folder: Path) -> Any:
 
     text_config = json.loads((folder / "config.json").read_text(encoding="utf-8")) | {"dtype": "bfloat16"}
     del text_config["architectures"]
-    outer = {"architectures": ["Qwen4ExpForConditionalGeneration"], "model_type": "qwen4_exp"}
+    whole = type(model).__name__.replace("CausalLM", "ConditionalGeneration")
+    outer = {"architectures": [whole], "model_type": model.config.model_type.removesuffix("_text")}
     documents = {
         "config.json": {**outer, "text_config": text_config},
         "generation_config.json": {"eos_token_id": [text.END_OF_TURN, text.END_OF_TEXT]},
@@ -35,4 +34,3 @@ def make(shape: Shape, folder: Path) -> Any:
         (folder / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
     (folder / "chat_template.jinja").write_text(text.TEMPLATE, encoding="utf-8")
     text.tokenizer().save(str(folder / "tokenizer.json"), pretty=False)
-    return model

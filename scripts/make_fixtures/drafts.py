@@ -1,4 +1,4 @@
-"""Makes a shared draft sidecar for a qwen4exp fixture, and writes down its guesses."""
+"""Writes down a draft layer's guesses, and makes the shared sidecar of a qwen4exp fixture."""
 
 import copy
 import json
@@ -11,7 +11,8 @@ from transformers.models.qwen4_exp import modeling_qwen4_exp as modeling
 
 from . import expected, files, text
 from .blocks import Maker
-from .qwen4exp import Weights, fill, metadata
+from .qwen import fill
+from .qwen4exp import Weights, metadata
 from .shapes import Shape
 
 CHAIN = 3
@@ -66,21 +67,31 @@ def call_and_watch(function: Any, *watched: Any) -> tuple[Any, list[Any]]:
     return result, calls
 
 
+def run_trunk(trunk: Any, ids: Any) -> tuple[Any, Any]:
+    """The streams that the draft layer reads, and the settings of the trunk's last layer, which has attention."""
+    mixers = [trunk.hyper_connection_mixer] if hasattr(trunk, "hyper_connection_mixer") else []
+    result, calls = call_and_watch(lambda: trunk(ids, use_cache=False), trunk.layers[-1], *mixers)
+    return calls[1][0][0] if mixers else result.last_hidden_state, calls[0][1]
+
+
+def run_layer(layer: Any, *given: Any) -> tuple[Any, Any]:
+    """The head's input, and the streams that the next draft reads."""
+    mixers = [layer.hyper_connection_mixer] if hasattr(layer, "hyper_connection_mixer") else []
+    read, calls = call_and_watch(lambda: layer(*given), *mixers)
+    return read, calls[0][0][0] if mixers else read
+
+
 def chain(model: Any, layer: Any, tokens: list[int]) -> list[Any]:
     """The best ids and log-probabilities of each draft after `tokens`. Each draft's best is fed to the next."""
     tops: list[Any] = []
     streams = None
     while len(tops) < CHAIN:
-        ids, trunk = torch.tensor([tokens]), model.model
-        (_, settings), ((last,), _) = call_and_watch(
-            lambda ids=ids: model(ids, use_cache=False), trunk.layers[-1], trunk.hyper_connection_mixer
-        )[1]
+        ids = torch.tensor([tokens])
+        last, settings = run_trunk(model.model, ids)
         if streams is None:
             streams = torch.cat([torch.zeros_like(last[:, :1]), last[:, :-1]], dim=1)
-        given = trunk.embed_tokens(ids), streams, settings["position_embeddings"], settings["attention_mask"]
-        read, [((out,), _)] = call_and_watch(
-            lambda given=given: layer(*given, None, None), layer.hyper_connection_mixer
-        )
+        rotation, mask = settings["position_embeddings"], settings["attention_mask"]
+        read, out = run_layer(layer, model.model.embed_tokens(ids), streams, rotation, mask, None, None)
         values, best = model.lm_head(read[0, -1]).double().log_softmax(-1).topk(TOP)
         tops.append([[token, round(value, 4)] for token, value in zip(best.tolist(), values.tolist(), strict=True)])
         tokens, streams = [*tokens, int(best[0])], torch.cat([streams, out[:, -1:]], dim=1)
@@ -88,15 +99,17 @@ def chain(model: Any, layer: Any, tokens: list[int]) -> list[Any]:
 
 
 def make(shape: Shape, folder: Path, sparse: bool) -> None:
-    folder.mkdir(exist_ok=True)
     weights = Weights(shape)
-    layer = make_layer(weights, folder, sparse)
+    write(folder, shape.name, weights.model, make_layer(weights, folder, sparse))
+
+
+def write(folder: Path, fixture: str, model: Any, layer: Any) -> None:
     cases = []
     for name, count in CONTINUATIONS.items():
         tokens = text.tokenizer().encode(expected.CASES[name]).ids
-        chains = [chain(weights.model, layer, tokens[: end + 1]) for end in range(len(tokens) - count, len(tokens))]
+        chains = [chain(model, layer, tokens[: end + 1]) for end in range(len(tokens) - count, len(tokens))]
         case = {"name": name, "tokens": tokens[:-count], "continuation": tokens[-count:], "chains": chains}
         cases.append(json.dumps(case, separators=(",", ":")))
     lines = ",\n".join(cases)
-    (folder / f"{shape.name}.json").write_text(f'{{"cases":[\n{lines}\n]}}\n', encoding="utf-8")
-    print(f"{folder.name}/{shape.name}.json")
+    (folder / f"{fixture}.json").write_text(f'{{"cases":[\n{lines}\n]}}\n', encoding="utf-8")
+    print(f"{folder.name}/{fixture}.json")

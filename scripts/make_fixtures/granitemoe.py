@@ -8,7 +8,7 @@ from transformers import GraniteMoeConfig, GraniteMoeForCausalLM
 
 from . import files, text
 from .blocks import Maker
-from .qwen4exp import fill
+from .qwen import fill
 
 LAYERS, WIDTH, HEADS, KV_HEADS, EXPERTS, USED, HIDDEN = 3, 192, 6, 2, 9, 4, 32
 HEAD = WIDTH // HEADS

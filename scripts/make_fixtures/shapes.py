@@ -1,4 +1,4 @@
-"""The qwen4exp fixtures. Each differs from the published model, and from the others, wherever it can."""
+"""The Qwen fixtures. Each differs from the published models, and from the others, wherever it can."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -30,10 +30,6 @@ def config(layers: str, rotated: int, head_dim: int, rope: dict[str, Any], **siz
         "layer_types": ["linear_attention" if kind == "d" else "full_attention" for kind in layers],
         "head_dim": head_dim,
         "rope_parameters": {"mrope_interleaved": True, **rope},
-        "output_gate_type": "sigmoid",
-        "indexer_kv_heads": 1,
-        "ngram_vocab_size_base": 100,
-        "split_ngram_parts": 4,
         **sizes,
     }
 
@@ -49,6 +45,7 @@ def attention(heads: int, kv_heads: int) -> dict[str, Any]:
 
 def indexer(heads: int, size: int, block: int, budget: int) -> dict[str, Any]:
     return {
+        "indexer_kv_heads": 1,
         "indexer_n_heads": heads,
         "indexer_head_dim": size,
         "indexer_compress_ratio": block,
@@ -62,12 +59,13 @@ def experts(count: int, used: int, width: int, shared_width: int) -> dict[str, A
 
 
 def residual(width: int, streams: int, rank: int) -> dict[str, Any]:
-    return {"hidden_size": width, "hc_count": streams, "hc_lowrank": rank}
+    return {"hidden_size": width, "hc_count": streams, "hc_lowrank": rank, "output_gate_type": "sigmoid"}
 
 
 def ngrams(layer: int, order: int, heads: int, row: int, taps: int = 4) -> dict[str, Any]:
     sizes = {"ngram_size": order, "heads_per_ngram": heads, "ple_embed_dim": (order - 1) * heads * row}
-    return {"ple_layer_ids": [layer + 1], "ple_conv_kernel_size": taps, **sizes}
+    table = {"ngram_vocab_size_base": 100, "split_ngram_parts": 4}
+    return {"ple_layer_ids": [layer + 1], "ple_conv_kernel_size": taps, **table, **sizes}
 
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
@@ -114,5 +112,33 @@ CHECKPOINT = Shape(
         "da", 16, 32, {"rope_theta": 1e4},
         **residual(64, 2, 32), **delta_net(2, 32, 4, 32), **attention(2, 1), **indexer(4, 32, 4, 32),
         **experts(4, 2, 32, 32), **ngrams(0, 3, 1, 32),
+    ),
+)  # fmt: skip
+
+QWEN35_WIDE = Shape(
+    "qwen35-wide",
+    config(
+        "da", 64, 256, {"rope_theta": 1e7},
+        hidden_size=256, **delta_net(2, 64, 4, 64), **attention(2, 1), **experts(6, 3, 32, 32),
+    ),
+    kinds="Q8_0 Q4_K Q6_K Q5_K Q4_K",
+)  # fmt: skip
+
+QWEN35_ODD = Shape(
+    "qwen35-odd",
+    config(
+        "ada", 12, 24, YARN,
+        hidden_size=64, **delta_net(2, 24, 8, 20, taps=3), **attention(8, 1), **experts(7, 4, 32, 96),
+        tie_word_embeddings=True,
+    ),
+    kinds="Q8_0 BF16 Q4_0 F16 Q5_1 IQ4_NL",
+    fused=True,
+)  # fmt: skip
+
+QWEN35_CHECKPOINT = Shape(
+    "qwen35-checkpoint",
+    config(
+        "dda", 8, 32, {"rope_theta": 1e4},
+        hidden_size=32, **delta_net(2, 32, 6, 32), **attention(4, 2), **experts(4, 2, 32, 32),
     ),
 )  # fmt: skip

@@ -41,3 +41,14 @@ conformance_tests!(f32_avx2, cpu!(F32, F32_LIMIT, Avx2, 1), [matches_transformer
 conformance_tests!(tuned_avx2, cpu!(Tuned, TUNED_LIMIT, Avx2, 1), [matches_transformers, truncation_forgets_the_tail]);
 conformance_tests!(f32_plain, cpu!(F32, F32_LIMIT, Plain, 1), [matches_transformers]);
 conformance_tests!(tuned_plain, cpu!(Tuned, TUNED_LIMIT, Plain, 1), [matches_transformers]);
+
+/// The largest fixture, which holds its own draft layer, takes only the checks that the others cannot stand in for.
+mod f32_own_draft_layer {
+    conformance_tests!(@fixture qwen35_wide, cpu!(F32, F32_LIMIT, Avx512, 1),
+        [matches_transformers, drafts_match_transformers]);
+}
+
+mod tuned_own_draft_layer {
+    conformance_tests!(@fixture qwen35_wide, cpu!(Tuned, TUNED_LIMIT, Avx512, 1),
+        [matches_transformers, drafts_match_transformers, drafts_change_no_answer]);
+}

@@ -67,6 +67,9 @@ pub enum StepError {
     /// The call broke a limit. Nothing changed.
     #[error("{0}")]
     Refused(String),
+    /// A model file was cut or could not be read. The step's sequences must be emptied; the others are as they were.
+    #[error("{0}")]
+    Unreadable(String),
     /// The device or a file failed. No sequence's state can be trusted.
     #[error("{0}")]
     Failed(String),
@@ -125,6 +128,11 @@ pub trait Backend: Send {
     }
 
     fn counters(&self) -> Counters;
+
+    /// For the monitor. It may take a moment for each expert.
+    fn insight(&self) -> crate::Insight {
+        crate::Insight::default()
+    }
 
     /// Whether the model has a draft layer.
     fn can_draft(&self) -> bool {

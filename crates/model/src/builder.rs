@@ -140,8 +140,13 @@ impl<'a> Builder<'a> {
     }
 
     pub fn norm(&mut self, input: Buffer, name: &str) -> Result<Buffer, ModelError> {
+        self.norm_into("x", input, name)
+    }
+
+    /// A norm whose result must outlive the next one's.
+    pub fn norm_into(&mut self, role: &'static str, input: Buffer, name: &str) -> Result<Buffer, ModelError> {
         let weight = self.tensors.vector(name, input.width)?;
-        let out = self.buffer("x", input.width);
+        let out = self.buffer(role, input.width);
         self.push(Op::Norm { input, weight, out });
         Ok(out)
     }

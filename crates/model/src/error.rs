@@ -5,7 +5,7 @@ use cuesta_formats::{MetadataError, quoted};
 /// A header that describes no model that can be run, or options that make no sense for it.
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
-    #[error("the architecture {0} is not supported; the supported ones are qwen4exp and granitemoe")]
+    #[error("the architecture {0} is not supported; the supported ones are qwen4exp, qwen35moe and granitemoe")]
     Architecture(String),
     #[error("this file is {0}, not a language model; give the main model's file instead")]
     Companion(&'static str),

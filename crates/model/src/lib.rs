@@ -8,11 +8,14 @@ mod builder;
 mod error;
 mod granitemoe;
 mod input;
+mod insight;
 mod keys;
 mod limits;
 mod logits;
 mod ngrams;
 mod program;
+mod qwen;
+mod qwen35moe;
 mod qwen4exp;
 mod rope;
 mod sidecar;
@@ -24,6 +27,7 @@ use cuesta_formats::{Header, quoted};
 
 pub use backend::*;
 pub use error::ModelError;
+pub use insight::{ExpertState, Insight, MemoryUse, Tier};
 pub use logits::{Logits, PEAK_RUN};
 pub use program::*;
 pub use rope::{ModelOptions, RopeScaling};
@@ -38,6 +42,7 @@ pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelEr
     let architecture: &str = header.metadata().require("general.architecture")?;
     let describe = match architecture {
         "qwen4exp" => qwen4exp::build,
+        "qwen35moe" => qwen35moe::build,
         "granitemoe" => granitemoe::build,
         other => return Err(ModelError::Architecture(quoted(other))),
     };

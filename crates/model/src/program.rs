@@ -83,7 +83,7 @@ pub struct Draft {
     pub inputs: Vec<usize>,
     /// An input whose rows begin with the token's embedding.
     pub embedding: Buffer,
-    /// The trunk's streams after its last layer. The trunk's head leaves them alone.
+    /// The trunk's streams after its last layer, or after its final norm. The trunk's head leaves them alone.
     pub streams: Buffer,
     pub embedding_norm: Weights,
     pub stream_norm: Weights,

@@ -67,7 +67,7 @@ fn is_sparse(op: &Op) -> bool {
 
 #[test]
 fn the_published_releases_build() {
-    for release in Release::ALL {
+    for release in [Release::Q2_0, Release::Iq3S] {
         let program = Draft::of(&release.header()).build().unwrap();
         assert_eq!(count(&program, |op| matches!(op, Op::DeltaNet(_))), 36);
         assert_eq!(count(&program, is_sparse), 12);
@@ -76,6 +76,25 @@ fn the_published_releases_build() {
         assert!(program.buffers.len() < 30, "layers should share buffers");
         assert!(program.buffers.iter().enumerate().all(|(index, buffer)| buffer.index == index));
     }
+}
+
+fn drafting() -> ModelOptions {
+    ModelOptions { own_draft_layer: true, ..ModelOptions::default() }
+}
+
+#[test]
+fn the_published_qwen36_builds_with_or_without_its_draft_layer() {
+    let published = || Draft::of(&Release::Qwen36.header());
+    let (plain, drafted) = (published().build().unwrap(), published().build_with(&drafting()).unwrap());
+    assert_eq!((plain.draft.is_some(), drafted.draft.is_some()), (false, true));
+    for program in [plain, drafted] {
+        assert_eq!(count(&program, |op| matches!(op, Op::DeltaNet(_))), 30);
+        assert_eq!(count(&program, |op| matches!(op, Op::Attention(attention) if attention.indexer.is_none())), 10);
+        assert_eq!(count(&program, |op| matches!(op, Op::Experts(experts) if experts.shared.is_some())), 40);
+    }
+    let broken = published().without("blk.40.nextn.hnorm");
+    assert!(broken.clone().build().is_ok());
+    assert!(broken.build_with(&drafting()).unwrap_err().contains("\"blk.40.nextn.hnorm.weight\" is missing"));
 }
 
 #[test]
@@ -153,7 +172,7 @@ fn no_damaged_key_or_shape_causes_a_panic() {
     let mut random = fastrand::Rng::with_seed(1);
     let extremes = [0, 1, 2, 3, 31, 64, 4096, 1 << 20, u64::from(u32::MAX), u64::MAX];
     let (mut built, mut refused) = (0, 0);
-    for name in ["qwen-fused.gguf", "qwen-odd.gguf", "granite.gguf"] {
+    for name in ["qwen-fused.gguf", "qwen-odd.gguf", "qwen35-wide.gguf", "granite.gguf"] {
         let original = Draft::fixture(name);
         let keys: Vec<&str> = original.metadata.iter().map(|(key, _)| key).collect();
         for _ in 0..700 {
@@ -167,7 +186,7 @@ fn no_damaged_key_or_shape_causes_a_panic() {
                 3 => draft.tensors[tensor].shape = vec![number.min(1 << 20); random.usize(..4)],
                 _ => drop(draft.metadata.insert(key, number)),
             }
-            *(if draft.build().is_ok() { &mut built } else { &mut refused }) += 1;
+            *(if draft.build_with(&drafting()).is_ok() { &mut built } else { &mut refused }) += 1;
         }
     }
     assert!(built > 100 && refused > 1000, "{built} built, {refused} refused");

@@ -7,10 +7,11 @@
 
 #![warn(missing_docs)]
 
+mod qwen36;
 mod recipe;
 mod release;
 mod vocabulary;
 mod weights;
 
 pub use recipe::{Error, Recipe, is_synthetic};
-pub use release::{LAYERS, Release};
+pub use release::Release;

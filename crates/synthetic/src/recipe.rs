@@ -8,7 +8,7 @@ use std::thread;
 
 use cuesta_formats::{Gguf, Metadata, TensorInfo, Writer, disk};
 
-use crate::release::{ATTENTION_INTERVAL, LAYERS, NGRAM_ROWS, Tensor, tensor_bytes};
+use crate::release::{ATTENTION_INTERVAL, NGRAM_ROWS, Tensor, tensor_bytes};
 use crate::{Release, weights};
 
 /// Its value describes the recipe.
@@ -22,8 +22,8 @@ const CHUNK_BYTES: u64 = 1 << 20;
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     /// The recipe has too few layers to reach the first with attention, or more than the release.
-    #[error("a synthetic model has {ATTENTION_INTERVAL} to {LAYERS} layers, not {0}")]
-    Layers(usize),
+    #[error("a synthetic {0} has {ATTENTION_INTERVAL} to {most} layers, not {1}", most = .0.layers())]
+    Layers(Release, usize),
     /// The recipe's n-gram table is empty, or larger than the release's.
     #[error("a synthetic model has 1 to {most} rows for each n-gram head, not {0}", most = NGRAM_ROWS[0])]
     NgramRows(u64),
@@ -57,7 +57,7 @@ pub struct Recipe {
     pub release: Release,
     /// How many of the first layers to keep.
     pub layers: usize,
-    /// Rows for each n-gram head. The release's twenty million take 28.8 GB, of which a token reads 16 rows.
+    /// Rows for each n-gram head, if there are any. The release's twenty million take 28.8 GB, of which a token reads 16 rows.
     pub ngram_rows: u64,
     /// Other seeds give other weights.
     pub seed: u64,
@@ -66,7 +66,7 @@ pub struct Recipe {
 impl Recipe {
     /// Every layer, and a million rows for each n-gram head.
     pub fn new(release: Release) -> Self {
-        Self { release, layers: LAYERS, ngram_rows: 1_000_000, seed: 0 }
+        Self { release, layers: release.layers(), ngram_rows: 1_000_000, seed: 0 }
     }
 
     /// Whether the file at `path` was made by this recipe.
@@ -87,7 +87,7 @@ impl Recipe {
         mark_of(path) == Some(self.sidecar_mark())
     }
 
-    /// As [`Recipe::write`], for a shared Q8_0 draft sidecar. It fits both releases.
+    /// As [`Recipe::write`], for a shared draft sidecar. It fits every release of the same model.
     pub fn write_sidecar(
         &self,
         path: &Path,
@@ -101,7 +101,8 @@ impl Recipe {
     }
 
     fn sidecar_mark(&self) -> String {
-        format!("version {VERSION}, draft layer after {} layers, seed {}", self.layers, self.seed)
+        let model = if self.release == Release::Qwen36 { "qwen3.6 " } else { "" };
+        format!("version {VERSION}, {model}draft layer after {} layers, seed {}", self.layers, self.seed)
     }
 
     fn mark(&self) -> String {
@@ -110,8 +111,8 @@ impl Recipe {
     }
 
     fn describe(&self) -> Result<(Metadata, Vec<Tensor>), Error> {
-        if !(ATTENTION_INTERVAL..=LAYERS).contains(&self.layers) {
-            return Err(Error::Layers(self.layers));
+        if !(ATTENTION_INTERVAL..=self.release.layers()).contains(&self.layers) {
+            return Err(Error::Layers(self.release, self.layers));
         }
         if !(1..=NGRAM_ROWS[0]).contains(&self.ngram_rows) {
             return Err(Error::NgramRows(self.ngram_rows));
@@ -240,6 +241,25 @@ mod tests {
         assert!(matches!(prepare_place(&folder.path().join("model.gguf"), 1 << 60), Err(Error::NoRoom { .. })));
     }
 
+    fn header_of((metadata, tensors): (Metadata, Vec<Tensor>)) -> Header {
+        let place = |(name, shape, format): Tensor| {
+            let bytes = tensor_bytes(&shape, format);
+            TensorInfo { name, shape, format, shard: 0, offset: 0, bytes }
+        };
+        Header::new(metadata, tensors.into_iter().map(place).collect())
+    }
+
+    #[test]
+    fn qwen36_has_its_own_depth_and_sidecar() {
+        let recipe = Recipe::new(Release::Qwen36);
+        let (header, sidecar) = (header_of(recipe.describe().unwrap()), header_of(Release::Qwen36.sidecar(40)));
+        assert_eq!(header.tensors().len(), 733);
+        assert!(cuesta_model::build(&header.with_sidecar(&sidecar, 1), &Default::default()).unwrap().draft.is_some());
+        assert_ne!(recipe.sidecar_mark(), Recipe { release: Release::Q2_0, ..recipe }.sidecar_mark());
+        let error = Recipe { layers: 41, ..recipe }.describe().unwrap_err();
+        assert_eq!(error.to_string(), "a synthetic qwen3.6 has 4 to 40 layers, not 41");
+    }
+
     #[test]
     fn a_cut_down_recipe_is_a_model_that_can_chat() {
         let (metadata, tensors) = Recipe { layers: 5, ngram_rows: 7, ..Recipe::new(Release::Iq3S) }.describe().unwrap();
@@ -249,13 +269,7 @@ mod tests {
         let prompt = cuesta_text::ChatTemplate::from_metadata(&metadata).unwrap().encode(&tokenizer, &chat).unwrap();
         assert_eq!((prompt[0], tokenizer.decode(&prompt[1..]).as_str()), (248_045, "assistant\n"));
 
-        let place = |(name, shape, format): Tensor| {
-            let bytes = tensor_bytes(&shape, format);
-            TensorInfo { name, shape, format, shard: 0, offset: 0, bytes }
-        };
-        let header = Header::new(metadata, tensors.into_iter().map(place).collect());
-        let (metadata, tensors) = Release::Iq3S.sidecar(5);
-        let sidecar = Header::new(metadata, tensors.into_iter().map(place).collect());
+        let (header, sidecar) = (header_of((metadata, tensors)), header_of(Release::Iq3S.sidecar(5)));
         // The published file has 2,786,568,256 bytes, of which its header takes about 11 MB.
         let megabytes = sidecar.tensors().iter().map(|tensor| tensor.bytes).sum::<u64>() / 1_000_000;
         assert_eq!((sidecar.tensors().len(), megabytes), (32, 2775));

@@ -5,10 +5,8 @@ use std::str::FromStr;
 
 use cuesta_formats::{Format, Header, Metadata, TensorInfo};
 
-use crate::vocabulary;
+use crate::{qwen36, vocabulary};
 
-/// Layers in the released model.
-pub const LAYERS: usize = 48;
 /// The last of each so many layers has attention, and the others a delta net.
 pub(crate) const ATTENTION_INTERVAL: usize = 4;
 const NGRAM_LAYER: usize = 1;
@@ -61,21 +59,28 @@ const DRAFT_TENSORS: [(&str, &[u64]); 6] = [
     ("hnorm", &[10_240]),
 ];
 
-/// A published quantisation of Qwen3.8-Flash-Next.
+/// A published quantisation of a model.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Release {
-    /// Every expert in Q2_0.
+    /// Qwen3.8-Flash-Next with every expert in Q2_0.
     Q2_0,
-    /// Experts in a mix of codebook formats.
+    /// Qwen3.8-Flash-Next with experts in a mix of codebook formats.
     Iq3S,
+    /// Qwen3.6-35B-A3B as UD-Q4_K_XL: K-quant experts and Q8_0 dense matrices.
+    Qwen36,
 }
 
 /// A tensor's name, shape and format.
 pub(crate) type Tensor = (String, Vec<u64>, Format);
 
 impl Release {
-    /// Both releases.
-    pub const ALL: [Release; 2] = [Release::Q2_0, Release::Iq3S];
+    /// Every release.
+    pub const ALL: [Release; 3] = [Release::Q2_0, Release::Iq3S, Release::Qwen36];
+
+    /// Layers in the released model, without the draft layer.
+    pub fn layers(self) -> usize {
+        if self == Release::Qwen36 { 40 } else { 48 }
+    }
 
     /// The header of the published shards: the true tensors, offsets and model keys, with a placeholder vocabulary
     /// and chat template.
@@ -83,6 +88,7 @@ impl Release {
         let first_data_start = match self {
             Release::Q2_0 => 11_024_672,
             Release::Iq3S => 11_024_384,
+            Release::Qwen36 => 10_991_392,
         };
         let mut ends = [first_data_start, 192];
         let place = |(name, mut shape, format): Tensor| {
@@ -94,8 +100,12 @@ impl Release {
             ends[shard] += bytes.next_multiple_of(ALIGNMENT);
             TensorInfo { name, shape, format, shard, offset, bytes }
         };
-        let tensors = self.tensors(LAYERS, &NGRAM_ROWS).into_iter().map(place).collect();
-        Header::new(self.metadata(LAYERS, &NGRAM_ROWS), tensors)
+        let (metadata, draft_layer) = match self {
+            Release::Qwen36 => qwen36::draft_layer(self.layers()),
+            _ => (self.metadata(self.layers(), &NGRAM_ROWS), Vec::new()),
+        };
+        let tensors = self.tensors(self.layers(), &NGRAM_ROWS).into_iter().chain(draft_layer);
+        Header::new(metadata, tensors.map(place).collect())
     }
 
     /// The tensors of the first `layers` layers, in the file's order.
@@ -103,10 +113,11 @@ impl Release {
         let description = match self {
             Release::Q2_0 => include_str!("../layouts/q2_0.txt"),
             Release::Iq3S => include_str!("../layouts/iq3_s.txt"),
+            Release::Qwen36 => include_str!("../layouts/qwen3.6.txt"),
         };
         let lines = description.lines().filter(|line| !line.starts_with('#'));
-        let mut tensors: Vec<_> = lines.flat_map(|line| expand(line).expect("the layouts are well formed")).collect();
-        tensors.retain(|(layer, _)| layer.is_none_or(|layer| layer < layers));
+        let mut tensors: Vec<_> =
+            lines.flat_map(|line| expand(line, layers).expect("the layouts are well formed")).collect();
         for (_, (_, shape, _)) in tensors.iter_mut().filter(|(_, (name, ..))| name == NGRAM_TABLE) {
             shape[1] = ngram_rows.iter().sum();
         }
@@ -114,8 +125,18 @@ impl Release {
         tensors.into_iter().map(|(_, tensor)| tensor).collect()
     }
 
-    /// The keys and tensors of a shared Q8_0 draft sidecar for the first `layers` layers.
+    /// The first attention layer's tensors, named as within a layer.
+    pub(crate) fn attention_layer(self) -> impl Iterator<Item = Tensor> {
+        let prefix = format!("blk.{}.", ATTENTION_INTERVAL - 1);
+        let tensors = self.tensors(ATTENTION_INTERVAL, &NGRAM_ROWS).into_iter();
+        tensors.filter_map(move |(name, shape, format)| Some((name.strip_prefix(&prefix)?.to_owned(), shape, format)))
+    }
+
+    /// The keys and tensors of a shared draft sidecar for the first `layers` layers.
     pub(crate) fn sidecar(self, layers: usize) -> (Metadata, Vec<Tensor>) {
+        if self == Release::Qwen36 {
+            return qwen36::draft_layer(layers);
+        }
         let mut metadata = self.metadata(layers + 1, &NGRAM_ROWS);
         let keys: Vec<String> = metadata.iter().map(|(key, _)| key.to_owned()).collect();
         keys.iter().filter(|key| key.contains(".ple.")).for_each(|key| drop(metadata.remove(key)));
@@ -125,10 +146,7 @@ impl Release {
         metadata.insert("qwen4exp.nextn_predict_layers", 1u32);
         metadata.insert("qwen4exp.nextn_shared_target_tensors", true);
 
-        let prefix = format!("blk.{}.", ATTENTION_INTERVAL - 1);
-        let attention_layer = self.tensors(ATTENTION_INTERVAL, &NGRAM_ROWS).into_iter();
-        let attention_layer =
-            attention_layer.filter_map(|(name, shape, _)| Some((name.strip_prefix(&prefix)?.to_owned(), shape)));
+        let attention_layer = self.attention_layer().map(|(name, shape, _)| (name, shape));
         let own = DRAFT_TENSORS.map(|(name, shape)| (format!("nextn.{name}.weight"), shape.to_vec()));
         let place = |(name, shape): (String, Vec<u64>)| {
             let format = match &name {
@@ -143,12 +161,25 @@ impl Release {
 
     pub(crate) fn metadata(self, layers: usize, ngram_rows: &[u64]) -> Metadata {
         let mut metadata = Metadata::new();
-        metadata.insert("general.architecture", "qwen4exp");
-        metadata.insert("general.file_type", if self == Release::Q2_0 { 41u32 } else { 26 });
+        let architecture = if self == Release::Qwen36 { "qwen35moe" } else { "qwen4exp" };
+        metadata.insert("general.architecture", architecture);
         metadata.insert("general.sampling.top_k", 20);
         metadata.insert("general.sampling.top_p", 0.95f32);
         metadata.insert("general.sampling.temp", 1f32);
-        metadata.insert("qwen4exp.block_count", layers as u32);
+        metadata.insert(format!("{architecture}.block_count"), layers as u32);
+        metadata.insert(format!("{architecture}.attention.layer_norm_rms_epsilon"), 1e-6f32);
+        metadata.insert(format!("{architecture}.rope.dimension_sections"), vec![11, 11, 10, 0]);
+        metadata.insert(format!("{architecture}.rope.freq_base"), 1e7f32);
+        match self {
+            Release::Qwen36 => qwen36::add_keys(&mut metadata),
+            _ => self.add_flash_next_keys(&mut metadata, layers, ngram_rows),
+        }
+        vocabulary::add_placeholder(&mut metadata);
+        metadata
+    }
+
+    fn add_flash_next_keys(self, metadata: &mut Metadata, layers: usize, ngram_rows: &[u64]) {
+        metadata.insert("general.file_type", if self == Release::Q2_0 { 41u32 } else { 26 });
         for (key, size) in SIZES {
             metadata.insert(format!("qwen4exp.{key}"), size);
         }
@@ -156,16 +187,11 @@ impl Release {
         let offsets: Vec<u64> = (0..ngram_rows.len()).map(|head| ngram_rows[..head].iter().sum()).collect();
         let multipliers: Vec<u64> = vec![23_703_573_157_769, 20_109_073_645_365, 8_052_911_324_071];
         metadata.insert("qwen4exp.attention.compress_ratios", ratios);
-        metadata.insert("qwen4exp.attention.layer_norm_rms_epsilon", 1e-6f32);
-        metadata.insert("qwen4exp.rope.dimension_sections", vec![11, 11, 10, 0]);
-        metadata.insert("qwen4exp.rope.freq_base", 1e7f32);
         metadata.insert("qwen4exp.ple.layers", vec![NGRAM_LAYER as i32]);
         metadata.insert("qwen4exp.ple.eos_token_id", vocabulary::END_OF_TEXT);
         metadata.insert("qwen4exp.ple.layer_multipliers", multipliers);
         metadata.insert("qwen4exp.ple.head_offsets", offsets);
         metadata.insert("qwen4exp.ple.head_vocab_sizes", ngram_rows.to_vec());
-        vocabulary::add_placeholder(&mut metadata);
-        metadata
     }
 }
 
@@ -174,6 +200,7 @@ impl fmt::Display for Release {
         f.pad(match self {
             Release::Q2_0 => "q2_0",
             Release::Iq3S => "iq3_s",
+            Release::Qwen36 => "qwen3.6",
         })
     }
 }
@@ -183,7 +210,7 @@ impl FromStr for Release {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let found = Self::ALL.into_iter().find(|release| release.to_string().eq_ignore_ascii_case(name));
-        found.ok_or("the layouts are q2_0 and iq3_s")
+        found.ok_or("the layouts are q2_0, iq3_s and qwen3.6")
     }
 }
 
@@ -195,8 +222,8 @@ fn has_attention(layer: usize) -> bool {
     (layer + 1).is_multiple_of(ATTENTION_INTERVAL)
 }
 
-/// The tensors that one line of a layout describes, each with its layer.
-fn expand(line: &str) -> Option<Vec<(Option<usize>, Tensor)>> {
+/// The tensors that one line of a layout describes in the first `layers` layers, each with its layer.
+fn expand(line: &str, layers: usize) -> Option<Vec<(Option<usize>, Tensor)>> {
     let mut words = line.split_whitespace();
     let name = words.next()?;
     let shape: Vec<u64> = words.next()?.split('x').map(|size| size.parse().ok()).collect::<Option<_>>()?;
@@ -210,6 +237,6 @@ fn expand(line: &str) -> Option<Vec<(Option<usize>, Tensor)>> {
         "ngram" => |layer| layer == NGRAM_LAYER,
         _ => return None,
     };
-    let layers = (0..LAYERS).filter(|&layer| has_it(layer)).zip(formats.iter().cycle());
+    let layers = (0..layers).filter(|&layer| has_it(layer)).zip(formats.iter().cycle());
     Some(layers.map(|(layer, &format)| (Some(layer), (format!("blk.{layer}.{name}"), shape.clone(), format))).collect())
 }

@@ -17,7 +17,16 @@ fn shards_have_their_published_sizes() {
 }
 
 #[test]
+fn qwen36_has_its_published_size() {
+    let header = Release::Qwen36.header();
+    let draft_layer = header.tensors().iter().filter(|tensor| tensor.name.starts_with("blk.40."));
+    assert_eq!(header.tensors().len(), 753);
+    assert_eq!(header.tensors().last().map(|tensor| tensor.offset + tensor.bytes), Some(22_853_663_008));
+    assert_eq!(draft_layer.map(|tensor| tensor.bytes).sum::<u64>(), 528_857_088);
+}
+
+#[test]
 fn names_parse_in_any_case() {
-    assert_eq!(["Q2_0", "iq3_s"].map(str::parse), Release::ALL.map(Ok));
+    assert_eq!(["Q2_0", "iq3_s", "Qwen3.6"].map(str::parse), Release::ALL.map(Ok));
     assert!("q4".parse::<Release>().is_err());
 }

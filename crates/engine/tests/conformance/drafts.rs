@@ -23,10 +23,12 @@ struct Case {
 }
 
 impl Trial {
-    fn load_with_sidecar(&self) -> Box<dyn Backend> {
-        let sidecar = Gguf::open(&fixtures().join(format!("drafts/mtp-{}.gguf", self.fixture))).unwrap();
-        let file = Arc::new(self.file.with_sidecar(&sidecar));
-        let program = cuesta_model::build(file.header(), &ModelOptions::default()).unwrap();
+    fn load_with_draft_layer(&self) -> Box<dyn Backend> {
+        let own_draft_layer = cuesta_model::has_own_draft_layer(self.file.header());
+        let sidecar = || Gguf::open(&fixtures().join(format!("drafts/mtp-{}.gguf", self.fixture))).unwrap();
+        let file = if own_draft_layer { self.file.clone() } else { Arc::new(self.file.with_sidecar(&sidecar())) };
+        let options = ModelOptions { own_draft_layer, ..ModelOptions::default() };
+        let program = cuesta_model::build(file.header(), &options).unwrap();
         let mut backend = (self.device.load)(file, program);
         assert!(backend.can_draft());
         backend.set_draft_vocabulary(&(0..backend.limits().vocabulary as u32).collect::<Vec<_>>()).unwrap();
@@ -40,7 +42,7 @@ impl Trial {
 
     /// Goes on as decoding does when every draft is rejected.
     pub fn drafts_match_transformers(mut self) {
-        self.backend = self.load_with_sidecar();
+        self.backend = self.load_with_draft_layer();
         let json = std::fs::read(fixtures().join(format!("drafts/{}.json", self.fixture))).unwrap();
         let mut errors = Vec::new();
         for case in serde_json::from_slice::<Expected>(&json).unwrap().cases {
@@ -59,7 +61,7 @@ impl Trial {
     }
 
     pub fn drafts_score_the_chosen_tokens(mut self) {
-        self.backend = self.load_with_sidecar();
+        self.backend = self.load_with_draft_layer();
         assert!(matches!(self.backend.draft(0, &[1]), Err(StepError::Refused(_))), "an empty sequence");
         self.feed(0, &[1, 2, 3], 3);
         let all = self.chain(0, &[4]).remove(0);
@@ -76,7 +78,7 @@ impl Trial {
     /// One sequence goes token by token, and the other through drafts and windows with wrong tails. The bits must agree
     /// on every device, or drafts would change greedy answers.
     pub fn windows_and_drafts_leave_no_trace(mut self) {
-        self.backend = self.load_with_sidecar();
+        self.backend = self.load_with_draft_layer();
         let tokens = &self.case("long").tokens[..60];
         let expected = self.feed(0, tokens, 1);
         let mut random = fastrand::Rng::with_seed(3);
@@ -95,7 +97,7 @@ impl Trial {
     }
 
     pub fn a_moved_sequence_drafts_alike(mut self) {
-        self.backend = self.load_with_sidecar();
+        self.backend = self.load_with_draft_layer();
         let tokens = &self.case("long").tokens[..PAGE_TOKENS + 10];
         self.feed(0, tokens, usize::MAX);
         let expected = self.chain(0, &[5, 6, 7]);
@@ -128,7 +130,7 @@ impl Trial {
             (answers, drafted, accepted)
         };
         let fixed = Drafting { window: 4, adaptive: false, ..Drafting::default() };
-        let (with_layer, drafted, _) = answers(self.load_with_sidecar(), fixed.clone());
+        let (with_layer, drafted, _) = answers(self.load_with_draft_layer(), fixed.clone());
         let (with_repeats, _, accepted) = answers(self.backend, fixed);
         let program = cuesta_model::build(self.file.header(), &ModelOptions::default()).unwrap();
         let (without, ..) = answers((self.device.load)(self.file, program), Drafting::off());

@@ -13,7 +13,7 @@ use serde::Deserialize;
 
 /// The mean log-probability error allowed with unrounded activations.
 pub const F32_LIMIT: f64 = 0.001;
-/// The same with 8-bit activations and f16 keys and values: twice what the worst fixture shows on the CPU.
+/// The same with 8-bit activations and f16 keys and values: about twice what the worst fixture shows on the CPU.
 pub const TUNED_LIMIT: f64 = 0.12;
 
 /// A way to run a model, and what it promises.
@@ -44,6 +44,7 @@ macro_rules! conformance_tests {
         mod $name {
             conformance_tests!(@fixture qwen_fused, $device, $checks);
             conformance_tests!(@fixture qwen_odd, $device, $checks);
+            conformance_tests!(@fixture qwen35_odd, $device, $checks);
         }
     };
     ($name:ident, $device:expr, $checks:tt) => {
@@ -51,6 +52,7 @@ macro_rules! conformance_tests {
             conformance_tests!(@fixture qwen_fused, $device, $checks);
             conformance_tests!(@fixture qwen_sharded, $device, $checks);
             conformance_tests!(@fixture qwen_odd, $device, $checks);
+            conformance_tests!(@fixture qwen35_odd, $device, $checks);
             conformance_tests!(@fixture granite, $device, $checks);
         }
     };

@@ -9,19 +9,19 @@ use indicatif::{ProgressBar, ProgressStyle};
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Synthetic model")]
 pub struct SyntheticFlags {
-    /// Measure random weights in the layout of this release (39 or 56 GB on disk)
-    #[arg(long, value_name = "q2_0|iq3_s", conflicts_with = "model")]
+    /// Measure random weights in the layout of this release (39, 56 or 22 GB on disk)
+    #[arg(long, value_name = "q2_0|iq3_s|qwen3.6", conflicts_with = "model")]
     synthetic: Option<Release>,
     /// Where the file is written, and reused from [default: under the models' folder]
     #[arg(long, value_name = "PATH", requires = "synthetic", conflicts_with = "model")]
     synthetic_file: Option<PathBuf>,
-    /// Keep only the first layers, from 4 [default: all 48]
+    /// Keep only the first layers, from 4 [default: all]
     #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
     layers: Option<usize>,
     /// Rows for each head of the n-gram table; the release has 20000003 or a few more [default: 1000000]
     #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
     ngram_rows: Option<u64>,
-    /// Also write a draft layer beside the file (2.8 GB), and time its drafts
+    /// Also write a draft layer beside the file (2.8 GB; 0.5 GB for qwen3.6), and time its drafts
     #[arg(long, requires = "synthetic", conflicts_with_all = ["model", "mtp"])]
     draft_layer: bool,
     /// Write the file, print its path and stop

@@ -1,0 +1,85 @@
+//! The mixers and the experts that Qwen's architectures share.
+
+use crate::builder::{Builder, Heads};
+use crate::keys::{MAX_COUNT, MAX_TAPS, MAX_WIDTH};
+use crate::{Activation, Attention, Buffer, DeltaNet, Indexer, ModelError, Op, Pairing, Product};
+
+/// Whether the layer's mixer is a delta net, and not attention.
+pub(crate) fn is_recurrent(b: &Builder<'_>, layer: usize) -> Result<bool, ModelError> {
+    if let Some(flag) = b.keys.optional_layer_count("attention.recurrent_layers", layer, 0..=1)? {
+        return Ok(flag == 1);
+    }
+    let interval = b.keys.optional_count("full_attention_interval", 1..=MAX_COUNT)?.unwrap_or(4);
+    Ok(!(layer + 1).is_multiple_of(interval))
+}
+
+pub(crate) fn delta_net(b: &mut Builder<'_>, x: Buffer, gate_activation: Activation) -> Result<Buffer, ModelError> {
+    let key_heads = b.keys.count("ssm.group_count", 1..=MAX_COUNT)?;
+    let key_size = b.keys.count("ssm.state_size", 1..=MAX_COUNT)?;
+    let value_heads = b.keys.multiple("ssm.time_step_rank", key_heads, MAX_COUNT)?;
+    let inner = b.keys.multiple("ssm.inner_size", value_heads, MAX_WIDTH)?;
+    let channels = 2 * key_heads * key_size + inner;
+
+    let [qkv, gate] = b.tensors.matrices("attn_qkv_gate", x.width, [("attn_qkv", channels), ("attn_gate", inner)])?;
+    let parts = [("ssm_beta", value_heads), ("ssm_alpha", value_heads)];
+    let [beta, alpha] = b.tensors.matrices("ssm_beta_alpha", x.width, parts)?;
+    let [qkv, gate, alpha, beta] = b.project(x, [("qkv", qkv), ("gate", gate), ("alpha", alpha), ("beta", beta)]);
+    let out = b.buffer("heads", inner);
+    let op = DeltaNet {
+        qkv,
+        gate,
+        alpha,
+        beta,
+        conv: b.tensors.floats("ssm_conv1d", b.keys.count("ssm.conv_kernel", 1..=MAX_TAPS)?, channels)?,
+        decay_rate: b.tensors.vector("ssm_a", value_heads)?,
+        step_bias: b.tensors.vector("ssm_dt.bias", value_heads)?,
+        norm: b.tensors.vector("ssm_norm", inner / value_heads)?,
+        key_heads,
+        value_heads,
+        key_size,
+        value_size: inner / value_heads,
+        gate_activation,
+        out,
+    };
+    b.push(Op::DeltaNet(Box::new(op)));
+    b.project_update(out, "ssm_out")
+}
+
+/// `indexer` is given the number of a head's values that turn, and may add products of `x`.
+pub(crate) fn gated_attention<'a>(
+    b: &mut Builder<'a>,
+    x: Buffer,
+    indexer: impl FnOnce(&mut Builder<'a>, usize, &mut Vec<Product>) -> Result<Option<Indexer>, ModelError>,
+) -> Result<Buffer, ModelError> {
+    let Heads { heads, kv_heads, size } = b.heads()?;
+    let rotated = b.rotated(size)?;
+    let rotation = b.rotation(rotated, 1);
+    let parts = [("attn_q", 2 * heads * size), ("attn_k", kv_heads * size), ("attn_v", kv_heads * size)];
+    let [query, key, value] = b.tensors.matrices("attn_qkv", x.width, parts)?;
+    let mut products = vec![b.product("query", query), b.product("key", key), b.product("value", value)];
+    let indexer = indexer(b, rotated, &mut products)?;
+    let out = b.buffer("heads", heads * size);
+    let op = Attention {
+        query: products[0].out,
+        key: products[1].out,
+        value: products[2].out,
+        gated: true,
+        norms: Some((b.tensors.vector("attn_q_norm", size)?, b.tensors.vector("attn_k_norm", size)?)),
+        rotation,
+        pairing: Pairing::Halves,
+        heads,
+        kv_heads,
+        head_size: size,
+        scale: 1.0 / (size as f32).sqrt(),
+        indexer,
+        out,
+    };
+    b.push(Op::Project { input: x, products });
+    b.push(Op::Attention(Box::new(op)));
+    b.project_update(out, "attn_output")
+}
+
+pub(crate) fn experts(b: &mut Builder<'_>, x: Buffer) -> Result<Buffer, ModelError> {
+    let shared_hidden = b.keys.optional_count("expert_shared_feed_forward_length", 0..=MAX_WIDTH)?.filter(|&n| n > 0);
+    b.mixture(x, "expert_feed_forward_length", shared_hidden)
+}

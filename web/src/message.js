@@ -1,0 +1,116 @@
+// One message of a chat, on the screen.
+
+import { copyButton, el, fitToText, makeMessageBox, quietButton, setText } from "./dom.js";
+import { count, figure } from "./format.js";
+import { MarkdownView } from "./markdown.js";
+
+/** @import {Run} from "./answer.js" */
+/** @import {Message} from "./storage.js" */
+
+/** The user's text is shown as it was typed. */
+export class QuestionView {
+  element = el("article", { className: "question", ariaLabel: "You" });
+  #edit = quietButton("Edit", () => this.#showEditor());
+
+  /**
+   * @param {Message} message
+   * @param {(text: string) => void} onEdit
+   */
+  constructor(message, onEdit) {
+    this.message = message;
+    this.onEdit = onEdit;
+    this.#showText();
+  }
+
+  update() {}
+
+  #showText() {
+    const actions = el("footer", {}, [copyButton(() => this.message.content), this.#edit]);
+    this.element.replaceChildren(el("p", { dir: "auto" }, this.message.content), actions);
+  }
+
+  #showEditor() {
+    const box = el("textarea", { value: this.message.content, ariaLabel: "Edited message", dir: "auto", rows: 1 });
+    const cancel = () => {
+      this.#showText();
+      this.#edit.focus();
+    };
+    const actions = [quietButton("Cancel", cancel), el("button", { className: "primary" }, "Send")];
+    const form = el("form", {}, [box, el("div", { className: "composer-actions" }, actions)]);
+    form.addEventListener("submit", (event) => {
+      event.preventDefault();
+      if (box.value.trim()) this.onEdit(box.value);
+    });
+    form.addEventListener("keydown", (event) => {
+      if (event.key !== "Escape") return;
+      event.stopPropagation();
+      cancel();
+    });
+    makeMessageBox(box);
+    this.element.replaceChildren(form);
+    fitToText(box);
+    box.focus();
+  }
+}
+
+export class AnswerView {
+  #thoughts = new MarkdownView();
+  #summary = el("summary");
+  #fold = el("details", {}, [this.#summary, this.#thoughts.element]);
+  #text = new MarkdownView();
+  #waiting = el("p", { className: "note busy" });
+  #problem = el("p", { className: "problem" });
+  #figures = el("span", { className: "note" });
+  #copy = copyButton(() => this.message.content);
+
+  /**
+   * @param {Message} message
+   * @param {() => void} onRetry
+   */
+  constructor(message, onRetry) {
+    this.message = message;
+    this.retry = quietButton("Retry", onRetry);
+    this.footer = el("footer", {}, [this.#copy, this.retry, this.#figures]);
+    const parts = [this.#fold, this.#text.element, this.#waiting, this.#problem, this.footer];
+    this.element = el("article", { className: "answer", ariaLabel: "Model" }, parts);
+    this.#fold.addEventListener("toggle", () => this.#showThoughts());
+  }
+
+  /** @param {Run | undefined} run The chat's, which may be writing another message. */
+  update(run) {
+    const { content, reasoning, error } = this.message;
+    const running = run?.message === this.message;
+    this.element.ariaBusy = String(running);
+    this.#fold.hidden = !reasoning?.trim();
+    this.#summary.classList.toggle("busy", running && !content);
+    setText(this.#summary, running && !content ? "Thinking…" : "Thinking");
+    this.#showThoughts();
+    this.#text.show(content);
+    this.#waiting.hidden = !running || Boolean(content) || !this.#fold.hidden;
+    const read = run?.read && `Reading the prompt: ${count(run.read.processed)} of ${count(run.read.total)} tokens`;
+    if (running) setText(this.#waiting, read ?? "Waiting for the model…");
+    this.#problem.hidden = !error;
+    setText(this.#problem, error ?? "");
+    this.footer.hidden = running;
+    this.#copy.hidden = !content;
+    setText(this.#figures, figures(this.message));
+  }
+
+  /** Thinking is long and seldom read, so it is laid out only while it is open. */
+  #showThoughts() {
+    if (this.#fold.open) this.#thoughts.show(this.message.reasoning ?? "");
+  }
+}
+
+/** @param {Message} message */
+function figures({ ending, timings }) {
+  // An answer has no ending if its page was closed meanwhile.
+  const words = { stop: [], failed: [], length: ["Cut off at the token limit"], stopped: ["Stopped"] };
+  const parts = [...(words[ending ?? "stopped"] ?? [])].map(String);
+  if (timings) {
+    const { predicted_n: tokens, predicted_per_second: speed, cache_n: reused, prompt_n: read } = timings;
+    parts.push(`${count(tokens)} tokens`, `${figure(speed)} tok/s`);
+    if (reused > 0) parts.push(`${count(reused)} of ${count(reused + read)} prompt tokens reused`);
+  }
+  return parts.join(" · ");
+}

@@ -1,0 +1,228 @@
+// The page in Chromium, against the real server. A script or a tiny model with random weights gives the answers.
+
+import assert from "node:assert/strict";
+import { after, before, test } from "node:test";
+import { fileURLToPath } from "node:url";
+
+import { answered, ask, binary, button, launchBrowser, openPage, startServer, startStandIn } from "./harness.js";
+
+const CODE = 'print("<b>héllo</b> 🌄")';
+const RICH = `## Title\n\n- **bold** [a link](https://a.test)\n\n| a |\n|--|\n| b |\n\n\`\`\`python\n${CODE}\n\`\`\``;
+/** Each must be shown just as it is written. */
+const HOSTILE = [
+  "<script>window.ran = true</script>",
+  '<img src=x onerror="window.ran = true"><svg onload="window.ran = true"><iframe src="/health">',
+  "<style>body { display: none }</style> &lt;b&gt; <a href=/health>a</a>",
+  "[a](javascript:window.ran=true) [b](JaVaScRiPt:void(0)) [c](data:text/html,a) [d](//a.test) ![e](/health)",
+];
+const HOSTILE_REST = '![f](https://a.test/f) [g](https://a.test/"onclick="window.ran=true)\n\n```"><img/src=x>\n```';
+const HOSTILE_TEXT = [...HOSTILE, HOSTILE_REST].join("\n\n");
+const ANSWERS = [
+  ["rich", `First *this*.\n</think>\n\n${RICH}`],
+  ["hostile", `${HOSTILE_TEXT}\n</think>\n\n${HOSTILE_TEXT}`],
+  ["endless", `Hm.\n</think>\n\n${"word ".repeat(24_000)}`],
+  ["", "Hm.\n</think>\n\nPlain."],
+];
+const FIXTURE = fileURLToPath(new URL("../../tests/fixtures/qwen-fused.gguf", import.meta.url));
+
+let browser, server;
+before(async () => ([browser, server] = await Promise.all([launchBrowser(), startStandIn({ answers: ANSWERS })])));
+after(() => Promise.all([browser?.close(), server?.stop()]));
+
+async function openChat(t, options, address = server.address) {
+  const page = await openPage(t, browser, address, options);
+  await page.locator("#model:not(:empty)").waitFor();
+  return page;
+}
+
+async function setUp(page, fields) {
+  await button(page, "Settings").click();
+  for (const [label, value] of Object.entries(fields)) await page.getByLabel(label).fill(value);
+  await button(page, "Done").click();
+}
+
+const texts = (scope, selector) => scope.locator(selector).allTextContents();
+const questions = (page) => texts(page, ".question > p");
+const report = async (address) => (await fetch(`${address}/monitor`)).json();
+
+test("an answer is Markdown with folded thinking, and the next turn reuses all of it", async (t) => {
+  const page = await openChat(t, { permissions: ["clipboard-read", "clipboard-write"] });
+  const { answer } = await ask(page, "rich");
+  const shown = await texts(answer, "h3, li strong, li a, td, pre");
+  assert.deepEqual(shown, ["Title", "bold", "a link", "b", CODE]);
+  assert.equal(await answer.locator("em").isVisible(), false);
+  await answer.locator("summary").click();
+  assert.equal(await answer.locator("details em").textContent(), "this");
+  await button(answer.locator("figure"), "Copy").click();
+  await button(answer, "Copied").waitFor();
+  assert.equal(await page.evaluate(() => navigator.clipboard.readText()), CODE);
+
+  const second = await ask(page, "more");
+  const [latest, first] = (await report(server.address)).engine.requests;
+  const reused = first.prompt_tokens + first.figures.generated_tokens - 1;
+  assert.match(await second.answer.innerText(), new RegExp(`${reused} of ${latest.prompt_tokens} prompt tokens`));
+});
+
+test("hostile text stays text, from the model and from the user", async (t) => {
+  const page = await openChat(t);
+  const question = `${HOSTILE[1]} **hostile**`;
+  const { answer } = await ask(page, question);
+  await answer.locator("summary").click();
+  await answer.locator("details p").first().waitFor();
+  for (const part of ["details > .markdown", ":scope > .markdown"]) {
+    assert.deepEqual((await texts(answer, `${part} > p`)).slice(0, -1), HOSTILE);
+    const links = await answer.locator(`${part} a`).evaluateAll((all) => all.map((link) => link.href));
+    assert.deepEqual(links, ["https://a.test/f", "https://a.test/%22onclick=%22window.ran=true"]);
+  }
+  assert.deepEqual(await questions(page), [question]);
+  assert.equal(await page.locator(":is(#messages, #chats) :is(script, img, svg, iframe, style, [onclick])").count(), 0);
+  assert.equal(await page.evaluate(() => window.ran), undefined);
+});
+
+test("the policy forbids markup from strings", async (t) => {
+  const page = await (await browser.newContext()).newPage();
+  t.after(() => page.context().close());
+  await page.goto(`${server.address}/v1/`);
+  await page.locator("#model:not(:empty)").waitFor();
+  await assert.rejects(page.evaluate('document.body.innerHTML = "<b>a</b>"'), /TrustedHTML/);
+});
+
+test("by keyboard alone, an answer streams and is stopped on the server too", async (t) => {
+  const page = await openChat(t);
+  await page.keyboard.type("endless");
+  await page.keyboard.press("Shift+Enter");
+  await page.keyboard.type("b");
+  await page.keyboard.press("Enter");
+  await page.locator('.answer[aria-busy="true"]', { hasText: "word word" }).waitFor();
+  await page.keyboard.press("Escape");
+  assert.match(await (await answered(page, 1)).innerText(), /word word[^]*Stopped/);
+  assert.deepEqual(await questions(page), ["endless\nb"]);
+  await page.getByRole("link", { name: "Monitor" }).press("Enter");
+  await page.locator("#requests tbody tr:first-child", { hasText: "Stopped" }).waitFor();
+});
+
+test("retry and edit replace the last turn, and an earlier edit keeps the old chat", async (t) => {
+  const page = await openChat(t);
+  const edit = async (index, text) => {
+    await button(page, "Edit").nth(index).click();
+    await page.getByLabel("Edited message").fill(text);
+    await page.keyboard.press("Enter");
+    await answered(page, index + 1);
+  };
+  await ask(page, "one");
+  await ask(page, "two");
+  const [retry] = await Promise.all([page.waitForRequest("**/completions"), button(page, "Retry").last().click()]);
+  assert.deepEqual(retry.postDataJSON().messages.map(({ content }) => content), ["one", "Plain.", "two"]);
+  await answered(page, 2);
+  await edit(1, "three");
+  assert.deepEqual(await questions(page), ["one", "three"]);
+  await edit(0, "four");
+  await page.reload();
+  await answered(page, 1);
+  assert.deepEqual(await questions(page), ["four"]);
+  await button(page.locator("#chats"), "one").click();
+  assert.deepEqual(await questions(page), ["one", "three"]);
+
+  const other = await page.context().newPage();
+  await other.goto(server.address);
+  other.once("dialog", (dialog) => dialog.accept());
+  await button(other, "Delete four").click();
+  await button(page.locator("#chats"), "four").waitFor({ state: "detached" });
+  assert.deepEqual(await texts(page, "#chats button:first-child"), ["one"]);
+});
+
+test("settings and effort reach the request, and a refusal is shown", async (t) => {
+  const page = await openChat(t);
+  await setUp(page, { "System prompt": "Be brief.", Temperature: "0", "Longest answer": "3" });
+  await page.locator("#effort").selectOption("Off");
+  await page.reload();
+  await page.locator("#effort").waitFor();
+  const { body, answer } = await ask(page, "a");
+  assert.deepEqual(body.messages[0], { role: "system", content: "Be brief." });
+  assert.deepEqual([body.temperature, body.max_tokens, body.reasoning_effort], [0, 3, "none"]);
+  assert.match(await answer.innerText(), /Cut off at the token limit/);
+  assert.match(await (await ask(page, "a".repeat(270_000))).answer.innerText(), /exceeds the context window/);
+});
+
+test("damaged and full storage cost only the history", async (t) => {
+  const page = await openChat(t);
+  await page.evaluate(() => {
+    localStorage.setItem("cuesta.1.chat.a", "{");
+    localStorage.setItem("cuesta.1.chat.b", '{"id": "b", "messages": [null]}');
+    for (let size = 1 << 23; size >= 1; size /= 2) {
+      try {
+        localStorage.setItem(`${size}`, "a".repeat(size));
+      } catch {
+        continue;
+      }
+    }
+  });
+  await page.reload();
+  assert.match(await (await ask(page, "a")).answer.innerText(), /Plain\./);
+  assert.match(await page.getByRole("alert").innerText(), /could not be saved/);
+});
+
+test("a key is asked for, and a server that has gone is reported", async (t) => {
+  const locked = await startStandIn({ answers: ANSWERS, key: "sésame" });
+  t.after(locked.stop);
+  const page = await openPage(t, browser, locked.address);
+  for (const [request, key] of [["needs an API key", "wrong"], ["key is wrong", "sésame"]]) {
+    await page.getByText(request).waitFor();
+    await page.locator("#key").fill(key);
+    await page.keyboard.press("Enter");
+  }
+  assert.equal((await fetch(`${locked.address}/monitor`)).status, 401);
+  await page.reload();
+  assert.match(await (await ask(page, "a")).answer.innerText(), /Plain\./);
+  assert.doesNotMatch(await page.evaluate(() => JSON.stringify(localStorage)), /sésame/);
+  await locked.stop();
+  assert.match(await (await ask(page, "b")).answer.innerText(), /cannot be reached/);
+});
+
+test("on a phone nothing is wider than the screen", async (t) => {
+  const page = await openChat(t, { viewport: { width: 340, height: 640 }, isMobile: true, hasTouch: true });
+  const boxes = page.locator("html, #scroller, #monitor-view");
+  const overflowing = () => boxes.evaluateAll((all) => all.filter((box) => box.scrollWidth > 340).length);
+  await ask(page, `rich ${"a".repeat(200)}`);
+  await button(page, "History").tap();
+  await page.locator("#chats li").waitFor();
+  assert.equal(await overflowing(), 0);
+  await page.getByRole("link", { name: "Monitor" }).tap();
+  await page.locator("#requests table").waitFor();
+  assert.equal(await overflowing(), 0);
+});
+
+test("the monitor gives the reason for a miss, and no panel without data", async (t) => {
+  const page = await openChat(t);
+  await setUp(page, { "System prompt": "A system prompt" });
+  await ask(page, "a");
+  await setUp(page, { "System prompt": "A system prompt that has changed" });
+  await ask(page, "b");
+  await page.getByRole("link", { name: "Monitor" }).click();
+  await page.locator("#requests tbody tr:first-child", { hasText: /parts from .* in the system prompt/ }).waitFor();
+  assert.match(await page.locator("#step").innerText(), /Generating, 1.00 tokens a step[^]*Model[^]*Reading/);
+  assert.equal(await page.locator(":is(#routed, #experts):visible").count(), 0);
+});
+
+const emulator = process.env.CUESTA_EMULATOR;
+
+test("on an emulated card the monitor shows memory and experts", { skip: !emulator }, async (t) => {
+  const flags = "--port 0 --device cuda --expert-cache 5 --max-context 256 --pool-workers 1".split(" ");
+  const card = await startServer(binary, ["serve", FIXTURE, ...flags], { CUESTA_DRIVER_LIBRARY: emulator });
+  t.after(card.stop);
+  const page = await openChat(t, {}, card.address);
+  await setUp(page, { Temperature: "0", "Longest answer": "4" });
+  await ask(page, "a");
+  await page.getByRole("link", { name: "Monitor" }).click();
+  await page.locator("#routed", { hasText: "On the card" }).waitFor();
+  assert.match(await page.locator("#memory").innerText(), /VRAM[^]*Dense weights[^]*Experts[^]*RAM[^]*Experts/);
+
+  const [, slots, all] = /\((\d+) of (\d+) experts\)/.exec(card.log.join("\n")).map(Number);
+  const [onCard, inRam] = (await texts(page, "#expert-legend b")).map(Number);
+  assert.ok(onCard > 0 && onCard <= slots && onCard + inRam === all, `${onCard} and ${inRam}, of ${slots} and ${all}`);
+  const opacities = await page.locator("canvas").evaluate((canvas) => {
+    const { data } = canvas.getContext("2d").getImageData(0, 0, canvas.width, canvas.height);
+    return new Set(data.filter((_, index) => index % 4 === 3)).size;
+  });
+  assert.ok(opacities > 2, "experts differ in heat");
+});

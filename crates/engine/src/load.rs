@@ -1,15 +1,22 @@
 //! From a file and settings to a backend.
 
+mod dry_run;
+mod memory;
+
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use cuesta_cpu::{CpuBackend, CpuOptions};
 use cuesta_experts::Adaptation;
-use cuesta_formats::Gguf;
-use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Vendor};
+use cuesta_formats::{Gguf, TableIo};
+use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Sizing, Vendor};
+pub use cuesta_gpu::{LoadObserver, LoadProgress, LoadStage};
 use cuesta_model::{Backend, MAX_WINDOW, ModelError, ModelOptions, Program};
+pub use cuesta_plan::Parts;
 pub use cuesta_simd::Precision;
+pub use dry_run::{DryRun, Route, dry_run};
+pub use memory::MemoryOptions;
 use tracing::{debug, info, warn};
 
 use crate::ExpertProfile;
@@ -42,6 +49,8 @@ pub struct LoadOptions {
     pub prefill: Option<usize>,
     /// A file for the routers' choices, which only the processor records.
     pub dump_routing: Option<PathBuf>,
+    pub memory: MemoryOptions,
+    pub observer: LoadObserver,
     pub card: CardOptions,
     pub model: ModelOptions,
 }
@@ -68,6 +77,10 @@ pub enum LoadError {
     Model(#[from] ModelError),
     #[error(transparent)]
     Gpu(#[from] GpuError),
+    #[error(transparent)]
+    File(#[from] cuesta_formats::Error),
+    #[error(transparent)]
+    Plan(#[from] cuesta_plan::Refusal),
     #[error("{0} runs only on the processor; use --device cpu")]
     NotOnCard(&'static str),
     #[error("cannot create the routing trace {}: {source}", path.display())]
@@ -77,23 +90,38 @@ pub enum LoadError {
 }
 
 pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, LoadError> {
+    let backend = load_backend(file.clone(), options);
+    options.observer.begin(LoadStage::Done, 0);
+    file.check_intact()?;
+    backend
+}
+
+fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, LoadError> {
     let program = cuesta_model::build(file.header(), &options.model)?;
-    if let Some(context) = options.max_context.filter(|&context| context > program.context) {
-        warn!("--max-context {context} is past the model's {} tokens; see --rope-scaling", program.context);
+    context_warning(&program, options).inspect(|warning| warn!("{warning}"));
+    let ram = options.memory.usable_ram();
+    if options.device != Device::Cpu {
+        options.observer.begin(LoadStage::Card, 0);
     }
-    let threads = options.pool_workers.unwrap_or_else(cuesta_simd::Pool::default_threads);
-    let sequences = options.parallel.unwrap_or(1);
     if let Some(card) = choose_card(&program, options)? {
         let expert_profile = options.card.expert_profile.locate(&file, &program);
-        let gpu = GpuOptions { threads, sequences, expert_profile, ..gpu_options(options) };
+        let gpu = GpuOptions { expert_profile, ..gpu_options(options, ram) };
+        // What does not fit is refused before the table is read.
+        Sizing::new(&program, &gpu, card.vram()?)?.plan().map_err(GpuError::from)?;
+        let file = memory::place_table(file, &program, options)?;
         return Ok(Box::new(GpuBackend::new(card, file, program, gpu)?));
     }
+    if options.memory.resident_budget_bytes.is_some() || options.memory.shared_arena.is_some() {
+        warn!("--resident-budget-gib and --shared-expert-arena need a card; the processor maps the files");
+    }
+    options.memory.check_table(&program, ram)?;
+    let file = memory::place_table(file, &program, options)?;
     let cpu = CpuOptions {
-        threads,
-        sequences,
+        threads: options.pool_workers.unwrap_or_else(cuesta_simd::Pool::default_threads),
+        sequences: options.parallel.unwrap_or(1),
         precision: options.precision,
         context: options.max_context.unwrap_or(program.context),
-        rows: options.prefill.unwrap_or(CPU_PREFILL).max(MAX_WINDOW),
+        rows: processor_rows(options),
     };
     let mut backend = CpuBackend::new(file, program, cpu).map_err(|error| LoadError::Cpu(error.to_string()))?;
     if let Some(path) = &options.dump_routing {
@@ -101,6 +129,22 @@ pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, 
         backend.dump_routing(Box::new(out));
     }
     Ok(Box::new(backend))
+}
+
+fn processor_rows(options: &LoadOptions) -> usize {
+    options.prefill.unwrap_or(CPU_PREFILL.min(options.memory.prefill_ceiling.unwrap_or(usize::MAX))).max(MAX_WINDOW)
+}
+
+fn context_warning(program: &Program, options: &LoadOptions) -> Option<String> {
+    let (context, reach) = (options.max_context.filter(|&context| context > program.context)?, program.context);
+    let advice = match (options.model.rope_scale, options.model.rope_freq_scale) {
+        (None, None) => format!(
+            "stretch it with --rope-scaling yarn --rope-scale {} --yarn-orig-ctx {reach}",
+            (context * 100).div_ceil(reach) as f64 / 100.0
+        ),
+        _ => "raise --rope-scale, with --rope-scaling yarn".into(),
+    };
+    Some(format!("--max-context {context} is past the model's {reach} tokens, where its answers degrade; {advice}"))
 }
 
 /// `None` means the processor. Unless the user asked for that, one line says why.
@@ -126,6 +170,7 @@ fn choose_card(program: &Program, options: &LoadOptions) -> Result<Option<Card>,
         match open(vendor) {
             Ok(card) => return Ok(Some(card)),
             Err(error @ GpuError::NoSuchCard { .. }) => return Err(error.into()),
+            Err(error) if error.is_card_failure() => return Err(error.into()),
             Err(error) if error.is_no_driver() => debug!("{error}"),
             Err(error) => reasons.push(error.to_string()),
         }
@@ -137,16 +182,24 @@ fn choose_card(program: &Program, options: &LoadOptions) -> Result<Option<Card>,
     Ok(None)
 }
 
-fn gpu_options(options: &LoadOptions) -> GpuOptions {
+fn gpu_options(options: &LoadOptions, ram_bytes: Option<u64>) -> GpuOptions {
     let (card, defaults) = (&options.card, GpuOptions::default());
     let bytes = |mib: usize| (mib as u64) << 20;
     let reserve_mib = card.vram_reserve_mib.or(card.vram_limit_mib.map(|_| RESERVE_UNDER_LIMIT_MIB));
     GpuOptions {
         context: options.max_context,
+        threads: options.pool_workers.unwrap_or(defaults.threads),
+        sequences: options.parallel.unwrap_or(1),
         rows: options.prefill,
+        most_rows: options.memory.prefill_ceiling,
         vram_limit_bytes: card.vram_limit_mib.map(bytes),
         vram_reserve_bytes: reserve_mib.map_or(defaults.vram_reserve_bytes, bytes),
-        ram_bytes: available_ram(),
+        ram_bytes,
+        resident_budget_bytes: options.memory.resident_budget_bytes,
+        table_in_ram: options.memory.table_io == TableIo::Ram,
+        shared_arena: options.memory.shared_arena.clone(),
+        pinning: !options.memory.no_pinning,
+        observer: options.observer.clone(),
         cache: card.expert_cache.map_or(CacheSize::Auto, |count| CacheSize::Experts(count as u64)),
         adaptation: card.adaptation,
         fetch_share: card.pcie_frac,

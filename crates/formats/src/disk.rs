@@ -20,6 +20,19 @@ pub fn free_bytes(path: &Path) -> io::Result<u64> {
     platform::free_bytes(path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path))
 }
 
+/// Grows a file to `bytes`, and on Linux takes the room for them at once.
+pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    {
+        // SAFETY: the descriptor is open, and no memory is passed.
+        let code = unsafe { libc::posix_fallocate(std::os::fd::AsRawFd::as_raw_fd(file), 0, bytes as libc::off_t) };
+        if code != 0 && code != libc::EOPNOTSUPP {
+            return Err(io::Error::from_raw_os_error(code));
+        }
+    }
+    file.set_len(bytes)
+}
+
 #[cfg(unix)]
 mod platform {
     use std::os::unix::{ffi::OsStrExt, fs::FileExt};

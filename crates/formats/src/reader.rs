@@ -4,11 +4,15 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
 
 use memmap2::Mmap;
 
+use crate::guard::Guard;
 use crate::parse::{Parsed, parse};
+use crate::scattered::{Read, Table};
+use crate::uncached::Uncached;
 use crate::{Error, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, disk, quoted};
 
 /// A model's files, mapped read-only. Every tensor of the header lies inside its file.
@@ -17,12 +21,22 @@ pub struct Gguf {
     header: Header,
     paths: Vec<PathBuf>,
     shards: Vec<Arc<Shard>>,
+    table: Arc<Table>,
 }
 
 #[derive(Debug)]
 struct Shard {
     file: File,
+    // Dropped before the mapping that it guards.
+    guard: Guard,
     map: Mmap,
+    uncached: OnceLock<io::Result<Uncached>>,
+}
+
+impl Shard {
+    fn uncached(&self) -> &io::Result<Uncached> {
+        self.uncached.get_or_init(|| Uncached::open(&self.file))
+    }
 }
 
 /// A shard's account of the set that it belongs to.
@@ -53,7 +67,7 @@ impl Gguf {
             shards.push(Arc::new(shard));
         }
         check_tensor_set(&tensors, split, &paths)?;
-        Ok(Gguf { header: Header::new(metadata, tensors), paths, shards })
+        Ok(Gguf { header: Header::new(metadata, tensors), paths, shards, table: Arc::default() })
     }
 
     /// The same model with a sidecar's files as further shards, described by [`Header::sidecar`].
@@ -62,7 +76,21 @@ impl Gguf {
             header: self.header.with_sidecar(&sidecar.header, self.shards.len()),
             paths: [&self.paths[..], &sidecar.paths].concat(),
             shards: [&self.shards[..], &sidecar.shards].concat(),
+            table: self.table.clone(),
         }
+    }
+
+    pub(crate) fn sharing(&self, table: Table) -> Gguf {
+        Gguf {
+            header: self.header.clone(),
+            paths: self.paths.clone(),
+            shards: self.shards.clone(),
+            table: table.into(),
+        }
+    }
+
+    pub(crate) fn table(&self) -> &Table {
+        &self.table
     }
 
     /// The metadata and tensors.
@@ -80,7 +108,31 @@ impl Gguf {
         self.shards[shard].map.len() as u64
     }
 
-    /// Mapped bytes of a shard.
+    /// When a shard's file was last written, if the system says.
+    pub fn shard_modified(&self, shard: usize) -> Option<SystemTime> {
+        self.shards[shard].file.metadata().and_then(|file| file.modified()).ok()
+    }
+
+    /// Fails if a file has been cut, or a mapped page could not be read since the last call. Mapped bytes were then
+    /// zeros, and what was computed from them must be discarded.
+    pub fn check_intact(&self) -> Result<(), Error> {
+        let mut result = Ok(());
+        for (shard, path) in self.shards.iter().zip(&self.paths) {
+            let (fault, opened) = (shard.guard.take_fault(&shard.file), shard.map.len() as u64);
+            // The rest of a cut file's last page reads as zeros, with no fault.
+            let problem = match (shard.file.metadata().map(|file| file.len()), fault) {
+                (Ok(now), _) if now < opened => {
+                    Problem::Cut(format!("it has {now} bytes, and had {opened} at the start"))
+                }
+                (_, Some(at)) => Problem::Io(io::Error::other(format!("a read near byte {at} failed; check the disk"))),
+                _ => continue,
+            };
+            result = result.and(Err(problem.at(path)));
+        }
+        result
+    }
+
+    /// Mapped bytes of a shard. After using them, call [`Gguf::check_intact`].
     ///
     /// # Panics
     /// If the range passes the end of the file.
@@ -95,15 +147,30 @@ impl Gguf {
 
     /// Reads without touching the mapping. Any thread may call it.
     pub fn read_at(&self, shard: usize, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        disk::read_at(&self.shards[shard].file, offset, out).map_err(|error| {
-            let problem = match error.kind() {
-                io::ErrorKind::UnexpectedEof => {
-                    Problem::Cut(format!("it ends before byte {}", offset + out.len() as u64))
-                }
-                _ => Problem::Io(error),
-            };
-            problem.at(&self.paths[shard])
+        let read = disk::read_at(&self.shards[shard].file, offset, out);
+        read.map_err(|error| self.read_error(shard, offset + out.len() as u64, error))
+    }
+
+    /// Fails if some shard cannot be read around the page cache.
+    pub fn check_uncached(&self) -> Result<(), Error> {
+        self.shards.iter().zip(&self.paths).try_for_each(|(shard, path)| {
+            let failure = |error: &io::Error| Problem::Io(io::Error::other(error.to_string())).at(path);
+            shard.uncached().as_ref().map(drop).map_err(failure)
         })
+    }
+
+    pub(crate) fn read_one_uncached(&self, read: Read<'_>, spare: &mut Vec<u8>) -> Result<(), Error> {
+        let Read { shard, offset, out } = read;
+        let Ok(uncached) = self.shards[shard].uncached() else { return self.read_at(shard, offset, out) };
+        uncached.read_at(offset, out, spare).map_err(|error| self.read_error(shard, offset + out.len() as u64, error))
+    }
+
+    fn read_error(&self, shard: usize, end: u64, error: io::Error) -> Error {
+        let problem = match error.kind() {
+            io::ErrorKind::UnexpectedEof => Problem::Cut(format!("it ends before byte {end}")),
+            _ => Problem::Io(error),
+        };
+        problem.at(&self.paths[shard])
     }
 }
 
@@ -116,12 +183,14 @@ fn open_shard(path: &Path) -> Result<(Shard, Parsed, Split), Error> {
         let file = File::open(path)?;
         // SAFETY: the mapping is read-only, and cuesta replaces model files by renaming, never in place.
         let map = unsafe { Mmap::map(&file) }?;
+        // SAFETY: that is such a mapping, and both here and in `Shard` the guard is dropped first.
+        let guard = unsafe { Guard::new(&map) };
         let parsed = parse(&map)?;
         let split = read_split(&parsed.metadata).map_err(|error| Problem::Damaged(error.to_string()))?;
         if split.index >= split.count {
             return Err(Problem::Damaged(format!("split.no is {}, but split.count is {}", split.index, split.count)));
         }
-        Ok((Shard { file, map }, parsed, split))
+        Ok((Shard { file, guard, map, uncached: OnceLock::new() }, parsed, split))
     };
     open().map_err(|problem| problem.at(path))
 }

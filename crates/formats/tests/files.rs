@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cuesta_formats::{Array, Format, Gguf, Metadata, ShardName, Writer};
+use cuesta_formats::{Array, Format, Gguf, Metadata, Read, ShardName, TableIo, Writer};
 use tempfile::tempdir;
 
 /// Writes Q2_0 tensors of 36 bytes, each filled with the first letter of its name.
@@ -238,4 +238,49 @@ fn shard_names_keep_their_letter_case() {
     {
         assert_eq!(ShardName::parse(name), None, "{name}");
     }
+}
+
+/// A file of several pages, whose one tensor's bytes follow a pattern.
+fn patterned(path: &Path) -> (Gguf, u64, Vec<u8>) {
+    let bytes: Vec<u8> = (0..400_000u32).map(|index| (index % 251) as u8 + 1).collect();
+    let writer = Writer::create(path, &Metadata::new(), [("table".to_string(), vec![100_000], Format::F32)]).unwrap();
+    writer.write(0, 0, &bytes).unwrap();
+    writer.finish().unwrap();
+    let file = Gguf::open(path).unwrap();
+    let start = file.header().tensors()[0].offset;
+    (file, start, bytes)
+}
+
+#[test]
+fn scattered_rows_are_the_same_around_the_page_cache_and_from_ram() {
+    let (folder, mut random) = (tempdir().unwrap(), fastrand::Rng::with_seed(4));
+    let (file, start, bytes) = patterned(&folder.path().join("x.gguf"));
+    for io in [TableIo::Direct, TableIo::Ram] {
+        let file = file.with_table(io, &[(0, start, bytes.len())], &|_| {}).unwrap();
+        let mut rows: Vec<_> = (0..200).map(|_| (random.usize(..390_000), vec![0; random.usize(1..10_000)])).collect();
+        rows.push((bytes.len() - 5, vec![0; 5]));
+        let reads = rows.iter_mut().map(|(at, out)| Read { shard: 0, offset: start + *at as u64, out });
+        file.read_table_rows(reads.collect()).unwrap();
+        assert!(rows.iter().all(|(at, row)| bytes[*at..].starts_with(row)));
+        let past = Read { shard: 0, offset: file.shard_bytes(0) - 4, out: &mut [0; 5] };
+        assert!(file.read_table_rows(vec![past]).unwrap_err().to_string().contains("cut short"));
+    }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_mapped_file_that_is_cut_reads_as_zeros_is_reported_and_heals() {
+    let folder = tempdir().unwrap();
+    let path = folder.path().join("x.gguf");
+    let ((file, start, bytes), whole) = (patterned(&path), fs::read(&path).unwrap());
+    let last = || std::hint::black_box(file.bytes(0, start, bytes.len()))[bytes.len() - 1];
+    let cut = || fs::File::options().write(true).open(&path).unwrap().set_len(1000).unwrap();
+    cut();
+    assert_eq!(last(), 0);
+    assert!(file.check_intact().unwrap_err().to_string().contains("it has 1000 bytes"));
+    assert_eq!(last(), 0);
+    // With the length as it was, the fault looks like a disk's read error.
+    fs::write(&path, whole).unwrap();
+    assert!(file.check_intact().unwrap_err().to_string().contains("a read near byte"));
+    assert!(file.bytes(0, start, bytes.len()) == bytes && file.check_intact().is_ok());
 }

@@ -1,5 +1,6 @@
 //! Loads a program onto a card, and keeps its sequences.
 
+mod insight;
 mod transfer;
 
 use std::ops::Range;
@@ -11,7 +12,7 @@ use cuesta_kernels::abi;
 use cuesta_model::{
     Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, ProfileEntry, Program, Span, StepError,
 };
-use cuesta_plan::{Plan, Room, Size, Wishes};
+use cuesta_plan::Size;
 use cuesta_simd::Pool;
 use tracing::{info, warn};
 
@@ -23,15 +24,14 @@ use crate::experts::{Mailbox, Residence, Splitter, Store};
 use crate::inputs::{Inputs, Piece};
 use crate::layout::Layout;
 use crate::lower::Target;
-use crate::options::{CacheSize, DEADLINE, GpuOptions};
+use crate::options::{DEADLINE, GpuOptions};
 use crate::pages::Pages;
 use crate::pinned::{AddressTable, Pinned};
 use crate::profile::Profile;
 use crate::prompt::Prompts;
+use crate::sizing::Sizing;
 use crate::window::Windows;
 
-/// Launch grids count a prompt's rows and jobs in 16 bits.
-const MOST_ROWS: usize = 32_768;
 /// Up to here a step runs as windows, which borrow nothing from the cache and share missed experts with the CPU.
 const MOST_ROWS_IN_WINDOWS: usize = 3 * MAX_WINDOW;
 
@@ -81,38 +81,16 @@ pub struct GpuBackend {
     draft_tokens: usize,
 }
 
-/// Decides the sizes from the card's free memory.
-fn make_plan(card: &Card, layout: &Layout, options: &GpuOptions) -> Result<Plan> {
-    let (free, total) = card.device.memory()?;
-    let free = options.vram_limit_bytes.map_or(free, |limit| limit.saturating_sub(total - free).min(free));
-    // The card maps pinned experts with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
-    let overhead = layout.needs.experts / 512 + (4 << 20);
-    let room = Room { vram: free.saturating_sub(options.vram_reserve_bytes + overhead), ram: options.ram_bytes };
-    let cache_bytes = match options.cache {
-        CacheSize::Auto => None,
-        CacheSize::Experts(count) => Some(count.saturating_mul(layout.layers.largest_bytes() as u64)),
-    };
-    let most_rows = MOST_ROWS
-        .min((u16::MAX as usize - layout.widths.experts) * abi::TILE_TOKENS as usize / (layout.widths.used + 2));
-    let rows = options.rows.map(|rows| rows.clamp(1, most_rows));
-    Ok(cuesta_plan::plan(&layout.needs, room, Wishes { context: options.context, rows, cache_bytes })?)
-}
-
 impl GpuBackend {
     pub fn new(card: Card, file: Arc<Gguf>, program: Program, options: GpuOptions) -> Result<GpuBackend> {
-        crate::support::check(&program)?;
-        let sequences = options.sequences;
-        if sequences > abi::MAX_SPANS as usize {
-            return Err(Error::Unsupported(format!("--parallel is {sequences}, and the limit is {}", abi::MAX_SPANS)));
-        }
-        let widest = Layout::new(&program, &options, options.context.unwrap_or(program.context), 0);
-        let plan = make_plan(&card, &widest, &options)?;
+        let sizing = Sizing::new(&program, &options, card.vram()?)?;
+        let (plan, sequences) = (sizing.plan()?, options.sequences);
         if options.context.is_none() && plan.context < program.context {
             warn!("the card has room for a context of {} tokens, of the model's {}", plan.context, program.context);
         }
 
         let device = &card.device;
-        let fixed = device.allocate(widest.needs.fixed() as usize)?;
+        let fixed = device.allocate(sizing.needs.fixed() as usize)?;
         let arena_memory = device.allocate(plan.arena_bytes.next_multiple_of(ALIGNMENT) as usize)?;
         let arena = arena_memory.address()..arena_memory.address() + arena_memory.len() as u64;
         let layout = Layout::new(&program, &options, plan.context, fixed.address());
@@ -133,10 +111,14 @@ impl GpuBackend {
         );
 
         let mut pool = Pool::new(options.threads);
-        layout.dense.upload(&file, &card, &mut pool)?;
-        let store = Store::new(file.clone(), layout.layers.clone(), plan.experts_in_ram, device, &mut pool)?;
-        residence.fill(&store)?;
-        residence.uploads = 0;
+        layout.dense.upload(&file, &card, &mut pool, &options.observer)?;
+        let mut store = Store::new(file.clone(), layout.layers.clone(), plan.residents, &options, device, &mut pool)?;
+        let filled = residence.load(&store, &options.observer);
+        if let Err(error) = filled.and_then(|()| store.fill(&|id| residence.worth(id), &options.observer)) {
+            // Copies that are queued read the store.
+            residence.copies.finish(DEADLINE)?;
+            return Err(error);
+        }
 
         let page_table = AddressTable::new(device, layout.page_table, sequences * layout.sequence_pages)?;
         let (vocabulary, outputs) = (program.logits.width, abi::MAX_OUTPUTS as usize);
@@ -239,13 +221,24 @@ impl Machine {
         }
     }
 
+    /// Fails a step that read a cut or unreadable file, and leaves the card idle for the next.
+    fn conclude(&mut self, ran: Result<()>) -> std::result::Result<(), StepError> {
+        let (fault, intact) = (self.mailbox.fault.take(), self.file.check_intact());
+        let outcome = ran.and(fault.map_or(Ok(()), Err)).and(intact.map_err(Error::from)).map_err(StepError::from);
+        if let Err(StepError::Unreadable(_)) = outcome {
+            self.card.finish()?;
+            self.residence.copies.finish(DEADLINE).map_err(Error::from)?;
+        }
+        outcome
+    }
+
     pub fn may_miss(&self) -> bool {
         self.residence.cache.slots() < self.layout.layers.expert_count()
     }
 
     /// Answers the card's request for missed experts, if there is a new one.
     pub fn serve(&mut self, rows: usize) {
-        self.mailbox.serve(&self.store, &mut self.pool, &mut self.splitter, rows);
+        self.mailbox.serve(&mut self.store, &self.residence, &mut self.pool, &mut self.splitter, rows);
     }
 
     /// Stages a new step's description.
@@ -287,7 +280,8 @@ impl Backend for GpuBackend {
             self.sequences[span.sequence].drafted = false;
         }
         if !spans.is_empty() {
-            self.run(spans)?;
+            let ran = self.run(spans);
+            self.machine.conclude(ran)?;
         }
         let outputs: usize = spans.iter().map(|span| span.outputs).sum();
         Ok(&self.machine.logits.items()[..outputs * self.limits.vocabulary])
@@ -364,6 +358,10 @@ impl Backend for GpuBackend {
         Counters { uploads: residence.uploads, ..*counters }
     }
 
+    fn insight(&self) -> cuesta_model::Insight {
+        insight::of(&self.machine)
+    }
+
     fn can_draft(&self) -> bool {
         self.machine.program.draft.is_some()
     }
@@ -397,7 +395,7 @@ impl Backend for GpuBackend {
         let scored = draft_tokens.next_multiple_of(4096).min(machine.layout.draft_capacity);
         let ran = windows.run(machine, &mut [piece], scored);
         own.tokens.truncate(length);
-        ran?;
+        machine.conclude(ran)?;
         Ok(&machine.logits.items()[..*draft_tokens])
     }
 

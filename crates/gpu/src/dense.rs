@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::experts::Slab;
 use crate::parallel::in_parallel;
 use crate::pinned::Pinned;
+use crate::progress::{LoadObserver, LoadStage};
 
 /// Weights go to the card through a pinned buffer of this size.
 const STAGING_BYTES: usize = 32 << 20;
@@ -174,11 +175,13 @@ impl Dense {
         self.matrix(weights).data
     }
 
-    pub fn upload(&self, file: &Gguf, card: &Card, pool: &mut Pool) -> Result<()> {
+    pub fn upload(&self, file: &Gguf, card: &Card, pool: &mut Pool, observer: &LoadObserver) -> Result<()> {
         let mut placed: Vec<_> = self.placed.values().collect();
         placed.sort_by_key(|placed| (placed.weights.shard, placed.weights.offset));
         let widest = placed.iter().map(|placed| placed.matrix.row_bytes as usize).max().unwrap_or(0);
         let mut staging = Pinned::<u8>::new(&card.device, STAGING_BYTES.max(widest))?;
+        let total = placed.iter().map(|placed| placed.weights.rows as u64 * u64::from(placed.matrix.row_bytes)).sum();
+        let meter = observer.begin(LoadStage::Dense, total);
         for placed in placed {
             let row_bytes = placed.matrix.row_bytes as usize;
             let batch = staging.items().len() / row_bytes;
@@ -186,6 +189,7 @@ impl Dense {
                 let staged = &mut staging.items_mut()[..batch.min(placed.weights.rows - first) * row_bytes];
                 placed.stage(file, first, staged, pool)?;
                 card.write(placed.matrix.data + (first * row_bytes) as u64, staged)?;
+                meter.advance(staged.len() as u64);
             }
         }
         Ok(())

@@ -14,6 +14,10 @@ pub enum Error {
     Plan(#[from] cuesta_plan::Refusal),
     #[error(transparent)]
     Step(#[from] StepError),
+    #[error("cannot take {} of RAM ({source}); lower --resident-budget-gib", cuesta_plan::Size(*bytes))]
+    Ram { bytes: u64, source: std::io::Error },
+    #[error("--shared-expert-arena {}: {source}", path.display())]
+    Arena { path: std::path::PathBuf, source: std::io::Error },
     #[error("the driver reports no graphics card")]
     NoCard,
     #[error("there is no card number {wanted}; the driver reports {count}, numbered from 0")]
@@ -30,6 +34,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether a driver that started has failed a call.
+    pub fn is_card_failure(&self) -> bool {
+        matches!(self, Error::Driver(cuesta_driver::Error::Call { call, .. }) if !call.ends_with("Init"))
+    }
+
     /// Whether the vendor's driver is simply not installed.
     pub fn is_no_driver(&self) -> bool {
         matches!(self, Error::Driver(cuesta_driver::Error::Load { .. }))
@@ -40,6 +49,7 @@ impl From<Error> for StepError {
     fn from(error: Error) -> StepError {
         match error {
             Error::Step(error) => error,
+            Error::File(error) => StepError::Unreadable(error.to_string()),
             other => StepError::Failed(other.to_string()),
         }
     }

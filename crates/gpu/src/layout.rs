@@ -1,12 +1,13 @@
 //! Where a program's parts lie in the card's fixed memory, and what it asks of the plan.
 
-use cuesta_kernels::abi::PAGE_TOKENS;
-use cuesta_model::{Experts, MAX_DRAFT_VOCABULARY, Op, Program};
-use cuesta_plan::Needs;
+use cuesta_kernels::abi::{MAX_OUTPUTS, PAGE_TOKENS};
+use cuesta_model::{Experts, MAX_DRAFT_VOCABULARY, Op, Program, Source};
+use cuesta_plan::{Needs, RamNeeds};
 
 use crate::carve::{ALIGNMENT, Carver};
 use crate::dense::Dense;
-use crate::experts::Layers;
+use crate::experts::{Layers, Partial};
+use crate::inputs::STAGED_ROWS;
 use crate::options::GpuOptions;
 use crate::scratch::{Scratch, Widths};
 use crate::state::State;
@@ -34,6 +35,28 @@ pub fn expert_ops(program: &Program) -> impl Iterator<Item = &Experts> {
     program.all_ops().filter_map(|op| if let Op::Experts(experts) = op { Some(&**experts) } else { None })
 }
 
+fn indexer_page_bytes(program: &Program) -> u64 {
+    let indexers =
+        program.all_ops().filter_map(|op| if let Op::Attention(op) = op { op.indexer.as_ref() } else { None });
+    let keys = indexers.map(|indexer| (PAGE_TOKENS as usize).div_ceil(indexer.block_tokens) * indexer.key.width);
+    (keys.sum::<usize>() * size_of::<u16>()) as u64
+}
+
+fn ram_needs(program: &Program, layers: &Layers) -> RamNeeds {
+    let mut needs = RamNeeds { read_buffers: Partial::buffer_bytes(layers), ..RamNeeds::default() };
+    let mut floats = MAX_OUTPUTS as usize * program.logits.width;
+    for input in &program.inputs {
+        floats += STAGED_ROWS * input.out.width;
+        match &input.source {
+            // Several inputs may read the one table.
+            Source::Embedding { table, .. } => needs.embedding = needs.embedding.max(table.byte_len() as u64),
+            Source::Ngrams(ngrams) => needs.ngram_table = ngrams.table.iter().map(|part| part.byte_len() as u64).sum(),
+            Source::Rotation { .. } => {}
+        }
+    }
+    RamNeeds { buffers: (floats * size_of::<f32>()) as u64, ..needs }
+}
+
 impl Layout {
     /// Lays out `needs.fixed()` bytes from `start`, for a context of at most `context`.
     pub fn new(program: &Program, options: &GpuOptions, context: usize, start: u64) -> Layout {
@@ -41,14 +64,14 @@ impl Layout {
         let dense = Dense::lay_out(program, options.hyper_q8, &mut carver);
         let dense_end = carver.end();
         let state = State::lay_out(program, sequences, &mut carver);
+        let sequence_pages = context.div_ceil(PAGE_TOKENS as usize);
+        let page_table = carver.array::<u64>(sequences * sequence_pages);
         let state_end = carver.end();
         let (widths, layers) = (Widths::of(program), Layers::new(program));
         let window = Scratch::lay_out(program, &widths, None, context, &mut carver);
-        let sequence_pages = context.div_ceil(PAGE_TOKENS as usize);
         let draft_capacity = program.draft.as_ref().map_or(0, |_| MAX_DRAFT_VOCABULARY.min(program.logits.width));
         let draft_vocabulary = carver.array::<u64>(draft_capacity);
         let residence = carver.array::<u64>(layers.expert_count());
-        let page_table = carver.array::<u64>(sequences * sequence_pages);
 
         let prompt = |rows| {
             let mut carver = Carver::new(0);
@@ -63,6 +86,7 @@ impl Layout {
             state: state_end - dense_end,
             scratch: carver.end() - state_end,
             page: state.page_bytes * sequences as u64,
+            indexer_page: indexer_page_bytes(program) * sequences as u64,
             page_tokens: PAGE_TOKENS as usize,
             prompt_base: prompt(1024).saturating_sub(1024 * prompt_row) + 1024 + padding + 4 * slot,
             prompt_row,
@@ -70,6 +94,7 @@ impl Layout {
             ring_most: 2 * slot * widths.experts as u64,
             experts: layers.total_bytes() as u64,
             trained_context: program.context,
+            ram: ram_needs(program, &layers),
         };
         Layout {
             dense,

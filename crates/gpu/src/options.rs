@@ -1,8 +1,11 @@
 //! The settings of the GPU backend.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use cuesta_experts::{Adaptation, ProfileFile};
+
+use crate::progress::LoadObserver;
 
 /// The longest that any one wait for the card may take.
 pub(crate) const DEADLINE: Duration = Duration::from_secs(120);
@@ -23,6 +26,8 @@ pub struct GpuOptions {
     pub context: Option<usize>,
     /// Tokens in a prompt chunk.
     pub rows: Option<usize>,
+    /// A ceiling for a chunk whose size is left to the plan.
+    pub most_rows: Option<usize>,
     /// Threads that compute missed experts.
     pub threads: usize,
     /// A ceiling on the whole card's used memory.
@@ -31,6 +36,15 @@ pub struct GpuOptions {
     pub vram_reserve_bytes: u64,
     /// RAM that is free or can be freed, if known.
     pub ram_bytes: Option<u64>,
+    /// A ceiling on the experts that RAM holds.
+    pub resident_budget_bytes: Option<u64>,
+    /// Whether the plan must leave RAM for the n-gram table.
+    pub table_in_ram: bool,
+    /// A file that holds the experts in place of our own memory.
+    pub shared_arena: Option<PathBuf>,
+    /// Whether the experts are pinned, so that the card can read them itself.
+    pub pinning: bool,
+    pub observer: LoadObserver,
     pub cache: CacheSize,
     pub adaptation: Adaptation,
     /// Where the cache's ranking is kept between starts.
@@ -55,10 +69,16 @@ impl Default for GpuOptions {
             sequences: 1,
             context: None,
             rows: None,
+            most_rows: None,
             threads: cuesta_simd::Pool::default_threads(),
             vram_limit_bytes: None,
             vram_reserve_bytes: 700 << 20,
             ram_bytes: None,
+            resident_budget_bytes: None,
+            table_in_ram: false,
+            shared_arena: None,
+            pinning: true,
+            observer: LoadObserver::default(),
             cache: CacheSize::Auto,
             adaptation: Adaptation::default(),
             expert_profile: None,

@@ -206,11 +206,9 @@ impl Prompts {
     fn send(&mut self, machine: &Machine, layer: usize, experts: Vec<usize>, bank: usize) -> Result<()> {
         let (bank, copies) = (&mut self.banks[bank], &machine.residence.copies);
         copies.wait(&bank.drained)?;
-        let mut address = bank.address;
-        for run in experts.chunk_by(|expert, next| expert + 1 == *next) {
-            machine.store.upload(copies, layer, run[0], run.len(), address)?;
-            address += (run.len() * machine.layout.layers.0[layer].slab.bytes) as u64;
-        }
+        let addresses = (bank.address..).step_by(machine.layout.layers.0[layer].slab.bytes);
+        let placed: Vec<_> = experts.iter().zip(addresses).map(|(&expert, to)| (layer, expert, to)).collect();
+        machine.store.upload(copies, &placed)?;
         bank.experts = experts;
         Ok(copies.record(&bank.filled)?)
     }

@@ -72,6 +72,11 @@ impl Library {
         import::once(&self.settings, &folder, &source, quant.or(selected).unwrap_or_default())
     }
 
+    /// Whether [`Library::get`] would need no download.
+    pub fn has(&self, name: &HubName) -> bool {
+        store::find(&self.settings, &store::snapshots(&self.settings), name).is_some()
+    }
+
     /// Everything that is here whole: releases in the catalog's order, then other models, the latest pulled first.
     pub fn downloaded(&self) -> Vec<Downloaded> {
         let snapshots = store::snapshots(&self.settings);

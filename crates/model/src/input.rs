@@ -23,7 +23,10 @@ impl Input {
                     }
                 }
             }
-            Source::Ngrams(ngrams) => ngrams.fill(file, tokens, first, out)?,
+            // A step that fails here never reaches its own check, and would leave a mapped page's fault to the next.
+            Source::Ngrams(ngrams) => {
+                ngrams.fill(file, tokens, first, out).inspect_err(|_| drop(file.check_intact()))?
+            }
             Source::Rotation { frequencies, magnitude, block } => {
                 for (position, row) in (first..).zip(out.chunks_exact_mut(width)) {
                     let (cosines, sines) = row.split_at_mut(frequencies.len());

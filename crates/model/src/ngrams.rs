@@ -5,7 +5,7 @@
 
 use std::time::{Duration, Instant};
 
-use cuesta_formats::{Gguf, dequantize};
+use cuesta_formats::{Gguf, Read, TableIo, dequantize};
 
 use crate::keys::{Keys, MAX_COUNT, MAX_WIDTH};
 use crate::tensors::{Tensors, tensor_error};
@@ -64,7 +64,8 @@ impl Ngrams {
     pub(crate) fn fill(&self, file: &Gguf, tokens: &[u32], first: usize, out: &mut [f32]) -> Result<(), StepError> {
         let count = tokens.len() - first;
         let readers = (count / TOKENS_PER_READER).min(MAX_READERS);
-        if readers < 2 {
+        // Reads around the page cache bring their own threads.
+        if readers < 2 || file.table_io() == TableIo::Direct {
             return self.read(file, tokens, first, out);
         }
         let (share, width) = (count.div_ceil(readers), out.len() / count);
@@ -84,14 +85,26 @@ impl Ngrams {
     fn read(&self, file: &Gguf, tokens: &[u32], first: usize, out: &mut [f32]) -> Result<(), StepError> {
         let rows: Vec<_> =
             (first..tokens.len()).flat_map(|at| self.rows(&tokens[..=at])).map(|r| self.locate(r)).collect();
+        let read = match file.table_io() {
+            TableIo::Mmap => self.read_cached(file, &rows, out),
+            TableIo::Direct | TableIo::Ram => self.read_together(file, &rows, out),
+        };
+        read.map_err(|error| StepError::Unreadable(format!("cannot read the n-gram table: {error}")))?;
+        let scale = self.scale * stored_scale(file);
+        if scale != 1.0 {
+            out.iter_mut().for_each(|value| *value *= scale);
+        }
+        Ok(())
+    }
+
+    fn read_cached(&self, file: &Gguf, rows: &[(&Weights, u64)], out: &mut [f32]) -> Result<(), cuesta_formats::Error> {
         let mut bytes = Vec::new();
         let mut prefetched = 0;
         for (index, (&(part, offset), out)) in rows.iter().zip(out.chunks_exact_mut(self.table[0].columns)).enumerate()
         {
             bytes.resize(part.row_bytes(), 0);
             let start = Instant::now();
-            file.read_at(part.shard, offset, &mut bytes)
-                .map_err(|error| StepError::Failed(format!("cannot read the n-gram table: {error}")))?;
+            file.read_at(part.shard, offset, &mut bytes)?;
             if index >= prefetched && start.elapsed() > CACHED_READ {
                 prefetched = rows.len().min(index + PREFETCH_ROWS);
                 for &(part, offset) in &rows[index + 1..prefetched] {
@@ -100,9 +113,25 @@ impl Ngrams {
             }
             dequantize(part.format, &bytes, out);
         }
-        let scale = self.scale * stored_scale(file);
-        if scale != 1.0 {
-            out.iter_mut().for_each(|value| *value *= scale);
+        Ok(())
+    }
+
+    fn read_together(
+        &self,
+        file: &Gguf,
+        rows: &[(&Weights, u64)],
+        out: &mut [f32],
+    ) -> Result<(), cuesta_formats::Error> {
+        let stride = self.table.iter().map(Weights::row_bytes).max().unwrap_or(1);
+        let mut bytes = vec![0; rows.len() * stride];
+        let reads = rows.iter().zip(bytes.chunks_mut(stride));
+        let reads =
+            reads.map(|(&(part, offset), row)| Read { shard: part.shard, offset, out: &mut row[..part.row_bytes()] });
+        file.read_table_rows(reads.collect())?;
+        for (((part, _), row), out) in
+            rows.iter().zip(bytes.chunks(stride)).zip(out.chunks_exact_mut(self.table[0].columns))
+        {
+            dequantize(part.format, &row[..part.row_bytes()], out);
         }
         Ok(())
     }

@@ -5,16 +5,22 @@
 //!
 //! The card holds a fixed part and an arena. The arena is the expert cache, and lends from one end to keys and values
 //! as conversations grow, and from the other to a prompt's buffers while it is read.
+//! RAM holds all the experts if it can, and otherwise as many as its budget allows.
+
+mod parts;
+mod ram;
 
 use std::fmt;
 
+pub use parts::Parts;
+pub use ram::{RamNeeds, RamWishes, Residents};
+
 /// Prompt chunks are never planned smaller than this, unless the user asks.
 const LEAST_ROWS: usize = 64;
-const AUTO_ROWS: usize = 8192;
+/// Launch grids count a prompt's rows and jobs in 16 bits.
+pub const MOST_ROWS: usize = 32_768;
 /// A context that was not asked for is cut down to fit, but not below this.
 const LEAST_CONTEXT: usize = 4096;
-/// RAM that the expert copy leaves for the system, the page cache and checkpoints.
-const RAM_RESERVE_BYTES: u64 = 3 << 30;
 
 /// What a model asks of the card, in bytes unless named otherwise.
 #[derive(Clone, Debug)]
@@ -26,6 +32,8 @@ pub struct Needs {
     pub scratch: u64,
     /// One page of keys and values, for every sequence.
     pub page: u64,
+    /// The part of a page that holds the indexer's keys.
+    pub indexer_page: u64,
     pub page_tokens: usize,
     /// A prompt's buffers take `prompt_base` and `prompt_row` for each token of the chunk.
     pub prompt_base: u64,
@@ -35,6 +43,7 @@ pub struct Needs {
     pub ring_most: u64,
     pub experts: u64,
     pub trained_context: usize,
+    pub ram: RamNeeds,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -50,7 +59,10 @@ pub struct Room {
 pub struct Wishes {
     pub context: Option<usize>,
     pub rows: Option<usize>,
+    /// A ceiling for the rows, when they are chosen.
+    pub most_rows: Option<usize>,
     pub cache_bytes: Option<u64>,
+    pub ram: RamWishes,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -62,11 +74,10 @@ pub struct Plan {
     /// The part of the arena that has expert slots, and where it starts.
     pub cache_bytes: u64,
     pub cache_offset: u64,
-    /// Whether the experts are copied to pinned RAM, rather than read from the files as they are needed.
-    pub experts_in_ram: bool,
+    pub residents: Residents,
 }
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Refusal {
     #[error(
         "the model needs {} of VRAM with no expert cached, and {} is usable; free VRAM, lower --vram-reserve-mib or \
@@ -79,6 +90,16 @@ pub enum Refusal {
         Size(*needed), Size(*usable)
     )]
     Context { context: usize, needed: u64, usable: u64, fitting: usize },
+    #[error(
+        "--ple-io ram needs {} of RAM with no expert in it, and {} is free; use --ple-io mmap or direct",
+        Size(*needed), Size(*usable)
+    )]
+    Table { needed: u64, usable: u64 },
+    #[error(
+        "the model needs {} of RAM with no expert in it, and {} is free; free RAM, or raise --ram-limit-mib",
+        Size(*needed), Size(*usable)
+    )]
+    Ram { needed: u64, usable: u64 },
 }
 
 /// Bytes, printed in MiB.
@@ -100,7 +121,11 @@ impl Needs {
     }
 
     pub fn prompt(&self, rows: usize) -> u64 {
-        self.prompt_base + rows as u64 * self.prompt_row + self.ring_most.min(rows as u64 * self.ring_row)
+        self.prompt_base + rows as u64 * self.prompt_row + self.ring(rows)
+    }
+
+    fn ring(&self, rows: usize) -> u64 {
+        self.ring_most.min(rows as u64 * self.ring_row)
     }
 
     /// The most tokens whose buffers fit in `bytes`.
@@ -110,12 +135,22 @@ impl Needs {
     }
 }
 
+impl Wishes {
+    /// The chunk that every plan must have room for at the end of its context.
+    pub fn least_rows(&self) -> usize {
+        self.rows.or(self.most_rows).map_or(LEAST_ROWS, |rows| rows.min(LEAST_ROWS))
+    }
+
+    pub fn least_context(&self, needs: &Needs) -> usize {
+        self.context.unwrap_or(needs.trained_context).min(LEAST_CONTEXT)
+    }
+}
+
 pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> {
-    let least_rows = wishes.rows.map_or(LEAST_ROWS, |rows| rows.min(LEAST_ROWS));
-    let base = needs.fixed() + needs.prompt(least_rows);
+    let base = needs.fixed() + needs.prompt(wishes.least_rows());
     let needed = |context| base.saturating_add(needs.keys_and_values(context));
-    let fitting = (room.vram.saturating_sub(base) / needs.page.max(1)) as usize * needs.page_tokens;
-    let least_context = wishes.context.unwrap_or(needs.trained_context).min(LEAST_CONTEXT);
+    let fitting = ((room.vram.saturating_sub(base) / needs.page.max(1)) as usize).saturating_mul(needs.page_tokens);
+    let least_context = wishes.least_context(needs);
     let context = wishes.context.unwrap_or(needs.trained_context.min(fitting).max(least_context));
     if needed(context) > room.vram {
         return Err(match fitting {
@@ -126,7 +161,7 @@ pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> 
 
     let spare = room.vram - needs.fixed();
     // A chunk that borrowed the whole cache would have every expert uploaded again after it.
-    let auto_rows = needs.rows_within(spare / 4 * 3).clamp(LEAST_ROWS, AUTO_ROWS);
+    let auto_rows = needs.rows_within(spare / 4 * 3).max(LEAST_ROWS).min(wishes.most_rows.unwrap_or(MOST_ROWS));
     let rows = wishes.rows.unwrap_or(auto_rows).min(needs.rows_within(spare)).min(context.max(LEAST_ROWS));
     let cache_bytes = wishes.cache_bytes.unwrap_or(u64::MAX).min(needs.experts).min(spare);
     let arena_bytes = (cache_bytes + needs.keys_and_values(context) + needs.prompt(rows)).min(spare);
@@ -137,7 +172,7 @@ pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> 
         cache_bytes,
         // Room that the cache does not need goes to prompts first, since every request has one.
         cache_offset: (arena_bytes - cache_bytes).saturating_sub(needs.prompt(rows)),
-        experts_in_ram: room.ram.is_none_or(|ram| needs.experts + RAM_RESERVE_BYTES.min(needs.experts) <= ram),
+        residents: ram::plan(needs.experts, &needs.ram, room.ram, wishes.ram)?,
     })
 }
 
@@ -153,6 +188,7 @@ mod tests {
             state: GIB / 8,
             scratch: GIB / 8,
             page: 6 << 20,
+            indexer_page: 1 << 20,
             page_tokens: 256,
             prompt_base: 64 << 20,
             prompt_row: 512 << 10,
@@ -160,6 +196,7 @@ mod tests {
             ring_most: GIB,
             experts: 32 * GIB,
             trained_context: 262_144,
+            ram: RamNeeds::default(),
         }
     }
 
@@ -191,17 +228,21 @@ mod tests {
         let needs = needs();
         for vram in (4..90).map(|gib| gib * GIB) {
             for (rows, cache_bytes) in [(None, None), (Some(16), Some(0)), (Some(32_768), Some(GIB))] {
-                let plan = plan(&needs, room(vram), Wishes { context: None, rows, cache_bytes }).unwrap();
+                let plan = plan(&needs, room(vram), Wishes { rows, cache_bytes, ..Wishes::default() }).unwrap();
                 assert!(needs.fixed() + plan.arena_bytes <= vram);
                 assert!(plan.cache_offset + plan.cache_bytes <= plan.arena_bytes);
                 assert!(needs.rows_within(plan.arena_bytes - needs.keys_and_values(plan.context)) >= 16);
+                assert_eq!(plan.vram_parts(&needs).total(), needs.fixed() + plan.arena_bytes);
             }
         }
     }
 
     #[test]
-    fn experts_stay_in_their_files_when_ram_is_short() {
-        let in_ram = |ram| plan(&needs(), Room { vram: 12 * GIB, ram }, Wishes::default()).unwrap().experts_in_ram;
-        assert!(in_ram(Some(48 * GIB)) && in_ram(None) && !in_ram(Some(32 * GIB)));
+    fn automatic_chunks_grow_with_the_cache_up_to_their_ceiling() {
+        let rows =
+            |gib, most_rows| plan(&needs(), room(gib * GIB), Wishes { most_rows, ..Wishes::default() }).unwrap().rows;
+        assert!((8192..MOST_ROWS).contains(&rows(12, None)));
+        assert_eq!([rows(32, None), rows(32, Some(4096)), rows(32, Some(16))], [MOST_ROWS, 4096, 16]);
+        assert_eq!(rows(12, Some(MOST_ROWS)), rows(12, None));
     }
 }

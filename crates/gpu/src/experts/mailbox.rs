@@ -9,8 +9,8 @@ use cuesta_kernels::abi;
 use cuesta_model::MAX_WINDOW;
 use cuesta_simd::{ExpertJob, Multiplier, Pool, Precision, Use};
 
-use super::{Splitter, Store};
-use crate::error::Result;
+use super::{Residence, Splitter, Store};
+use crate::error::{Error, Result};
 use crate::pinned::Pinned;
 use crate::scratch::Widths;
 
@@ -28,6 +28,9 @@ pub struct Mailbox {
     passed: u32,
     chosen: Vec<(u32, Use)>,
     uses: Vec<Use>,
+    experts: Vec<usize>,
+    /// Why an expert of this step could not be read. The card was answered all the same, with rubbish.
+    pub fault: Option<Error>,
     /// The hints that the pool is reading ahead.
     hinted: Vec<u32>,
     hints: Vec<u32>,
@@ -53,6 +56,8 @@ impl Mailbox {
             passed: 0,
             chosen: Vec::new(),
             uses: Vec::new(),
+            experts: Vec::new(),
+            fault: None,
             hinted: Vec::new(),
             hints: Vec::new(),
         })
@@ -104,14 +109,20 @@ impl Mailbox {
         }
         if self.hints != self.hinted && !self.hints.is_empty() {
             std::mem::swap(&mut self.hints, &mut self.hinted);
-            pool.read_ahead(
-                self.hinted.iter().flat_map(|hint| store.matrices(layer as usize, *hint as usize & 0xffff)),
-            );
+            let held = self.hinted.iter().filter_map(|hint| store.matrices(layer as usize, *hint as usize & 0xffff));
+            pool.read_ahead(held.flatten());
         }
     }
 
     /// Answers the card's request, if there is a new one.
-    pub fn serve(&mut self, store: &Store, pool: &mut Pool, splitter: &mut Splitter, tokens: usize) {
+    pub fn serve(
+        &mut self,
+        store: &mut Store,
+        residence: &Residence,
+        pool: &mut Pool,
+        splitter: &mut Splitter,
+        tokens: usize,
+    ) {
         let ticket = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
         if ticket == self.answered {
             return;
@@ -129,19 +140,28 @@ impl Mailbox {
         self.chosen.sort_unstable_by_key(|(expert, _)| *expert);
         self.uses.clear();
         self.uses.extend(self.chosen.iter().map(|(_, one)| *one));
+        let mut runs = self.chosen.chunk_by(|x, y| x.0 == y.0);
+        self.experts.clear();
+        self.experts.extend(runs.clone().map(|run| run[0].0 as usize));
         let mut uses = &self.uses[..];
-        let jobs = self.chosen.chunk_by(|x, y| x.0 == y.0).map(|run| {
-            let [gate, up, down] = store.matrices(layer, run[0].0 as usize);
-            let own;
-            (own, uses) = uses.split_at(run.len());
-            ExpertJob { gate, up, down, uses: own }
-        });
-        let jobs: Vec<_> = jobs.collect();
-        let outputs = &mut self.outputs.items_mut()[..tokens * used * width];
-        self.multiplier.experts(pool, &self.input.items()[..tokens * width], &jobs, outputs);
+        for round in self.experts.chunks(store.round()) {
+            self.fault = self.fault.take().or_else(|| store.bring(layer, round, &|id| residence.worth(id)).err());
+            if self.fault.is_some() {
+                break;
+            }
+            let jobs = round.iter().zip(&mut runs).map(|(&expert, run)| {
+                let [gate, up, down] = store.brought(layer, expert);
+                let own;
+                (own, uses) = uses.split_at(run.len());
+                ExpertJob { gate, up, down, uses: own }
+            });
+            let jobs: Vec<_> = jobs.collect();
+            let outputs = &mut self.outputs.items_mut()[..tokens * used * width];
+            self.multiplier.experts(pool, &self.input.items()[..tokens * width], &jobs, outputs);
+        }
         self.word(std::mem::offset_of!(abi::Mailbox, reply)).store(ticket, Ordering::Release);
         (self.answered, self.passed) = (ticket, layer as u32);
         self.hinted.clear();
-        splitter.observe_cpu(layer, jobs.len(), began.elapsed().as_nanos() as u64);
+        splitter.observe_cpu(layer, self.experts.len(), began.elapsed().as_nanos() as u64);
     }
 }

@@ -11,6 +11,7 @@ use super::{Layers, Store};
 use crate::error::Result;
 use crate::options::{DEADLINE, GpuOptions};
 use crate::pinned::AddressTable;
+use crate::progress::{LoadObserver, LoadStage};
 
 /// Uploads are queued in batches, a few at a time: a long queue would block the host in the driver.
 const BATCH: usize = 32;
@@ -67,19 +68,36 @@ impl Residence {
         })
     }
 
-    /// Fills the empty slots and waits until all have landed.
-    pub fn fill(&mut self, store: &Store) -> Result<()> {
-        // No update is made while the last one's copies are on their way.
-        self.drain(store)?;
+    /// The first fill, which is reported.
+    pub fn load(&mut self, store: &Store, observer: &LoadObserver) -> Result<()> {
         self.advance(store)?;
-        self.drain(store)
+        let bytes = |&(id, _): &Upload| store.layers.0[store.layers.find(id).0].slab.bytes as u64;
+        let queued = self.in_flight.iter().flat_map(|(_, batch)| batch).chain(&self.waiting);
+        let meter = observer.begin(LoadStage::Cache, queued.map(bytes).sum());
+        self.drain(store, |batch| meter.advance(batch.iter().map(bytes).sum()))?;
+        self.uploads = 0;
+        Ok(())
     }
 
-    fn drain(&mut self, store: &Store) -> Result<()> {
+    /// Fills the empty slots and waits until all have landed.
+    fn fill(&mut self, store: &Store) -> Result<()> {
+        // No update is made while the last one's copies are on their way.
+        self.drain(store, |_| {})?;
+        self.advance(store)?;
+        self.drain(store, |_| {})
+    }
+
+    /// An expert's claim to RAM where that is short: its forecast, or less than any if the card holds it.
+    pub fn worth(&self, id: usize) -> f32 {
+        if self.assigned[id] == 0 { self.cache.forecasts()(id as ExpertId) } else { -1.0 }
+    }
+
+    fn drain(&mut self, store: &Store, landed: impl Fn(&[Upload])) -> Result<()> {
         self.send(store)?;
-        while let Some((event, _)) = self.in_flight.front() {
+        while let Some((event, batch)) = self.in_flight.front() {
             event.finish(DEADLINE)?;
-            self.admit_landed()?;
+            landed(batch);
+            self.admit_first();
             self.send(store)?;
         }
         Ok(())
@@ -137,27 +155,30 @@ impl Residence {
     }
 
     fn admit_landed(&mut self) -> Result<()> {
-        while let Some((event, batch)) = self.in_flight.front() {
-            if !event.is_done()? {
-                break;
-            }
-            for &(expert, address) in batch {
-                if self.assigned[expert as usize] == address {
-                    self.table.set(expert as usize, address);
-                }
-            }
-            self.in_flight.pop_front();
+        while self.in_flight.front().map_or(Ok(false), |(event, _)| event.is_done())? {
+            self.admit_first();
         }
         Ok(())
     }
 
+    fn admit_first(&mut self) {
+        for (expert, address) in self.in_flight.pop_front().into_iter().flat_map(|(_, batch)| batch) {
+            if self.assigned[expert as usize] == address {
+                self.table.set(expert as usize, address);
+            }
+        }
+    }
+
     fn send(&mut self, store: &Store) -> Result<()> {
         while !self.waiting.is_empty() && self.in_flight.len() < BATCHES_IN_FLIGHT {
-            let batch: Vec<_> = self.waiting.drain(..BATCH.min(self.waiting.len())).collect();
-            for &(id, address) in &batch {
+            let place = |&(id, address): &Upload| {
                 let (layer, expert) = store.layers.find(id);
-                store.upload(&self.copies, layer, expert, 1, address)?;
-            }
+                (layer, expert, address)
+            };
+            let placed: Vec<_> = self.waiting.iter().take(BATCH).map(place).collect();
+            // A batch that cannot be read stays waiting.
+            store.upload(&self.copies, &placed)?;
+            let batch: Vec<_> = self.waiting.drain(..placed.len()).collect();
             let event = self.device.untimed_event()?;
             self.copies.record(&event)?;
             self.uploads += batch.len() as u64;

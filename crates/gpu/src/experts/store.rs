@@ -1,78 +1,77 @@
-//! The host's experts: slabs in pinned RAM or, where RAM is short, the mapped files.
+//! The host's experts: all of them in pinned RAM or, where RAM is short, the hottest.
 
 use std::sync::Arc;
 
 use cuesta_driver::{Device, Registration, Stream};
 use cuesta_formats::Gguf;
-use cuesta_plan::Size;
+use cuesta_plan::{Residents, Size};
 use cuesta_simd::{Matrix, Pool};
-use memmap2::MmapMut;
-use tracing::warn;
+use tracing::{info, warn};
 
 use super::Layers;
+use super::partial::{Partial, ROUND, Worth};
+use super::slabs::Slabs;
 use crate::error::Result;
-use crate::parallel::in_parallel;
-
-const HUGE_PAGE: usize = 2 << 20;
+use crate::options::GpuOptions;
+use crate::progress::{LoadObserver, LoadStage};
 
 pub struct Store {
     pub layers: Layers,
-    file: Arc<Gguf>,
     // Unpinned before it is unmapped.
     pinned: Option<Registration>,
-    slabs: Option<MmapMut>,
+    held: Held,
+}
+
+enum Held {
+    All(Slabs),
+    Hottest(Box<Partial>),
 }
 
 impl Store {
-    pub fn new(file: Arc<Gguf>, layers: Layers, in_ram: bool, device: &Device, pool: &mut Pool) -> Result<Store> {
+    pub fn new(
+        file: Arc<Gguf>,
+        layers: Layers,
+        residents: Residents,
+        options: &GpuOptions,
+        device: &Device,
+        pool: &mut Pool,
+    ) -> Result<Store> {
         let size = Size(layers.total_bytes() as u64);
-        let mut store = Store { layers, file, pinned: None, slabs: None };
-        if !in_ram {
-            warn!("RAM is too short to hold {size} of experts; reading them from the files as needed, which is slower");
-            return Ok(store);
-        }
-        let mut slabs = match MmapMut::map_anon(store.layers.total_bytes().next_multiple_of(HUGE_PAGE).max(HUGE_PAGE)) {
-            Ok(slabs) => slabs,
-            Err(error) => {
-                warn!("no RAM for {size} of experts ({error}); reading them from the files as needed, which is slower");
-                return Ok(store);
+        if let Residents::Hottest { bytes, by_budget } = residents {
+            let line = format!("RAM holds {} of {size} of experts, and the rest is read from the files", Size(bytes));
+            match by_budget {
+                true => info!("by --resident-budget-gib, {line}"),
+                false => warn!("as it is short, {line}, which is slower"),
             }
+            if options.shared_arena.is_some() {
+                warn!("--shared-expert-arena is not used, as it needs all the experts in RAM");
+            }
+            if let Err(error) = file.check_uncached() {
+                warn!("experts are read through the page cache, as unbuffered reads fail: {error}");
+            }
+            let partial = Partial::new(file, layers.clone(), bytes, device)?;
+            return Ok(Store { layers, pinned: None, held: Held::Hottest(Box::new(partial)) });
+        }
+        let slabs = match &options.shared_arena {
+            Some(path) => Slabs::shared(path, &file, &layers, pool, &options.observer)?,
+            None => Slabs::private(&file, &layers, pool, &options.observer)?,
         };
-        // Only advice: without huge pages the experts are the same, and a little slower.
-        #[cfg(target_os = "linux")]
-        let _ = slabs.advise(memmap2::Advice::HugePage);
-        store.read_into(&mut slabs, pool)?;
-        // SAFETY: the mapping is ours, and the order of the fields drops the registration first.
-        match unsafe { device.register(slabs.as_ptr(), slabs.len()) } {
-            Ok(pinned) => store.pinned = Some(pinned),
-            Err(error) => {
-                warn!("cannot pin {size} of experts ({error}); uploads will be slower, and misses all on the CPU")
-            }
-        }
-        store.slabs = Some(slabs);
-        Ok(store)
+        let pin = || {
+            options.observer.begin(LoadStage::Pinning, 0);
+            // SAFETY: the mapping is ours, and the order of the fields drops the registration first.
+            let pinned = unsafe { device.register(slabs.bytes().as_ptr(), slabs.bytes().len()) };
+            let slower = "uploads will be slower, and misses all on the CPU";
+            pinned.inspect_err(|error| warn!("cannot pin {size} of experts ({error}); {slower}")).ok()
+        };
+        Ok(Store { layers, pinned: options.pinning.then(pin).flatten(), held: Held::All(slabs) })
     }
 
-    fn read_into(&self, mut slabs: &mut [u8], pool: &mut Pool) -> Result<()> {
-        // Runs of experts, so that threads do not fault in the same huge page and disks see long reads.
-        const RUN: usize = 16;
-        let mut runs = Vec::new();
-        for layer in &self.layers.0 {
-            let own;
-            (own, slabs) = slabs.split_at_mut(layer.experts * layer.slab.bytes);
-            runs.extend(
-                own.chunks_mut(RUN * layer.slab.bytes).enumerate().map(|(index, run)| (layer, index * RUN, run)),
-            );
+    /// Where RAM is short, fills it with the experts of the highest worth.
+    pub fn fill(&mut self, worth: Worth<'_>, observer: &LoadObserver) -> Result<()> {
+        match &mut self.held {
+            Held::All(_) => Ok(()),
+            Held::Hottest(partial) => partial.fill(worth, observer),
         }
-        in_parallel(pool, runs.into_iter(), |(layer, first, run)| {
-            for (part, at) in layer.parts.iter().zip(layer.slab.offsets()) {
-                for (expert, slab) in (first..).zip(run.chunks_mut(layer.slab.bytes)) {
-                    let offset = part.first.offset + expert as u64 * part.stride;
-                    self.file.read_at(part.first.shard, offset, &mut slab[at..][..part.first.byte_len()])?;
-                }
-            }
-            Ok(())
-        })
     }
 
     /// The card's address for a layer's slabs, if it can read them.
@@ -80,36 +79,70 @@ impl Store {
         self.pinned.as_ref().map(|pinned| pinned.address() + self.layers.0[layer].offset as u64)
     }
 
-    fn slabs(&self, layer: usize, first: usize, count: usize) -> Option<&[u8]> {
-        let layer = &self.layers.0[layer];
-        self.slabs.as_ref().map(|slabs| &slabs[layer.offset + first * layer.slab.bytes..][..count * layer.slab.bytes])
+    pub fn is_in_ram(&self, id: usize) -> bool {
+        let (layer, expert) = self.layers.find(id as u32);
+        self.matrices(layer, expert).is_some()
     }
 
-    /// Gate, up and down.
-    pub fn matrices(&self, layer: usize, expert: usize) -> [Matrix<'_>; 3] {
-        let (shape, slab) = (&self.layers.0[layer], self.slabs(layer, expert, 1));
+    /// The most experts that one [`Store::bring`] takes.
+    pub fn round(&self) -> usize {
+        if matches!(self.held, Held::All(_)) { usize::MAX } else { ROUND }
+    }
+
+    /// Makes [`Store::brought`] good for these experts, until the next call.
+    pub fn bring(&mut self, layer: usize, experts: &[usize], worth: Worth<'_>) -> Result<()> {
+        match &mut self.held {
+            Held::All(_) => Ok(()),
+            Held::Hottest(partial) => partial.bring(layer, experts, worth),
+        }
+    }
+
+    /// Gate, up and down of an expert of the last [`Store::bring`].
+    pub fn brought(&self, layer: usize, expert: usize) -> [Matrix<'_>; 3] {
+        let slab = match &self.held {
+            Held::All(slabs) => self.run(slabs, layer, expert, 1),
+            Held::Hottest(partial) => partial.brought(layer, expert).expect("the expert was brought"),
+        };
+        self.split(layer, slab)
+    }
+
+    /// Gate, up and down, if RAM holds them.
+    pub fn matrices(&self, layer: usize, expert: usize) -> Option<[Matrix<'_>; 3]> {
+        let slab = match &self.held {
+            Held::All(slabs) => self.run(slabs, layer, expert, 1),
+            Held::Hottest(partial) => partial.held(layer, expert)?,
+        };
+        Some(self.split(layer, slab))
+    }
+
+    fn run<'a>(&self, slabs: &'a Slabs, layer: usize, first: usize, count: usize) -> &'a [u8] {
+        let layer = &self.layers.0[layer];
+        &slabs.bytes()[layer.offset + first * layer.slab.bytes..][..count * layer.slab.bytes]
+    }
+
+    fn split<'a>(&self, layer: usize, slab: &'a [u8]) -> [Matrix<'a>; 3] {
+        let shape = &self.layers.0[layer];
         std::array::from_fn(|index| {
-            let (part, weights) = (&shape.parts[index], &shape.parts[index].first);
-            let bytes = match slab {
-                Some(slab) => &slab[shape.slab.offsets()[index]..][..weights.byte_len()],
-                None => part.bytes(&self.file, expert),
-            };
+            let weights = &shape.parts[index].first;
+            let bytes = &slab[shape.slab.offsets()[index]..][..weights.byte_len()];
             Matrix { format: weights.format, columns: weights.columns, rows: weights.rows, bytes }
         })
     }
 
-    /// Queues the copy of `count` neighbouring experts to as many slabs at `to`, which nothing may be reading.
-    pub fn upload(&self, stream: &Stream, layer: usize, first: usize, count: usize, to: u64) -> Result<()> {
-        // SAFETY: the store never changes, and the backend waits for its streams before it drops the store.
-        let copy = |to: u64, from: &[u8]| unsafe { stream.upload(to, from.as_ptr(), from.len()) };
-        if let Some(slabs) = self.slabs(layer, first, count) {
-            return Ok(copy(to, slabs)?);
-        }
-        let slab = &self.layers.0[layer].slab;
-        for index in 0..count {
-            for (part, offset) in self.matrices(layer, first + index).iter().zip(slab.offsets()) {
-                copy(to + (index * slab.bytes + offset) as u64, part.bytes)?;
-            }
+    /// Queues the copy of each `(layer, expert)` to its address, which nothing may be reading.
+    pub fn upload(&self, stream: &Stream, experts: &[(usize, usize, u64)]) -> Result<()> {
+        let slabs = match &self.held {
+            Held::All(slabs) => slabs,
+            Held::Hottest(partial) => return partial.upload(stream, experts),
+        };
+        let neighbours = |&(layer, expert, to): &(usize, usize, u64), next: &(usize, usize, u64)| {
+            *next == (layer, expert + 1, to + self.layers.0[layer].slab.bytes as u64)
+        };
+        for run in experts.chunk_by(neighbours) {
+            let (layer, first, to) = run[0];
+            let from = self.run(slabs, layer, first, run.len());
+            // SAFETY: the slabs never change, and the backend waits for its streams before it drops the store.
+            unsafe { stream.upload(to, from.as_ptr(), from.len())? };
         }
         Ok(())
     }

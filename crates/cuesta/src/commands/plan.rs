@@ -1,0 +1,107 @@
+//! `cuesta plan`: where a model's memory would go, and whether it fits.
+
+mod published;
+
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use cuesta_engine::{DryRun, LoadError, LoadOptions, Parts};
+use cuesta_formats::Gguf;
+use cuesta_hub::{Library, Name, Release, Settings};
+use serde_json::{Value, json};
+
+use crate::draft_flags::DraftFlags;
+use crate::engine_flags::EngineFlags;
+use crate::model_choice::{self, ImportFlags};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A GGUF file, a checkpoint folder, a hub name or a short name; nothing is downloaded
+    model: String,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    import: ImportFlags,
+    #[command(flatten)]
+    engine: EngineFlags,
+    #[command(flatten)]
+    drafts: DraftFlags,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let plan = plan(&args)?;
+    if args.json {
+        println!("{:#}", to_json(&plan));
+    } else {
+        print(&plan);
+    }
+    Ok(())
+}
+
+fn plan(args: &Args) -> anyhow::Result<DryRun> {
+    let (model, options) = (args.model.trim(), args.engine.options());
+    if let Name::Hub(name) = Name::parse(&args.model)?
+        && !Library::new(Settings::from_env()?).has(&name)
+    {
+        let Some(header) = Release::find(model).and_then(published::header) else {
+            bail!("{name} is not downloaded, and its layout is not built in; run `cuesta pull {model}` first");
+        };
+        tracing::info!("{model} is not downloaded; planning from its built-in layout, without a draft layer");
+        return cuesta_engine::dry_run(&header, &options).with_context(|| format!("cannot plan {model}"));
+    }
+    args.drafts.load_by(model_choice::open(Some(&args.model), &args.import)?, &options, attempt)
+}
+
+/// With a draft layer that was only found, and not asked for, a refusal is an error, so that the layer is dropped.
+fn attempt(file: Arc<Gguf>, options: &LoadOptions) -> Result<DryRun, LoadError> {
+    match cuesta_engine::dry_run(file.header(), options)? {
+        DryRun { refusal: Some(refusal), .. } if options.model.own_draft_layer => Err(LoadError::Gpu(refusal.into())),
+        plan => Ok(plan),
+    }
+}
+
+fn to_json(plan: &DryRun) -> Value {
+    let map = |parts: &Parts| Value::Object(parts.0.iter().map(|&(name, bytes)| (name.into(), bytes.into())).collect());
+    let routes = plan.routes.iter().map(|own| json!({"part": own.part, "route": own.route, "reason": own.reason}));
+    json!({
+        "fits": plan.refusal.is_none(),
+        "reason": plan.refusal.as_ref().map(ToString::to_string),
+        "would_fit": plan.remedies,
+        "device": plan.device,
+        "context": plan.context,
+        "prefill": plan.prefill,
+        "vram_bytes": map(&plan.vram),
+        "ram_bytes": map(&plan.ram),
+        "vram_limit_bytes": plan.vram_total,
+        "ram_limit_bytes": plan.ram_total,
+        "whole_expert_cache_bytes": plan.whole_cache,
+        "routes": routes.collect::<Vec<_>>(),
+    })
+}
+
+fn print(plan: &DryRun) {
+    let mib = |bytes: u64| bytes.div_ceil(1 << 20);
+    let when = if plan.refusal.is_some() { "at the least" } else { "while the end of the longest prompt is read" };
+    println!("On {}, with a context of {} tokens, {when}:", plan.device, plan.context);
+    for (memory, parts, total) in [("VRAM", &plan.vram, plan.vram_total), ("RAM", &plan.ram, plan.ram_total)] {
+        if !parts.0.is_empty() {
+            let of = total.map(|total| format!(" of {}", mib(total))).unwrap_or_default();
+            println!("\n{memory:<16}{:>7} MiB{of}", mib(parts.total()));
+            for (name, bytes) in parts.0.iter().filter(|(name, bytes)| *bytes > 0 || name.starts_with("expert")) {
+                println!("  {name:<14}{:>7}", mib(*bytes));
+            }
+        }
+    }
+    if !plan.routes.is_empty() {
+        println!("\nRoutes");
+    }
+    plan.routes.iter().for_each(|own| println!("  {:<14}{} ({})", own.part, own.route, own.reason));
+    match &plan.refusal {
+        None => println!("\nIt fits."),
+        Some(refusal) => println!("\nIt does not fit: {refusal}."),
+    }
+    if !plan.remedies.is_empty() {
+        println!("It would with any one of: {}", plan.remedies.join(", "));
+    }
+}

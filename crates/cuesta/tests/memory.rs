@@ -1,0 +1,233 @@
+//! `cuesta plan`, and running with less RAM than the model.
+
+mod common;
+
+use common::{Scratch, fixture};
+use serde_json::Value;
+
+const MIB: u64 = 1 << 20;
+
+fn plan(scratch: &Scratch, model: &str, flags: &str) -> Value {
+    scratch.run(["plan", model, "--json"].into_iter().chain(flags.split_whitespace())).json()
+}
+
+fn total(parts: &Value) -> u64 {
+    parts.as_object().unwrap().values().map(|bytes| bytes.as_u64().unwrap()).sum()
+}
+
+#[test]
+fn every_release_fits_every_pc_and_fills_its_card() {
+    let scratch = Scratch::new();
+    for (model, experts_gib) in [("q2_0", 31), ("iq3_s", 46), ("ud-iq4_xs-first", 55), ("ud-q4_k_xl", 71)] {
+        for (vram_gib, ram_gib) in [12, 16, 24, 32].into_iter().flat_map(|vram| [32, 64, 96].map(|ram| (vram, ram))) {
+            let flags = format!("--vram-limit-mib {} --ram-limit-mib {}", vram_gib << 10, ram_gib << 10);
+            let plan = plan(&scratch, model, &flags);
+            assert_eq!(plan["fits"], true, "{model} {flags}");
+            assert!(((vram_gib << 30) - 100 * MIB..=vram_gib << 30).contains(&total(&plan["vram_bytes"])), "{plan}");
+            assert!(total(&plan["ram_bytes"]) < (ram_gib - 1) << 30, "{plan}");
+            let in_ram = plan["ram_bytes"]["experts"].as_u64().unwrap() >> 30;
+            assert_eq!(in_ram, experts_gib.min(ram_gib - 4), "{model} {flags}");
+            assert!(plan["context"].as_u64() >= Some(131_072) && plan["prefill"].as_u64() >= Some(1024), "{plan}");
+        }
+    }
+}
+
+#[test]
+fn the_plan_is_within_two_percent_of_what_an_h100_held() {
+    let plan = plan(&Scratch::new(), "q2_0", "--vram-limit-mib 12288 --max-context 4864 --ram-limit-mib 65536");
+    let bytes = |value: &Value| value.as_u64().unwrap();
+    let parts = &plan["vram_bytes"];
+    for (planned, measured_mib) in [
+        (total(parts), 12_197),
+        (bytes(&parts["dense"]), 3219),
+        (bytes(&parts["state"]), 138),
+        (bytes(&plan["whole_expert_cache_bytes"]), 8211),
+    ] {
+        assert!(planned.abs_diff(measured_mib * MIB) <= measured_mib * MIB / 50, "{measured_mib}: {plan}");
+    }
+}
+
+#[test]
+fn scratch_does_not_grow_with_depth_and_a_stretched_context_needs_its_flags() {
+    let scratch = Scratch::new();
+    let flags = "--vram-limit-mib 49152 --ram-limit-mib 65536 --prefill 8192 --max-context";
+    let sizes = [16_384, 262_144, 1 << 20].map(|context| {
+        plan(&scratch, "q2_0", &format!("{flags} {context}"))["vram_bytes"]["scratch"].as_u64().unwrap()
+    });
+    assert_eq!(sizes, [sizes[0]; 3]);
+    let log = |more: &str| scratch.run(format!("plan q2_0 {flags} 1048576 {more}").split_whitespace()).stderr;
+    let advice = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 262144";
+    assert!(log("").contains(advice) && !log(advice).contains("past the model's"));
+}
+
+#[test]
+fn what_does_not_fit_comes_with_settings_that_do() {
+    let scratch = Scratch::new();
+    let base = [("--vram-limit-mib", "12288"), ("--ram-limit-mib", "24576")];
+    let with = |changes: &[(&str, &str)]| {
+        let flags: std::collections::BTreeMap<_, _> = base.iter().chain(changes).copied().collect();
+        plan(&scratch, "q2_0", &flags.iter().map(|(flag, value)| format!("{flag} {value} ")).collect::<String>())
+    };
+    for (changes, first) in [
+        (&[("--max-context", "262144"), ("--parallel", "4")][..], "--max-context"),
+        (&[("--vram-limit-mib", "2048")], "--vram-limit-mib"),
+        (&[("--ple-io", "ram")], "--ple-io"),
+        (&[("--ram-limit-mib", "64")], "--ram-limit-mib"),
+    ] {
+        let refused = with(changes);
+        let remedies: Vec<_> = refused["would_fit"].as_array().unwrap().iter().flat_map(Value::as_str).collect();
+        assert!(refused["fits"] == false && remedies[0].starts_with(first), "{refused}");
+        for remedy in remedies {
+            let remedy = remedy.split_once(' ').unwrap_or((remedy, ""));
+            assert_eq!(with(&[changes, &[remedy]].concat())["fits"], true, "{changes:?} {remedy:?}");
+        }
+    }
+    scratch.run(["plan", "iq2_xs"]).fails_with(&["not downloaded", "cuesta pull iq2_xs"]);
+    let text = scratch.run(["plan", fixture("granite.gguf").to_str().unwrap(), "--device", "cpu"]);
+    assert!(text.success().contains("weights") && text.stdout.ends_with("It fits.\n"), "{text:?}");
+}
+
+/// The card is the emulator.
+#[cfg(target_os = "linux")]
+mod on_a_card {
+    use std::fs::{self, File};
+    use std::io::{BufRead, BufReader, Read, Write};
+    use std::net::TcpStream;
+    use std::process::{Child, Command, Stdio};
+
+    use super::*;
+    use crate::common::{DEADLINE, Outcome, finish};
+
+    const MODEL: &str = "model.gguf";
+    const SMALL_CACHE: &str = "--device cuda --expert-cache 3";
+    const SOME_IN_RAM: &str = "--resident-budget-gib 0.0001";
+
+    fn scratch() -> Scratch {
+        let scratch = Scratch::new();
+        scratch.write(MODEL, fs::read(fixture("qwen-fused.gguf")).unwrap());
+        scratch.write("cases.json", format!(r#"{{"cases": [{{"tokens": {:?}}}]}}"#, Vec::from_iter(5..38)));
+        scratch
+    }
+
+    fn cuesta(scratch: &Scratch, subcommand: &str, flags: &str) -> Command {
+        let mut command = scratch.command();
+        command.env("CUESTA_DRIVER_LIBRARY", cuesta_emulator::library_path());
+        command.args([subcommand, MODEL, "--pool-workers", "1", "--max-context", "64"]).args(flags.split_whitespace());
+        command
+    }
+
+    /// One prompt chunk, and then a window.
+    fn score(scratch: &Scratch, flags: &str) -> Outcome {
+        finish(&mut cuesta(scratch, "score", &format!("--cases cases.json --prefill 26 {flags}")), "")
+    }
+
+    fn assert_alike(found: &Outcome, expected: &Outcome) {
+        let logprobs = |outcome: &Outcome| -> Vec<f64> {
+            let rows = outcome.json()["cases"][0]["top"].as_array().unwrap().clone();
+            rows.iter().map(|row| row[0][1].as_f64().unwrap()).collect()
+        };
+        let (own, theirs) = (logprobs(found), logprobs(expected));
+        assert!(own.len() >= 32 && own.len() == theirs.len());
+        assert!(own.iter().zip(theirs).all(|(own, theirs)| (own - theirs).abs() <= 1e-3), "{found:?} {expected:?}");
+    }
+
+    #[test]
+    fn every_place_for_experts_and_the_table_gives_the_same_scores() {
+        let scratch = scratch();
+        let run = |flags: &str| score(&scratch, &format!("{SMALL_CACHE} --pcie-frac 0 {flags}"));
+        let expected = run("--shared-expert-arena arena");
+        assert!(expected.stderr.contains("put the experts in arena"), "{expected:?}");
+        for (flags, line) in [
+            ("--shared-expert-arena arena --ple-io ram", "reusing the experts in arena"),
+            ("--resident-budget-gib 0 --ple-io direct", "RAM holds 0 MiB"),
+            (SOME_IN_RAM, "RAM holds 1 MiB"),
+        ] {
+            let found = run(flags);
+            assert!(found.stderr.contains(line), "{found:?}");
+            assert_alike(&found, &expected);
+        }
+
+        let plan = finish(&mut cuesta(&scratch, "plan", &format!("{SMALL_CACHE} --prefill 26 --json")), "").json();
+        let (dense, cache) = (&plan["vram_bytes"]["dense"], &plan["whole_expert_cache_bytes"]);
+        let [dense, cache] = [dense, cache].map(|bytes| bytes.as_u64().unwrap().div_ceil(MIB));
+        let sizes = format!("context {}, chunks of {}", plan["context"], plan["prefill"]);
+        for line in [format!("dense weights {dense} MiB"), format!("expert cache {cache} MiB"), sizes] {
+            assert!(expected.stderr.contains(&line), "no {line} in {expected:?}");
+        }
+    }
+
+    #[test]
+    fn an_arena_is_checked_before_reuse_and_no_other_file_is_overwritten() {
+        let scratch = scratch();
+        scratch.write("cases.json", r#"{"cases": [{"tokens": [5, 6]}]}"#);
+        let run = |arena: &str| score(&scratch, &format!("--device cuda --shared-expert-arena {arena}"));
+        let (expected, arena) = (run("arena"), scratch.path().join("arena"));
+        let mut bytes = fs::read(&arena).unwrap();
+        bytes[2 << 20] ^= 1;
+        fs::write(&arena, bytes).unwrap();
+        let refilled = run("arena");
+        assert!(refilled.stderr.contains("put the experts") && refilled.success() == expected.success());
+
+        let model = File::options().write(true).open(scratch.path().join(MODEL)).unwrap();
+        model.set_modified(std::time::UNIX_EPOCH).unwrap();
+        let user = File::open(&arena).unwrap();
+        user.lock_shared().unwrap();
+        run("arena").fails_with(&["another process", "name another file"]);
+        run("cases.json").fails_with(&["cases.json", "holds something else"]);
+        assert!(fs::read(scratch.path().join("cases.json")).unwrap().starts_with(b"{"));
+    }
+
+    struct Server(Child, String);
+
+    impl Server {
+        fn start(mut command: Command) -> Server {
+            let mut server =
+                Server(command.args(["--port", "0"]).stderr(Stdio::piped()).spawn().unwrap(), String::new());
+            let lines = BufReader::new(server.0.stderr.take().unwrap()).lines().map_while(Result::ok);
+            let (sender, log) = std::sync::mpsc::channel();
+            std::thread::spawn(move || lines.for_each(|line| drop(sender.send(line))));
+            let mut lines = std::iter::repeat_with(|| log.recv_timeout(DEADLINE).unwrap());
+            server.1 = lines.find(|line| line.contains("ready at")).unwrap().split('/').nth(2).unwrap().into();
+            server
+        }
+
+        fn complete(&self, tokens: usize) -> Value {
+            let prompt = Vec::from_iter(40..40 + tokens);
+            let body = serde_json::json!({"prompt": prompt, "max_tokens": 2, "ignore_eos": true, "temperature": 0, "cache_prompt": false});
+            let (mut socket, body) = (TcpStream::connect(&self.1).unwrap(), body.to_string());
+            socket.set_read_timeout(Some(DEADLINE)).unwrap();
+            let head = format!("POST /v1/completions HTTP/1.0\r\nHost: {}\r\nContent-Length: {}", self.1, body.len());
+            write!(socket, "{head}\r\n\r\n{body}").unwrap();
+            let mut response = String::new();
+            socket.read_to_string(&mut response).unwrap();
+            serde_json::from_str(response.split_once("\r\n\r\n").unwrap().1).unwrap()
+        }
+    }
+
+    impl Drop for Server {
+        fn drop(&mut self) {
+            let _ = self.0.kill();
+            let _ = self.0.wait();
+        }
+    }
+
+    #[test]
+    fn a_file_cut_while_serving_fails_requests_until_it_is_whole_again() {
+        let scratch = scratch();
+        let path = scratch.path().join(MODEL);
+        let whole = fs::read(&path).unwrap();
+        for flags in ["--device cpu".into(), format!("{SMALL_CACHE} {SOME_IN_RAM}")] {
+            let server = Server::start(cuesta(&scratch, "serve", &format!("{flags} --spec 0")));
+            let expected = server.complete(3)["choices"][0]["text"].clone();
+            for (length, tokens) in [(whole.len() * 3 / 4, 3), (whole.len() / 2, 30), (0, 3)] {
+                File::options().write(true).open(&path).unwrap().set_len(length as u64).unwrap();
+                let reply = server.complete(tokens);
+                let message = reply["error"]["message"].as_str().unwrap_or_default();
+                assert!(message.contains(MODEL) && message.contains("cut short"), "{flags}: {reply}");
+            }
+            fs::write(&path, &whole).unwrap();
+            let reply = server.complete(3);
+            assert!(expected.is_string() && reply["choices"][0]["text"] == expected, "{flags}: {reply}");
+        }
+    }
+}

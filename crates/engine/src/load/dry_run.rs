@@ -1,0 +1,223 @@
+//! What a load would allocate, and why, from the header alone.
+
+use cuesta_formats::{Header, TableIo};
+use cuesta_gpu::{Sizing, Vram};
+use cuesta_model::{MAX_WINDOW, Program};
+use cuesta_plan::{Parts, Plan, Refusal, Residents, Room, Size, Wishes};
+use tracing::warn;
+
+use super::memory::table_bytes;
+use super::{Device, LoadError, LoadOptions, Precision, choose_card, context_warning, gpu_options, processor_rows};
+
+/// What CUDA's context with our kernels took of an H100. It stands in where no card is asked.
+const DRIVER_BYTES: u64 = 527 << 20;
+
+#[derive(Debug)]
+pub struct DryRun {
+    pub device: String,
+    /// Why the load would be refused. The parts are then the least that the settings need.
+    pub refusal: Option<Refusal>,
+    /// Flags of which each alone would make it fit.
+    pub remedies: Vec<String>,
+    pub context: usize,
+    /// Tokens in a prompt chunk.
+    pub prefill: usize,
+    pub vram: Parts,
+    pub ram: Parts,
+    /// The card's size or its limit, if there is a card.
+    pub vram_total: Option<u64>,
+    pub ram_total: Option<u64>,
+    /// The expert cache's bytes while nothing is borrowed from it.
+    pub whole_cache: u64,
+    pub routes: Vec<Route>,
+}
+
+#[derive(Debug)]
+pub struct Route {
+    pub part: &'static str,
+    pub route: String,
+    pub reason: String,
+}
+
+fn route(part: &'static str, route: impl Into<String>, reason: impl Into<String>) -> Route {
+    Route { part, route: route.into(), reason: reason.into() }
+}
+
+/// A limit on VRAM or RAM stands for a PC of that size, whatever this one has.
+pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadError> {
+    let program = cuesta_model::build(header, &options.model)?;
+    context_warning(&program, options).inspect(|warning| warn!("{warning}"));
+    let ram = options.memory.ram_limit_bytes.or_else(|| options.memory.usable_ram());
+    let for_card =
+        options.device != Device::Cpu && options.precision != Precision::F32 && options.dump_routing.is_none();
+    let for_card = for_card && (options.device != Device::Auto || cuesta_gpu::check_support(&program).is_ok());
+    let (device, vram) = match options.card.vram_limit_mib.filter(|_| for_card) {
+        Some(mib) => (format!("a card of {mib} MiB"), Vram { used: DRIVER_BYTES, total: (mib as u64) << 20 }),
+        None => match choose_card(&program, options)? {
+            Some(card) => (card.name(), card.vram()?),
+            None => return Ok(on_processor(header, &program, options, ram)),
+        },
+    };
+    let sizing = Sizing::new(&program, &gpu_options(options, ram), vram)?;
+    let (plan, refusal) = match sizing.plan() {
+        Ok(plan) => (plan, None),
+        Err(refusal) => (least(&sizing)?, Some(refusal)),
+    };
+    let mut parts = plan.vram_parts(&sizing.needs);
+    parts.0.insert(0, ("driver", vram.used + sizing.overhead_bytes));
+    Ok(DryRun {
+        device,
+        remedies: refusal.as_ref().map(|refusal| remedies(refusal, &program, options, vram, ram)).unwrap_or_default(),
+        routes: if refusal.is_none() { routes(&plan, &sizing, &program, options) } else { Vec::new() },
+        refusal,
+        context: plan.context,
+        prefill: plan.rows.max(MAX_WINDOW),
+        vram: parts,
+        ram: plan.ram_parts(&sizing.needs, sizing.wishes.ram),
+        vram_total: Some(vram.total),
+        ram_total: ram,
+        whole_cache: plan.cache_bytes,
+    })
+}
+
+/// The smallest plan that the settings allow, on a machine without limits.
+fn least(sizing: &Sizing) -> Result<Plan, Refusal> {
+    let mut wishes = Wishes { cache_bytes: Some(0), rows: Some(sizing.wishes.least_rows()), ..sizing.wishes };
+    wishes.context = wishes.context.or(Some(sizing.wishes.least_context(&sizing.needs)));
+    wishes.ram.budget = Some(0);
+    cuesta_plan::plan(&sizing.needs, Room { vram: u64::MAX, ram: None }, wishes)
+}
+
+/// Each is planned before it is offered.
+fn remedies(refusal: &Refusal, program: &Program, options: &LoadOptions, vram: Vram, ram: Option<u64>) -> Vec<String> {
+    let fits_on = |options: &LoadOptions, vram, ram| {
+        Sizing::new(program, &gpu_options(options, ram), vram).is_ok_and(|sizing| sizing.plan().is_ok())
+    };
+    let with = |flags: String, change: &dyn Fn(&mut LoadOptions)| {
+        let mut changed = options.clone();
+        change(&mut changed);
+        fits_on(&changed, vram, ram).then_some(flags)
+    };
+    let mut found = Vec::new();
+    if let Refusal::Context { fitting, .. } = *refusal {
+        found.push(with(format!("--max-context {fitting}"), &|options| options.max_context = Some(fitting)));
+    }
+    let mut fewer = (1..options.parallel.unwrap_or(1)).rev();
+    found.push(fewer.find_map(|count| with(format!("--parallel {count}"), &|options| options.parallel = Some(count))));
+    found.push(with("--hyper-q8".into(), &|options| options.card.hyper_q8 = true));
+    found.push(with("--ple-io mmap".into(), &|options| options.memory.table_io = TableIo::Mmap));
+    if let (Refusal::Model { needed, .. } | Refusal::Context { needed, .. }, Ok(sizing)) =
+        (refusal, Sizing::new(program, &gpu_options(options, ram), vram))
+    {
+        let taken = vram.used + sizing.overhead_bytes + gpu_options(options, ram).vram_reserve_bytes;
+        let mib = needed.saturating_add(taken).div_ceil(1 << 20);
+        let mut larger = options.clone();
+        larger.card.vram_limit_mib = options.card.vram_limit_mib.map(|_| mib as usize);
+        let fits = fits_on(&larger, Vram { total: mib << 20, ..vram }, ram);
+        found.push((fits && larger.card.vram_limit_mib.is_some()).then(|| format!("--vram-limit-mib {mib}")));
+        found.push(options.memory.check_table(program, ram).is_ok().then(|| "--device cpu".into()));
+    }
+    if let (Refusal::Ram { needed, .. } | Refusal::Table { needed, .. }, Some(_)) =
+        (refusal, options.memory.ram_limit_bytes)
+    {
+        let mib = needed.div_ceil(1 << 20);
+        found.push(fits_on(options, vram, Some(mib << 20)).then(|| format!("--ram-limit-mib {mib}")));
+    }
+    found.into_iter().flatten().collect()
+}
+
+fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions) -> Vec<Route> {
+    let (needs, memory) = (&sizing.needs, &options.memory);
+    let share = |bytes: u64| format!("{}, {}% of the experts", Size(bytes), bytes * 100 / needs.experts.max(1));
+    let context = match options.max_context {
+        Some(_) => "--max-context",
+        None if plan.context < program.context => "the most that fits the card",
+        None => "the model's own",
+    };
+    let chunk = match (sizing.wishes.rows, sizing.wishes.most_rows) {
+        (Some(rows), _) if rows == plan.rows => "--prefill",
+        (None, Some(rows)) if rows == plan.rows => "the ceiling of --prefill auto",
+        _ if plan.rows >= plan.context => "the whole context",
+        _ => "the most that the expert cache can lend room for",
+    };
+    let chunks = match plan.deepest_rows(needs) {
+        rows if rows < plan.rows => format!("chunks of {} tokens, and {rows} at the context's end", plan.rows),
+        _ => format!("chunks of {} tokens", plan.rows),
+    };
+    let cache = match sizing.wishes.cache_bytes {
+        _ if plan.cache_bytes == needs.experts => "the card has room for all",
+        Some(bytes) if bytes == plan.cache_bytes => "--expert-cache",
+        _ => "the VRAM that is left; keys, values and prompts borrow from it",
+    };
+    let (experts, misses) = match plan.residents {
+        Residents::All => {
+            let place = memory.shared_arena.as_ref().map_or("RAM".into(), |path| path.display().to_string());
+            let misses = match (memory.no_pinning, options.card.pcie_frac) {
+                (true, _) => route("misses", "computed by the processor", "--no-pinning"),
+                (_, Some(share)) => route("misses", format!("{share} of them fetched by the card"), "--pcie-frac"),
+                _ => route("misses", "shared by the processor and the card", "by their measured costs"),
+            };
+            (route("experts", format!("all in {place}"), "they fit"), misses)
+        }
+        Residents::Hottest { bytes, by_budget } => {
+            let reason = if by_budget { "--resident-budget-gib" } else { "RAM is too short for all" };
+            let experts = route("experts", format!("{}, in RAM; the rest from the files", share(bytes)), reason);
+            (experts, route("misses", "computed by the processor", "the card fetches only with all experts in RAM"))
+        }
+    };
+    let mut routes = vec![
+        route("context", format!("{} tokens", plan.context), context),
+        route("prompts", chunks, chunk),
+        route("expert_cache", share(plan.cache_bytes), cache),
+        experts,
+    ];
+    routes.extend((plan.cache_bytes < needs.experts).then_some(misses));
+    routes.extend(table_route(program, options));
+    routes
+}
+
+fn table_route(program: &Program, options: &LoadOptions) -> Option<Route> {
+    let (how, flag) = match options.memory.table_io {
+        TableIo::Mmap => ("read through the page cache", "--ple-io mmap"),
+        TableIo::Direct => ("read around the page cache", "--ple-io direct"),
+        TableIo::Ram => ("copied to RAM", "--ple-io ram"),
+    };
+    let bytes = table_bytes(program);
+    (bytes > 0).then(|| route("ngram_table", format!("{}, {how}", Size(bytes)), flag))
+}
+
+fn on_processor(header: &Header, program: &Program, options: &LoadOptions, ram: Option<u64>) -> DryRun {
+    let table = table_bytes(program);
+    let weights = header.tensors().iter().chain(header.sidecar().into_iter().flat_map(Header::tensors));
+    let weights = weights.map(|tensor| tensor.bytes).sum::<u64>().saturating_sub(table);
+    let table = if options.memory.table_io == TableIo::Ram { table } else { 0 };
+    let cached = weights.min(ram.unwrap_or(u64::MAX).saturating_sub(table));
+    let refusal = options.memory.check_table(program, ram).err();
+    let reason = if options.device == Device::Cpu { "--device cpu" } else { "no card can be used, as the log says" };
+    let mut routes = vec![
+        route("device", "the processor", reason),
+        match cached < weights {
+            true => route(
+                "weights",
+                format!("{} mapped, and paged in as needed", Size(weights)),
+                "RAM is too short for all",
+            ),
+            false => route("weights", "mapped, and all in the page cache", "they fit"),
+        },
+        route("kv", "taken from RAM as conversations grow", "the processor reserves nothing"),
+    ];
+    routes.extend(table_route(program, options));
+    DryRun {
+        device: "the processor".into(),
+        remedies: refusal.iter().map(|_| "--ple-io mmap".into()).collect(),
+        refusal,
+        context: options.max_context.unwrap_or(program.context),
+        prefill: processor_rows(options),
+        vram: Parts::default(),
+        ram: Parts(vec![("weights", cached), ("ngram_table", table)]),
+        vram_total: None,
+        ram_total: ram,
+        whole_cache: 0,
+        routes,
+    }
+}

@@ -1,0 +1,76 @@
+//! The settings for RAM, and the n-gram table's place.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cuesta_formats::{Gguf, TableIo};
+use cuesta_model::{Program, Source, Weights};
+use cuesta_plan::Refusal;
+use tracing::warn;
+
+use super::{LoadError, LoadOptions, LoadStage, available_ram};
+
+#[derive(Clone, Debug, Default)]
+pub struct MemoryOptions {
+    /// The most tokens in a prompt chunk whose size is left to the engine.
+    pub prefill_ceiling: Option<usize>,
+    /// Plan for no more free RAM than this.
+    pub ram_limit_bytes: Option<u64>,
+    /// A ceiling on the experts that RAM holds.
+    pub resident_budget_bytes: Option<u64>,
+    pub table_io: TableIo,
+    /// A file that holds the experts from one start to the next.
+    pub shared_arena: Option<PathBuf>,
+    pub no_pinning: bool,
+}
+
+impl MemoryOptions {
+    pub(super) fn usable_ram(&self) -> Option<u64> {
+        // An arena in RAM has already been taken off what is free.
+        let arena = self.shared_arena.as_deref().map_or(0, cuesta_gpu::arena_bytes);
+        available_ram().map(|free| free + arena).into_iter().chain(self.ram_limit_bytes).min()
+    }
+
+    /// The RAM that the experts and the conversation cache share, to be asked before the load.
+    pub fn ram_beside_table(&self, file: &Gguf) -> u64 {
+        let program = (self.table_io == TableIo::Ram).then(|| cuesta_model::build(file.header(), &Default::default()));
+        let table = program.and_then(Result::ok).map_or(0, |program| table_bytes(&program));
+        self.usable_ram().unwrap_or(0).saturating_sub(table)
+    }
+
+    /// The processor reads the weights where they are mapped, so only a copy of the table can fail to fit.
+    pub(super) fn check_table(&self, program: &Program, ram: Option<u64>) -> Result<(), Refusal> {
+        let needed = table_bytes(program);
+        match ram.filter(|&usable| self.table_io == TableIo::Ram && needed > usable) {
+            Some(usable) => Err(Refusal::Table { needed, usable }),
+            None => Ok(()),
+        }
+    }
+}
+
+fn table(program: &Program) -> &[Weights] {
+    let tables = program.inputs.iter().map(|input| &input.source);
+    tables
+        .filter_map(|source| if let Source::Ngrams(ngrams) = source { Some(&ngrams.table[..]) } else { None })
+        .next()
+        .unwrap_or_default()
+}
+
+pub(super) fn table_bytes(program: &Program) -> u64 {
+    table(program).iter().map(|part| part.byte_len() as u64).sum()
+}
+
+/// The file, with its n-gram table read as the options say.
+pub(super) fn place_table(file: Arc<Gguf>, program: &Program, options: &LoadOptions) -> Result<Arc<Gguf>, LoadError> {
+    let io = options.memory.table_io;
+    let parts: Vec<_> = table(program).iter().map(|part| (part.shard, part.offset, part.byte_len())).collect();
+    if io == TableIo::Mmap || parts.is_empty() {
+        return Ok(file);
+    }
+    if let (TableIo::Direct, Err(error)) = (io, file.check_uncached()) {
+        warn!("the n-gram table is read through the page cache, as unbuffered reads fail: {error}");
+        return Ok(file);
+    }
+    let meter = options.observer.begin(LoadStage::Table, if io == TableIo::Ram { table_bytes(program) } else { 0 });
+    Ok(Arc::new(file.with_table(io, &parts, &|bytes| meter.advance(bytes))?))
+}

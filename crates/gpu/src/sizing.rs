@@ -1,0 +1,67 @@
+//! Plans a program for a card of a given size. It needs no card, and a load allocates just what it says.
+
+use cuesta_kernels::abi;
+use cuesta_model::Program;
+use cuesta_plan::{MOST_ROWS, Needs, Plan, RamWishes, Room, Wishes};
+
+use crate::card::Card;
+use crate::error::{Error, Result};
+use crate::layout::Layout;
+use crate::options::{CacheSize, GpuOptions};
+
+/// A card's memory before the load, in bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Vram {
+    /// By the driver's context and by other programs.
+    pub used: u64,
+    pub total: u64,
+}
+
+impl Card {
+    pub fn vram(&self) -> Result<Vram> {
+        let (free, total) = self.device.memory()?;
+        Ok(Vram { used: total - free, total })
+    }
+}
+
+pub struct Sizing {
+    pub needs: Needs,
+    pub wishes: Wishes,
+    pub room: Room,
+    /// What the driver takes of the card for our allocations.
+    pub overhead_bytes: u64,
+}
+
+impl Sizing {
+    pub fn new(program: &Program, options: &GpuOptions, vram: Vram) -> Result<Sizing> {
+        crate::support::check(program)?;
+        let sequences = options.sequences;
+        if sequences > abi::MAX_SPANS as usize {
+            return Err(Error::Unsupported(format!("--parallel is {sequences}, and the limit is {}", abi::MAX_SPANS)));
+        }
+        let Layout { needs, layers, widths, .. } =
+            Layout::new(program, options, options.context.unwrap_or(program.context), 0);
+        let free = options.vram_limit_bytes.unwrap_or(u64::MAX).min(vram.total).saturating_sub(vram.used);
+        // The card maps pinned experts with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
+        let overhead_bytes = needs.experts / 512 + (4 << 20);
+        let most_rows =
+            MOST_ROWS.min((u16::MAX as usize - widths.experts) * abi::TILE_TOKENS as usize / (widths.used + 2));
+        let wishes = Wishes {
+            context: options.context,
+            rows: options.rows.map(|rows| rows.clamp(1, most_rows)),
+            most_rows: Some(options.most_rows.unwrap_or(most_rows).clamp(1, most_rows)),
+            cache_bytes: match options.cache {
+                CacheSize::Auto => None,
+                CacheSize::Experts(count) => Some(count.saturating_mul(layers.largest_bytes() as u64)),
+            },
+            ram: RamWishes { budget: options.resident_budget_bytes, table_in_ram: options.table_in_ram },
+        };
+        let vram = free.saturating_sub(options.vram_reserve_bytes + overhead_bytes);
+        let room = Room { vram, ram: options.ram_bytes };
+        Ok(Sizing { needs, wishes, room, overhead_bytes })
+    }
+
+    pub fn plan(&self) -> std::result::Result<Plan, cuesta_plan::Refusal> {
+        cuesta_plan::plan(&self.needs, self.room, self.wishes)
+    }
+}

@@ -6,8 +6,8 @@ use common::{Scratch, fixture};
 use serde_json::Value;
 
 /// The mean difference from the expected log-probabilities.
-fn mean_error(quant: &str) -> f64 {
-    let (model, cases) = (fixture("qwen-checkpoint"), fixture("qwen-checkpoint.json"));
+fn mean_error(checkpoint: &str, quant: &str) -> f64 {
+    let (model, cases) = (fixture(checkpoint), fixture(&format!("{checkpoint}.json")));
     let flags = ["--quant", quant, "--device", "cpu", "--precision", "f32", "--top", "64"];
     let arguments = ["score", model.to_str().unwrap(), "--cases", cases.to_str().unwrap()];
     let found = Scratch::new().run(arguments.into_iter().chain(flags)).json();
@@ -28,9 +28,11 @@ fn mean_error(quant: &str) -> f64 {
 }
 
 #[test]
-fn a_qwen4exp_import_scores_as_the_checkpoint_does() {
-    for (quant, limit) in [("f32", 0.001), ("q8_0", 0.1)] {
-        let error = mean_error(quant);
-        assert!(error <= limit, "{quant}: the mean error is {error}");
+fn a_qwen_import_scores_as_the_checkpoint_does() {
+    for checkpoint in ["qwen-checkpoint", "qwen35-checkpoint"] {
+        for (quant, limit) in [("f32", 0.001), ("q8_0", 0.1)] {
+            let error = mean_error(checkpoint, quant);
+            assert!(error <= limit, "{checkpoint} as {quant}: the mean error is {error}");
+        }
     }
 }

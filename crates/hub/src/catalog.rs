@@ -64,6 +64,7 @@ const ISTA_CODER: (&str, &str) =
     ("ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-Coder-GGUF", "5348543e0147355ac9cbcb031184a3546350988e");
 const UNSLOTH: &str = "unsloth/Qwen3.8-Flash-Next-GGUF";
 const UNSLOTH_FIRST_UPLOAD: &str = "38bb39ee";
+const QWEN36: (&str, &str) = ("unsloth/Qwen3.6-35B-A3B-MTP-GGUF", "5bc3e238d916f48a861bac2f8a1990a0e9b7e98d");
 const TABLE_BYTES: u64 = 28_800_138_432;
 const TABLE_SHA256: &str = "316b46f3a2dbd68c900f43136ab9449f9dcc3725dfd8c794847c204bc161e113";
 
@@ -99,6 +100,22 @@ macro_rules! unsloth {
     };
 }
 
+macro_rules! qwen36 {
+    ($name:literal $(| $alias:literal)?, $quant:literal, $bytes:literal, $sha256:literal) => {
+        Release {
+            name: concat!("qwen3.6:", $name),
+            aliases: &[concat!("qwen3.6-35b-a3b:", $name) $(, $alias)?],
+            role: Role::Model,
+            repo: QWEN36.0,
+            revision: QWEN36.1,
+            file: Some(concat!("Qwen3.6-35B-A3B-", $quant, ".gguf")),
+            sha256: &[$sha256],
+            bytes: $bytes,
+            resident_bytes: $bytes,
+        }
+    };
+}
+
 macro_rules! draft {
     ($name:literal, $suffix:literal, $bytes:literal) => {
         Release {
@@ -115,7 +132,7 @@ macro_rules! draft {
     };
 }
 
-/// Every release. Models come first, in order of preference: more bits a weight, then the pruned one, then the starter.
+/// Every release. Models come first, in order of preference: the larger model, then more bits a weight.
 #[rustfmt::skip]
 pub static RELEASES: &[Release] = &[
     unsloth!("ud-q4_k_xl", "main", "UD-Q4_K_XL", 4, 10_946_618 + 49_720_539_552 + 32_803_030_176 + TABLE_BYTES),
@@ -130,6 +147,12 @@ pub static RELEASES: &[Release] = &[
     ista!("q2_0", ISTA, "Q2_0", 37_623_740_192, "69820c02ec7d0b45ef2ebb19d6620299db749fe2aded7f39f93c6b88b199b720"),
     ista!("coder", ISTA_CODER, "IQ1_M", 29_608_446_496,
         "e11083ba855e7666b48ea3f2db6a9c3a20c18751a012cc24f948de91b7087fad"),
+    qwen36!("ud-q4_k_xl" | "qwen3.6", "UD-Q4_K_XL", 22_853_663_008,
+        "55983c5a75a1ab969824077b3bb3de4146e82a9234072b48ad4e8f92ad3fe9f1"),
+    qwen36!("ud-iq4_xs", "UD-IQ4_XS", 18_209_036_576,
+        "df27a780435b7b45c2597536112ea3cb091f8544c3d0c3318d9f4258b31f7adf"),
+    qwen36!("ud-iq3_xxs", "UD-IQ3_XXS", 14_069_266_720,
+        "36f9ec0e4c775f6efd3a61c1ea76f0875128469c3d012e3d9e2495a90e7a7150"),
     Release {
         name: "starter",
         aliases: &["granite", "granite-3.1-1b-a400m-instruct"],
@@ -186,6 +209,8 @@ mod tests {
         assert_eq!(offer(64, 500), "flash-next:iq3_s");
         assert_eq!(offer(64, 67), "flash-next:q2_0");
         assert_eq!(offer(36, 500), "flash-next:coder");
+        assert_eq!(offer(32, 500), "qwen3.6:ud-q4_k_xl");
+        assert_eq!(offer(24, 500), "qwen3.6:ud-iq4_xs");
         assert_eq!(offer(16, 500), "starter");
         assert_eq!(offer(128, 1), "starter");
     }

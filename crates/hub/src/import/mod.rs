@@ -7,6 +7,8 @@ mod config;
 mod convert;
 mod granitemoe;
 mod plan;
+mod qwen;
+mod qwen35moe;
 mod qwen4exp;
 mod safetensors;
 mod vocabulary;
@@ -130,11 +132,11 @@ type Describe = fn(&mut Plan<'_>, &Config) -> Result<(), Error>;
 fn architecture(config: &Config) -> Result<(&'static str, Describe), Error> {
     let found: (_, Describe) = match config.text("model_type").unwrap_or("") {
         "granitemoe" => ("granitemoe", granitemoe::describe),
+        "qwen3_5_moe" | "qwen3_5_moe_text" => ("qwen35moe", qwen35moe::describe),
         "qwen4_exp" | "qwen4_exp_text" => ("qwen4exp", qwen4exp::describe),
         other => {
-            return Err(
-                config.error(format!("model_type {} is not supported, only granitemoe and qwen4_exp", quoted(other)))
-            );
+            let known = "granitemoe, qwen3_5_moe and qwen4_exp";
+            return Err(config.error(format!("model_type {} is not supported, only {known}", quoted(other))));
         }
     };
     if config.get("quantization_config").is_some() {

@@ -1,4 +1,4 @@
-"""Has llama.cpp rewrite a small model, then scores each rewritten file in llama.cpp and in cuesta.
+"""Has llama.cpp quantise a small model, then scores each file in llama.cpp and in cuesta, both in f32.
 
 It shows that cuesta reads names, keys and tensor orders as llama.cpp does. It needs llama-cpp-python, but no torch.
 """
@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-# llama.cpp's file types, each with cuesta's precision and the mean difference allowed.
-KINDS = {"ALL_F32": ("f32", 0.001), "MOSTLY_Q8_0": ("tuned", 0.12), "MOSTLY_Q4_K_M": ("tuned", 0.12)}
+KINDS = ["MOSTLY_Q8_0", "MOSTLY_Q4_K_M"]
+LIMIT = 0.001
 TOP = 8
 
 
@@ -27,8 +27,8 @@ def rewrite(api: Any, source: Path, target: Path, kind: str) -> None:
         sys.exit(f"llama.cpp cannot rewrite {source} as {kind}")
 
 
-def peer_scores(api: Any, model: Path, tokens: list[int], precision: str) -> Any:
-    cache = api.GGML_TYPE_F32 if precision == "f32" else api.GGML_TYPE_F16
+def peer_scores(api: Any, model: Path, tokens: list[int]) -> Any:
+    cache = api.GGML_TYPE_F32
     settings = {"n_threads": 1, "n_threads_batch": 1, "type_k": cache, "type_v": cache, "verbose": False}
     peer = api.Llama(str(model), n_ctx=len(tokens), logits_all=True, **settings)
     peer.eval(tokens)
@@ -36,12 +36,16 @@ def peer_scores(api: Any, model: Path, tokens: list[int], precision: str) -> Any
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
-def mean_difference(api: Any, cuesta: str, model: Path, cases: Path, precision: str) -> float:
-    flags = ["--cases", str(cases), "--top", str(TOP), "--device", "cpu", "--precision", precision]
+def mean_difference(api: Any, cuesta: str, model: Path, cases: Path) -> float:
+    # llama.cpp rounds the input of any matrix that is not F32, so it gets the same weights widened. It never rewrites
+    # a router, which must be F32 already.
+    widened = model.with_name("widened.gguf")
+    rewrite(api, model, widened, "ALL_F32")
+    flags = ["--cases", str(cases), "--top", str(TOP), "--device", "cpu", "--precision", "f32"]
     found = subprocess.run([cuesta, "score", str(model), *flags], stdout=subprocess.PIPE, check=True, timeout=600)
     differences = []
     for case, ours in zip(json.loads(cases.read_bytes())["cases"], json.loads(found.stdout)["cases"], strict=True):
-        theirs = peer_scores(api, model, case["tokens"], precision)
+        theirs = peer_scores(api, widened, case["tokens"])
         rows = zip(ours["top"], theirs, strict=True)
         differences += [abs(row[token] - value) for top, row in rows for token, value in top]
     return float(np.mean(differences))
@@ -57,12 +61,12 @@ def main() -> None:
     api.llama_backend_init()
     passed = True
     with tempfile.TemporaryDirectory() as folder:
-        for kind, (precision, limit) in KINDS.items():
+        for kind in KINDS:
             model = Path(folder) / f"{kind}.gguf"
             rewrite(api, arguments.model, model, kind)
-            mean = mean_difference(api, arguments.cuesta, model, arguments.cases, precision)
-            print(f"{kind}: mean difference {mean:.2g}, limit {limit}")
-            passed &= mean <= limit
+            mean = mean_difference(api, arguments.cuesta, model, arguments.cases)
+            print(f"{kind}: mean difference {mean:.2g}, limit {LIMIT}")
+            passed &= mean <= LIMIT
     sys.exit(0 if passed else "cuesta and llama.cpp disagree")
 
 

@@ -83,7 +83,7 @@ class Weights:
         rows = {"ffn_gate_exps": hidden, "ffn_up_exps": hidden}
         logit_shape = (1, width) if self.shape.fused else (width,)
         values = {
-            "gate.weight": maker.matrix(prefix + "ffn_gate_inp", (count, width), 4.0, "BF16"),
+            "gate.weight": maker.matrix(prefix + "ffn_gate_inp", (count, width), 4.0, self.shape.router_kind),
             "experts.gate_up_proj": torch.cat(self.parts(prefix, "ffn_gate_up_exps", rows, count, width), dim=1),
             "experts.down_proj": maker.matrix(prefix + "ffn_down_exps", (count, width, hidden), 4.0),
             "shared_expert_gate.weight": maker.matrix(prefix + "ffn_gate_inp_shexp", logit_shape, 2.0, "F32"),

@@ -12,6 +12,7 @@ class Shape:
     config: dict[str, Any]
     kinds: str = "F32"
     table_kind: str = "F32"
+    router_kind: str = "BF16"
     fused: bool = False
     shards: int = 1
     table_parts: int = 1
@@ -122,6 +123,7 @@ QWEN35_WIDE = Shape(
         hidden_size=256, **delta_net(2, 64, 4, 64), **attention(2, 1), **experts(6, 3, 32, 32),
     ),
     kinds="Q8_0 Q4_K Q6_K Q5_K Q4_K",
+    router_kind="F32",
 )  # fmt: skip
 
 QWEN35_ODD = Shape(

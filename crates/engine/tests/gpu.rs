@@ -46,6 +46,7 @@ checks! {
     qwen_fused [matches_transformers, truncation_forgets_the_tail, drafts_match_transformers]
     qwen_sharded [matches_transformers, a_refused_step_changes_nothing]
     qwen_odd [sequences_share_steps, state_moves_to_another_sequence]
+    qwen35_odd [drafts_match_transformers]
     granite [matches_transformers]
 }
 checks! {

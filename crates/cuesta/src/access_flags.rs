@@ -6,7 +6,7 @@ use anyhow::{Context, bail};
 use cuesta_server::Access;
 
 /// Strata's and llama-server's count too, so that a server which had a key never starts without one.
-const KEY_VARIABLES: [&str; 3] = ["CUESTA_API_KEY", "STRATA_API_KEY", "LLAMA_API_KEY"];
+pub const KEY_VARIABLES: [&str; 3] = ["CUESTA_API_KEY", "STRATA_API_KEY", "LLAMA_API_KEY"];
 pub const NO_KEY: &str = "none";
 
 #[derive(clap::Args)]
@@ -38,8 +38,9 @@ impl AccessFlags {
     pub fn access(self) -> anyhow::Result<Access> {
         let mut lists = self.api_key;
         if let Some(path) = &self.api_key_file {
-            let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-            let lines = text.trim_start_matches('\u{feff}').lines().filter(|line| !line.trim_start().starts_with('#'));
+            let text =
+                crate::config::read_text_file(path).with_context(|| format!("cannot read {}", path.display()))?;
+            let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
             lists.push(lines.collect::<Vec<_>>().join(","));
         }
         if lists.is_empty() {

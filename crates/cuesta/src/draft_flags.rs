@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{Drafting, LONGEST_MATCH, LoadError, LoadOptions};
 use cuesta_formats::Gguf;
@@ -11,7 +11,10 @@ use cuesta_model::{Backend, MAX_WINDOW};
 use tracing::{info, warn};
 
 use crate::engine_flags::fraction;
-use crate::sidecars;
+use crate::{draft_folder, sidecars};
+
+/// Loads a model, or only plans its memory.
+type Loader<T> = fn(Arc<Gguf>, &LoadOptions) -> Result<T, LoadError>;
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Drafts")]
@@ -50,20 +53,24 @@ impl DraftFlags {
 
     /// Loads the model, with a draft layer if drafts are on and there is one.
     pub fn load(&self, file: Arc<Gguf>, options: &LoadOptions) -> anyhow::Result<Box<dyn Backend>> {
+        self.load_by(file, options, cuesta_engine::load)
+    }
+
+    pub fn load_by<T>(&self, file: Arc<Gguf>, options: &LoadOptions, load: Loader<T>) -> anyhow::Result<T> {
         if self.spec >= 2 {
-            return self.layer.load(file, options, true);
+            return self.layer.load_by(file, options, true, load);
         }
         if self.layer.mtp.is_some() {
             info!("--mtp is not used, as --spec {} leaves no room for drafts", self.spec);
         }
-        DraftLayerFlag { mtp: None }.load(file, options, false)
+        DraftLayerFlag { mtp: None }.load_by(file, options, false, load)
     }
 }
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Drafts")]
 pub struct DraftLayerFlag {
-    /// The draft layer's sidecar, or none [default: the model's own layer, or a sidecar near the model]
+    /// The draft layer's sidecar, Strata's draft folder, or none [default: the model's own layer, or a sidecar near the model]
     #[arg(long, value_name = "FILE|none")]
     pub mtp: Option<PathBuf>,
 }
@@ -71,25 +78,25 @@ pub struct DraftLayerFlag {
 impl DraftLayerFlag {
     /// Loads the model with the draft layer that the flag names. Without the flag, looks for one if `search`.
     pub fn load(&self, file: Arc<Gguf>, options: &LoadOptions, search: bool) -> anyhow::Result<Box<dyn Backend>> {
+        self.load_by(file, options, search, cuesta_engine::load)
+    }
+
+    fn load_by<T>(&self, file: Arc<Gguf>, options: &LoadOptions, search: bool, load: Loader<T>) -> anyhow::Result<T> {
         let cannot_load = || format!("cannot load {}", file.paths()[0].display());
         let mut drafting = options.clone();
         drafting.model.own_draft_layer = true;
         match &self.mtp {
             Some(path) if path.as_os_str().eq_ignore_ascii_case("none") => {}
-            Some(path) if path.is_dir() => bail!(
-                "--mtp {} is a folder; name a sidecar GGUF, such as the one from `cuesta pull mtp-shared-q4_k_m`",
-                path.display()
-            ),
             Some(path) => {
                 cuesta_model::build(file.header(), &options.model).with_context(cannot_load)?;
                 let both = attach(&file, path, options).with_context(|| format!("--mtp {}", path.display()))?;
                 info!("drafting with {}", path.display());
-                return cuesta_engine::load(both, options).with_context(cannot_load);
+                return load(both, options).with_context(cannot_load);
             }
             None if search => {
                 cuesta_model::build(file.header(), &options.model).with_context(cannot_load)?;
                 if let Some(both) = find(&file, &drafting) {
-                    match cuesta_engine::load(both, &drafting) {
+                    match load(both, &drafting) {
                         // The card's memory may hold the model, but not the layer too.
                         Err(LoadError::Gpu(error)) => warn!("trying again without the draft layer: {error}"),
                         loaded => return loaded.with_context(cannot_load),
@@ -98,11 +105,12 @@ impl DraftLayerFlag {
             }
             None => {}
         }
-        cuesta_engine::load(file.clone(), options).with_context(cannot_load)
+        load(file.clone(), options).with_context(cannot_load)
     }
 }
 
 fn attach(file: &Gguf, sidecar: &Path, options: &LoadOptions) -> anyhow::Result<Arc<Gguf>> {
+    let sidecar = if sidecar.is_dir() { &draft_folder::sidecar(sidecar, file)? } else { sidecar };
     let both = file.with_sidecar(&Gguf::open(sidecar)?);
     cuesta_model::build(both.header(), &options.model)?;
     Ok(Arc::new(both))

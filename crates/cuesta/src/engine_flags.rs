@@ -7,9 +7,10 @@ use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{CardOptions, Device, LoadOptions, Precision};
 use cuesta_formats::Gguf;
-use cuesta_model::{Backend, ModelOptions, RopeScaling};
+use cuesta_model::{Backend, KvType, ModelOptions, RopeScaling};
 
 use crate::cache_flags::CacheFlags;
+use crate::memory_flags::MemoryFlags;
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum DeviceFlag {
@@ -37,16 +38,16 @@ pub struct EngineFlags {
     /// Tokens in a conversation, prompt and answer together [default: the model's, or the most that fits]
     #[arg(long, value_name = "TOKENS", value_parser = count(2, 1 << 24))]
     max_context: Option<usize>,
+    /// How keys and values are stored; fewer bits leave more of the card to experts
+    #[arg(long, value_name = "fp16|int8|k8v4|q4_0", default_value = "fp16")]
+    kv: KvType,
     /// Threads that compute on the processor; 0 chooses by its cores
     #[arg(long, value_name = "N", value_parser = count(0, 1024), default_value_t = 0)]
     pool_workers: usize,
     /// Requests decoded together, each with a context of its own
     #[arg(long, value_name = "N", value_parser = count(1, 16), default_value_t = 1)]
     parallel: usize,
-    /// Prompt tokens read in one step
-    #[arg(long, value_name = "TOKENS|auto", value_parser = auto_or(1, 1 << 15), default_value = "auto")]
-    prefill: Auto,
-    /// The card's number [default: the largest discrete card]
+    /// The card's number, as `cuesta devices` lists it [default: the discrete card with the most free VRAM]
     #[arg(long, value_name = "N")]
     gpu: Option<usize>,
     /// Keep the whole card's used memory under this, as on a card of that size
@@ -74,6 +75,9 @@ pub struct EngineFlags {
     /// Do not have idle threads read the experts that the next layer will probably miss
     #[arg(long)]
     no_read_ahead: bool,
+    /// Turn every fast path off, the processor's too: slow, for finding what fails
+    #[arg(long)]
+    safe: bool,
     /// Write each token's routed experts to this new file; runs on the processor
     #[arg(long, value_name = "FILE")]
     dump_routing: Option<PathBuf>,
@@ -106,6 +110,8 @@ pub struct EngineFlags {
     yarn_beta_slow: Option<f32>,
     #[command(flatten)]
     cache: CacheFlags,
+    #[command(flatten)]
+    memory: MemoryFlags,
 }
 
 fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
@@ -130,6 +136,15 @@ pub fn fraction(text: &str) -> Result<f32, &'static str> {
 
 impl EngineFlags {
     pub fn options(&self) -> LoadOptions {
+        let mut options = self.options_as_given();
+        if self.safe {
+            cuesta_engine::make_safe(&mut options);
+        }
+        options
+    }
+
+    fn options_as_given(&self) -> LoadOptions {
+        let memory = self.memory.options();
         LoadOptions {
             device: match self.device {
                 DeviceFlag::Auto => Device::Auto,
@@ -144,7 +159,6 @@ impl EngineFlags {
             max_context: self.max_context,
             pool_workers: (self.pool_workers > 0).then_some(self.pool_workers),
             parallel: Some(self.parallel),
-            prefill: self.prefill.0,
             dump_routing: self.dump_routing.clone(),
             card: CardOptions {
                 ordinal: self.gpu,
@@ -161,6 +175,7 @@ impl EngineFlags {
             },
             model: ModelOptions {
                 own_draft_layer: false,
+                kv: self.kv,
                 rope_scaling: self.rope_scaling,
                 rope_scale: self.rope_scale,
                 rope_freq_scale: self.rope_freq_scale,
@@ -171,6 +186,8 @@ impl EngineFlags {
                 yarn_beta_fast: self.yarn_beta_fast,
                 yarn_beta_slow: self.yarn_beta_slow,
             },
+            observer: crate::trace::follow(memory.observer.clone()),
+            ..memory
         }
     }
 

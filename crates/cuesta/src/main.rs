@@ -4,36 +4,71 @@
 
 mod access_flags;
 mod cache_flags;
+mod cards;
 mod commands;
+mod config;
 mod conversation_flags;
 mod draft_flags;
+mod draft_folder;
 mod engine_flags;
+mod load_bar;
 mod logging;
+mod memory_flags;
 mod model_choice;
 mod serving;
 mod sidecars;
+mod trace;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
+use std::sync::LazyLock;
 
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches, Parser};
+
+static VERSION: LazyLock<String> =
+    LazyLock::new(|| format!("{} (GPU targets: {})", env!("CARGO_PKG_VERSION"), cards::targets()));
 
 #[derive(Parser)]
-#[command(name = "cuesta", version, about)]
+#[command(name = "cuesta", version = VERSION.as_str(), about, args_override_self = true)]
 struct CommandLine {
     #[command(subcommand)]
     command: commands::Command,
+    /// The flags are final: no file or variable adds to them
+    #[arg(long, global = true, hide = true)]
+    resolved: bool,
+    #[command(flatten)]
+    log: logging::LogFlags,
+}
+
+fn program() -> clap::Command {
+    config::add_flags(CommandLine::command())
 }
 
 fn main() -> ExitCode {
-    let command_line = CommandLine::parse();
-    logging::start();
+    let words = std::env::args_os().skip(1).collect();
+    let settings = match config::resolve(&program(), words, &config::Variables::of_this_process()) {
+        Ok(settings) => settings,
+        Err(error) => {
+            let _ = writeln!(io::stderr(), "error: {}", describe(&error));
+            return ExitCode::from(2);
+        }
+    };
+    let matches = program().get_matches_from(["cuesta".into()].iter().chain(&settings.words));
+    let command_line = CommandLine::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    // SAFETY: no other thread has been started.
+    unsafe { settings.adopt() };
+    if settings.words.iter().any(|word| word == "--safe") {
+        // SAFETY: as above.
+        unsafe { std::env::set_var(cuesta_engine::PLAIN_CPU.0, cuesta_engine::PLAIN_CPU.1) };
+    }
+    logging::start(&command_line.log);
+    settings.notes.iter().for_each(|note| tracing::info!("{note}"));
     end_quietly_when_printing_to_a_closed_pipe();
     match command_line.command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
-            let _ = writeln!(io::stderr(), "error: {}", describe(&error));
+            let _ = logging::Log.write_all(format!("error: {}\n", describe(&error)).as_bytes());
             ExitCode::FAILURE
         }
     }

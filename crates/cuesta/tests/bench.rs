@@ -72,7 +72,7 @@ fn senseless_flags_are_refused() {
 fn a_synthetic_model_is_checked_before_it_is_written() {
     let scratch = Scratch::new();
     let run = |flags: &str| scratch.run(["bench", "--synthetic"].into_iter().chain(flags.split(' ')));
-    run("q4").fails_with(&["q2_0 and iq3_s"]);
+    run("q4").fails_with(&["q2_0, iq3_s and qwen3.6"]);
     run("q2_0 --layers 3").fails_with(&["4 to 48 layers"]);
     run("IQ3_S --ngram-rows 0").fails_with(&["n-gram head"]);
     let mine = scratch.write("mine.gguf", "precious");

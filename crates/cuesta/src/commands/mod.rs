@@ -1,8 +1,12 @@
 //! The subcommands. Each is a module with its `Args` and a `run`.
 
 mod bench;
+mod completions;
 mod connect;
+mod devices;
+mod doctor;
 mod inspect;
+mod plan;
 mod pull;
 mod run;
 mod score;
@@ -21,10 +25,18 @@ pub enum Command {
     Pull(pull::Args),
     /// Show what a model is, and whether it loads
     Inspect(inspect::Args),
+    /// Show where a model's memory would go, and whether it fits
+    Plan(plan::Args),
     /// Print next-token log-probabilities, or the perplexity of a text
     Score(score::Args),
     /// Measure prompt and decode speed
     Bench(bench::Args),
+    /// List the graphics cards, and why one cannot be used
+    Devices(devices::Args),
+    /// Check the driver, memory and disk, and print a report for a bug tracker
+    Doctor(doctor::Args),
+    /// Print a script that completes commands and flags in a shell
+    Completions(completions::Args),
 }
 
 impl Command {
@@ -35,8 +47,12 @@ impl Command {
             Command::Run(args) => run::run(args),
             Command::Pull(args) => pull::run(args),
             Command::Inspect(args) => inspect::run(args),
+            Command::Plan(args) => plan::run(args),
             Command::Score(args) => score::run(args),
             Command::Bench(args) => bench::run(args),
+            Command::Devices(args) => devices::run(args),
+            Command::Doctor(args) => doctor::run(args),
+            Command::Completions(args) => completions::run(args),
         }
     }
 }

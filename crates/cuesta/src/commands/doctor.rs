@@ -1,0 +1,79 @@
+//! `cuesta doctor`: checks the machine, and prints a report that is fit for a public bug tracker.
+
+mod card;
+mod disk;
+mod host;
+mod privacy;
+
+use std::path::PathBuf;
+
+use serde::Serialize;
+use serde_json::json;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// A large file, such as a model, whose disk is timed [default: a scratch file in CUESTA_HOME]
+    file: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Verdict {
+    Ok,
+    /// Models run, but slowly or only small ones.
+    Warning,
+    Failure,
+}
+
+#[derive(Debug, Serialize)]
+struct Finding {
+    check: &'static str,
+    verdict: Verdict,
+    detail: String,
+}
+
+impl Finding {
+    fn ok(check: &'static str, detail: String) -> Finding {
+        Finding { check, verdict: Verdict::Ok, detail }
+    }
+
+    fn warning(check: &'static str, detail: String) -> Finding {
+        Finding { check, verdict: Verdict::Warning, detail }
+    }
+
+    fn failure(check: &'static str, detail: String) -> Finding {
+        Finding { check, verdict: Verdict::Failure, detail }
+    }
+
+    fn warn_if(self, is_poor: bool, advice: &str) -> Finding {
+        if is_poor { Finding::warning(self.check, format!("{}. {advice}", self.detail)) } else { self }
+    }
+}
+
+fn gib(bytes: u64) -> String {
+    format!("{:.1} GiB", bytes as f64 / f64::from(1 << 30))
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let drivers = crate::cards::survey();
+    let default = drivers.iter().flat_map(|driver| &driver.cards).find(|card| card.default);
+    let mut findings = host::check(default.map_or(0, |card| card.total_mib << 20));
+    findings.extend(card::check(&drivers));
+    findings.extend(disk::check(args.file.as_deref()));
+    let names = privacy::Names::of_this_user();
+    findings.iter_mut().for_each(|finding| finding.detail = names.remove_from(&finding.detail));
+    if args.json {
+        println!("{:#}", json!({"findings": findings}));
+    } else {
+        for Finding { check, verdict, detail } in &findings {
+            println!("{:<8} {check:<13} {detail}", format!("{verdict:?}").to_lowercase());
+        }
+    }
+    let failed = findings.iter().filter(|finding| finding.verdict == Verdict::Failure).map(|finding| finding.check);
+    let failed: Vec<_> = failed.collect();
+    anyhow::ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+    Ok(())
+}

@@ -1,0 +1,85 @@
+//! The build, the system, the processor and its memory.
+
+use cuesta_simd::{InstructionSet, Pool};
+use sysinfo::{CpuRefreshKind, System};
+
+use super::{Finding, gib};
+
+/// These bear on a start, and hold no secret.
+const SHOWN_VARIABLES: [&str; 7] = [
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "ROCR_VISIBLE_DEVICES",
+    "HSA_OVERRIDE_GFX_VERSION",
+    "CUESTA_CPU",
+    "CUESTA_LOG",
+    cuesta_driver::LIBRARY_VARIABLE,
+];
+const LEAST_FREE_RAM: u64 = 4 << 30;
+
+pub fn check(vram_bytes: u64) -> Vec<Finding> {
+    let mut system = System::new();
+    system.refresh_memory();
+    system.refresh_cpu_list(CpuRefreshKind::nothing());
+    let build = format!("cuesta {}, GPU targets: {}", env!("CARGO_PKG_VERSION"), crate::cards::targets());
+    let [name, kernel] = [System::long_os_version(), System::kernel_version()].map(Option::unwrap_or_default);
+    let (threads, instructions) = (Pool::default_threads(), InstructionSet::chosen());
+    let brand = system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim());
+    let processor = format!("{brand}, {threads} computing threads, {} kernels", instructions.name());
+    let free = cuesta_engine::available_ram().unwrap_or(0);
+    let total = cuesta_hub::memory_bytes().unwrap_or(system.total_memory());
+    // The library is only said to be set, as its path is the user's own.
+    let shown = SHOWN_VARIABLES.iter().filter_map(|&name| {
+        let value = std::env::var(name).ok()?;
+        Some(if name == cuesta_driver::LIBRARY_VARIABLE { name.into() } else { format!("{name}={value:?}") })
+    });
+    let shown: Vec<_> = shown.collect();
+    vec![
+        Finding::ok("build", build)
+            .warn_if(cfg!(debug_assertions), "This is a debug build, which is slow; build with --release"),
+        Finding::ok("system", format!("{name}, kernel {kernel}, {}", std::env::consts::ARCH)),
+        Finding::ok("variables", if shown.is_empty() { "none".into() } else { shown.join(", ") }),
+        Finding::ok("processor", processor)
+            .warn_if(instructions == InstructionSet::Plain, "Without AVX2, experts on the processor are slow"),
+        Finding::ok("RAM", format!("{} free of {}", gib(free), gib(total)))
+            .warn_if(free < LEAST_FREE_RAM.max(total / 2), "Experts that RAM lacks are read from disk; close programs"),
+        commit_limit(commit_room(&system), free, if cfg!(windows) { vram_bytes } else { 0 }),
+    ]
+}
+
+/// What may still be promised to programs, where the system refuses to promise more.
+fn commit_room(system: &System) -> Option<u64> {
+    if cfg!(windows) {
+        return Some(system.available_memory() + system.free_swap());
+    }
+    let read = |path| std::fs::read_to_string(path).ok();
+    let is_strict = read("/proc/sys/vm/overcommit_memory")?.trim() == "2";
+    let figures = read("/proc/meminfo").filter(|_| is_strict)?;
+    let bytes = |key: &str| {
+        let kib = figures.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
+        Some(kib.parse::<u64>().ok()? << 10)
+    };
+    Some(bytes("CommitLimit:")?.saturating_sub(bytes("Committed_AS:")?))
+}
+
+/// Windows charges VRAM to the limit too.
+fn commit_limit(room: Option<u64>, free_ram: u64, charged_vram: u64) -> Finding {
+    let Some(room) = room else { return Finding::ok("commit limit", "none is enforced".into()) };
+    let short = (free_ram + charged_vram).saturating_sub(room);
+    let advice = format!("That is less than the free memory; enlarge the page file or the swap by {}", gib(short));
+    Finding::ok("commit limit", format!("{} left", gib(room))).warn_if(short > 0, &advice)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::Verdict;
+    use super::*;
+
+    #[test]
+    fn a_commit_limit_must_cover_ram_and_the_vram_that_is_charged_to_it() {
+        assert_eq!(commit_limit(Some(60 << 30), 56 << 30, 0).verdict, Verdict::Ok);
+        let finding = commit_limit(Some(60 << 30), 56 << 30, 24 << 30);
+        assert_eq!(finding.verdict, Verdict::Warning);
+        assert!(finding.detail.ends_with("by 20.0 GiB"), "{finding:?}");
+    }
+}

@@ -1,0 +1,142 @@
+//! From what the user typed, config files and variables to one plain list of our own flags.
+//!
+//! Each source becomes a [`Source`] of named [`Setting`]s. [`spellings`] turns other programs' names and values into
+//! ours, [`merge`] lets later sources win, and clap parses the result. What a command takes is looked up in its
+//! definition, so a new flag needs no entry here.
+
+mod command_line;
+mod flags;
+mod merge;
+mod own_file;
+mod paths;
+mod preset;
+mod setting;
+mod spellings;
+mod strata;
+#[cfg(test)]
+mod tests;
+mod text_file;
+mod variables;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anyhow::Context;
+
+use self::flags::Flags;
+use self::setting::{Kind, Source};
+pub use self::text_file::read as read_text_file;
+pub use self::variables::Variables;
+
+/// Marks a list of flags as final.
+pub const RESOLVED: &str = "--resolved";
+
+static FLAGS_FOR_CHILD: OnceLock<Vec<OsString>> = OnceLock::new();
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Config file")]
+struct ConfigFlags {
+    /// Read settings from our TOML, Strata's JSON or llama-server's INI; flags win [default: config.toml, for serve
+    /// and run]
+    #[arg(long, value_name = "FILE|none")]
+    config: Option<PathBuf>,
+}
+
+/// Gives `--config` to each subcommand that runs a model.
+pub fn add_flags(program: clap::Command) -> clap::Command {
+    program.mut_subcommands(|command| {
+        if flags::runs_a_model(&command) { <ConfigFlags as clap::Args>::augment_args(command) } else { command }
+    })
+}
+
+#[derive(Debug, Default)]
+pub struct Resolved {
+    /// The subcommand and its flags.
+    pub words: Vec<OsString>,
+    /// For the log, once it has started.
+    pub notes: Vec<String>,
+    /// For the graphics driver.
+    pub variables: Vec<(String, String)>,
+}
+
+impl Resolved {
+    /// Sets the driver's variables, and keeps the flags for [`flags_for_child`].
+    ///
+    /// # Safety
+    /// No other thread may be running, as the environment changes.
+    pub unsafe fn adopt(&self) {
+        // CUDA puts the fastest card first unless it is told to number them as nvidia-smi does.
+        let is_numbered =
+            ["CUDA_DEVICE_ORDER", "CUDA_VISIBLE_DEVICES"].iter().any(|name| std::env::var_os(name).is_some());
+        let order = (!is_numbered).then_some(("CUDA_DEVICE_ORDER", "PCI_BUS_ID"));
+        for (name, value) in order.into_iter().chain(self.variables.iter().map(|(name, value)| (&**name, &**value))) {
+            // SAFETY: the caller's promise.
+            unsafe { std::env::set_var(name, value) };
+        }
+        let secret = |word: &&OsString| word.as_encoded_bytes().starts_with(b"--api-key");
+        let flags = self.words.iter().skip(1).filter(|word| !secret(word)).cloned();
+        FLAGS_FOR_CHILD.get_or_init(|| flags.chain([RESOLVED.into()]).collect());
+    }
+}
+
+/// This process's settings as flags, without the subcommand and the API keys. Flags that are appended win.
+pub fn flags_for_child() -> Vec<OsString> {
+    FLAGS_FOR_CHILD.get().cloned().unwrap_or_default()
+}
+
+/// `words` follow the program's name.
+pub fn resolve(program: &clap::Command, words: Vec<OsString>, variables: &Variables) -> anyhow::Result<Resolved> {
+    let command = words.iter().enumerate().find_map(|(at, word)| Some((at, program.find_subcommand(word)?)));
+    let command = command.filter(|(_, command)| flags::runs_a_model(command));
+    let asks_for_help = words.first().is_some_and(|word| word == "help");
+    let Some((at, command)) = command.filter(|_| !asks_for_help && !words.iter().any(|word| word == RESOLVED)) else {
+        return Ok(Resolved { words, ..Resolved::default() });
+    };
+    let flags = Flags::new(program, command.get_name());
+    let mut typed = command_line::read(&flags, [&words[..at], &words[at + 1..]].concat())?;
+    for (flag, words) in [("help", &[flags.name(), "--help"][..]), ("list-devices", &["devices"])] {
+        if typed.take(flag).is_some() {
+            return Ok(Resolved { words: words.iter().map(Into::into).collect(), ..Resolved::default() });
+        }
+    }
+    let mut inherited = if flags.name() == "serve" { variables.llama_server() } else { Source::variables() };
+    let inherited_preset = inherited.take("models-preset");
+    let preset = typed.take("models-preset");
+    let file = match (typed.take("config"), preset.or(inherited_preset)) {
+        (Some(config), _) => Some((config.required_value()?.into(), false)),
+        (None, Some(preset)) => Some((preset.required_value()?.into(), true)),
+        (None, None) => default_file(flags.name(), variables).map(|path| (path, false)),
+    };
+    let mut sources = Vec::new();
+    if let Some((path, is_preset)) = file.filter(|(path, _): &(PathBuf, _)| !is_none(path)) {
+        let source = read_file(&path, is_preset, &flags, &mut typed);
+        let mut source = source.with_context(|| format!("cannot use {}", path.display()))?;
+        variables.take_precedence_over(&mut source);
+        sources.push(source);
+    }
+    sources.extend([inherited, typed]);
+    merge::merge(&flags, sources)
+}
+
+fn is_none(path: &Path) -> bool {
+    path.as_os_str().eq_ignore_ascii_case("none")
+}
+
+/// A measurement reads no file unasked.
+fn default_file(command: &str, variables: &Variables) -> Option<PathBuf> {
+    let path = variables.config_folder()?.join("config.toml");
+    (["serve", "run"].contains(&command) && path.exists()).then_some(path)
+}
+
+fn read_file(path: &Path, is_preset: bool, flags: &Flags, typed: &mut Source) -> anyhow::Result<Source> {
+    let text = text_file::read(path)?;
+    let has_ending = |ending| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(ending));
+    if is_preset || has_ending("ini") {
+        preset::read(&text, Source::file(Kind::Foreign, path), typed)
+    } else if has_ending("json") || text.trim_start().starts_with('{') {
+        strata::read(&text, Source::file(Kind::Foreign, path))
+    } else {
+        own_file::read(&text, Source::file(Kind::Own, path), flags)
+    }
+}

@@ -1,0 +1,86 @@
+//! Splits the typed words into settings, in our spellings and in other programs'.
+
+use std::ffi::{OsStr, OsString};
+
+use anyhow::bail;
+use clap::Arg;
+
+use super::flags::{Flags, MODEL, nearest};
+use super::setting::{Setting, Source, printable, truth};
+use super::spellings::{self, Takes};
+
+pub fn read(flags: &Flags, words: Vec<OsString>) -> anyhow::Result<Source> {
+    let mut source = Source::typed();
+    let mut words = words.into_iter().peekable();
+    let mut models = Vec::new();
+    while let Some(word) = words.next() {
+        if word == "--" {
+            models.extend(&mut words);
+        } else if !is_flag(&word) {
+            models.push(word);
+        } else {
+            let (mut setting, takes, any_word) = identify(flags, &word)?;
+            setting.value = setting.value.or_else(|| match takes {
+                Takes::Nothing => None,
+                Takes::Perhaps => words.next_if(|word| word.to_str().is_some_and(is_short_answer)),
+                Takes::Value => words.next_if(|word| any_word || !is_flag(word)),
+            });
+            if takes == Takes::Value && setting.value.is_none() {
+                bail!("{} needs a value", setting.written);
+            }
+            source.settings.push(setting);
+        }
+    }
+    if let [first, second, ..] = &models[..] {
+        bail!("unexpected argument {second:?}: the model is already given as {first:?}");
+    }
+    source.settings.extend(models.pop().map(|model| Setting::new("MODEL", MODEL, model)));
+    Ok(source)
+}
+
+fn is_short_answer(word: &str) -> bool {
+    word == "auto" || truth(word).is_some() || word.parse::<u32>().is_ok()
+}
+
+/// `-` and negative numbers are values.
+fn is_flag(word: &OsStr) -> bool {
+    matches!(word.as_encoded_bytes(), [b'-', next, ..] if !next.is_ascii_digit() && *next != b'.')
+}
+
+/// The setting, what follows it, and whether that may look like a flag.
+fn identify(flags: &Flags, word: &OsStr) -> anyhow::Result<(Setting, Takes, bool)> {
+    let bytes = word.as_encoded_bytes();
+    let after = |at: usize| {
+        // SAFETY: the bytes are split right after an ASCII character.
+        unsafe { OsStr::from_encoded_bytes_unchecked(&bytes[at + 1..]) }.to_owned()
+    };
+    let equals = bytes.iter().position(|&byte| byte == b'=');
+    let written = String::from_utf8_lossy(&bytes[..equals.unwrap_or(bytes.len())]);
+    let own = |flag: &Arg, written: &str, value| {
+        let takes = match flag.get_action().takes_values() {
+            true if flag.is_require_equals_set() => Takes::Perhaps,
+            true => Takes::Value,
+            false => Takes::Nothing,
+        };
+        let setting = Setting { value, ..Setting::bare(written, flag.get_long().unwrap_or_default()) };
+        (setting, takes, flag.is_allow_hyphen_values_set())
+    };
+    let long = written.strip_prefix("--").map(|name| name.replace('_', "-"));
+    let short = flags.find_short(bytes[1].into()).filter(|_| bytes[1].is_ascii());
+    let flag = long.as_ref().map_or(short.filter(|_| written.len() == 2), |name| flags.find(name));
+    if let Some(flag) = flag {
+        return Ok(own(flag, &written, equals.map(after)));
+    }
+    let name = long.as_deref().unwrap_or(&written[1..]);
+    if let Some((name, takes)) = spellings::find(name) {
+        return Ok((Setting { value: equals.map(after), ..Setting::bare(&written, name) }, takes, false));
+    }
+    if let Some(flag) = short.filter(|flag| flag.get_action().takes_values()) {
+        return Ok(own(flag, &written[..2], Some(after(1))));
+    }
+    let advice = match nearest(name, flags.names().chain(spellings::long_names())) {
+        Some(meant) => format!("did you mean --{meant}?"),
+        None => format!("`cuesta {} --help` lists the flags", flags.name()),
+    };
+    bail!("unexpected argument '{}'; {advice}", printable(&written))
+}

@@ -1,0 +1,147 @@
+//! Turns each source's settings into our flags, and lets later ones win.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, bail};
+use clap::ArgAction;
+
+use super::flags::{Flags, MODEL, takes_a_path};
+use super::setting::{Kind, Setting, Source};
+use super::{Resolved, is_none, paths, spellings};
+
+/// Flags that say the same thing, so that one in a later source replaces both.
+const TWINS: [[&str; 2]; 2] = [["api-key", "api-key-file"], ["rope-scale", "rope-freq-scale"]];
+/// Files that another program brought along, which we can do without.
+const OPTIONAL_FILES: [&str; 2] = ["mtp", "expert-profile"];
+
+/// One of our flags.
+struct Choice {
+    name: String,
+    /// `None` stands for the default, which still replaces what an earlier source said.
+    word: Option<OsString>,
+    written: String,
+    source: usize,
+}
+
+pub fn merge(flags: &Flags, mut sources: Vec<Source>) -> anyhow::Result<Resolved> {
+    for setting in sources.iter_mut().flat_map(|source| &mut source.settings) {
+        let own = flags.find(&setting.name).and_then(clap::Arg::get_long);
+        setting.name = own.or(spellings::find(&setting.name).map(|(name, _)| name)).unwrap_or(&setting.name).into();
+    }
+    let all: Vec<_> = sources.iter().flat_map(|source| source.settings.clone()).collect();
+    let (mut resolved, mut choices) = (Resolved::default(), Vec::<Choice>::new());
+    for (place, source) in sources.iter_mut().enumerate() {
+        let settings = std::mem::take(&mut source.settings);
+        if source.folder.is_some() {
+            resolved.notes.push(format!("reading settings from {}", source.name));
+        } else if source.kind == Kind::Foreign && !settings.is_empty() {
+            let names: Vec<_> = settings.iter().map(|setting| &*setting.written).collect();
+            resolved.notes.push(format!("reading {}", names.join(", ")));
+        }
+        for setting in settings {
+            let words = words(flags, source, &setting, &all, &mut resolved.notes);
+            for (name, word) in words.with_context(|| format!("{} in {}", setting.written, source.name))? {
+                let is_list = flags.find(&name).is_some_and(|flag| matches!(flag.get_action(), ArgAction::Append));
+                let is_twin = |other: &str| TWINS.iter().any(|twins| twins.contains(&&*name) && twins.contains(&other));
+                choices.retain(|earlier| match earlier.source == place {
+                    true => is_list || earlier.name != name,
+                    false => earlier.name != name && !is_twin(&earlier.name),
+                });
+                choices.push(Choice { name, word, written: setting.written.clone(), source: place });
+            }
+        }
+    }
+    resolved.words.push(flags.name().into());
+    for Choice { name, word, written, source } in choices {
+        let (Some(word), source) = (word, &sources[source]) else { continue };
+        // What was typed in our own spelling is left to clap.
+        if (source.kind != Kind::Typed || written != format!("--{name}"))
+            && let Some(refusal) = flags.refusal(&word)
+        {
+            bail!("{written} in {}: {refusal}", source.name);
+        }
+        resolved.words.push(word);
+    }
+    let mut said = HashSet::new();
+    for source in sources {
+        let idle: Vec<_> = source.idle.into_iter().filter(|name| said.insert(name.clone())).collect();
+        if !idle.is_empty() {
+            resolved.notes.push(format!("no effect here, in {}: {}", source.name, idle.join(", ")));
+        }
+        resolved.variables.extend(source.variables);
+    }
+    resolved.notes.retain(|note| said.insert(note.clone()));
+    Ok(resolved)
+}
+
+/// Our flags for a setting, each with its word for clap.
+fn words(
+    flags: &Flags,
+    source: &mut Source,
+    setting: &Setting,
+    all: &[Setting],
+    notes: &mut Vec<String>,
+) -> anyhow::Result<Vec<(String, Option<OsString>)>> {
+    let mut words = Vec::new();
+    let Some(meaning) = spellings::translate(setting, all)? else {
+        return Ok(word(flags, source, setting)?.into_iter().collect());
+    };
+    if meaning.flags.is_empty() && !meaning.used_elsewhere {
+        source.has_no_effect(&setting.written);
+    }
+    notes.extend(meaning.note);
+    for (name, value) in meaning.flags {
+        match value {
+            Some(value) => words.extend(word(flags, source, &Setting::new(&setting.written, name, value))?),
+            None => words.push((name.into(), None)),
+        }
+    }
+    Ok(words)
+}
+
+/// `None` if the setting has no effect, which is then noted in `source`.
+fn word(flags: &Flags, source: &mut Source, setting: &Setting) -> anyhow::Result<Option<(String, Option<OsString>)>> {
+    let name = &*setting.name;
+    let chosen = |word| Ok(Some((name.to_owned(), word)));
+    if name == MODEL {
+        return chosen(Some(model(source, setting.value.clone().context("it needs a value")?)));
+    }
+    let may_be_in_a_file = |flag: &clap::Arg| !flag.is_hide_set() && !["config", "help"].contains(&name);
+    let Some(flag) = flags.find(name).filter(|flag| source.kind == Kind::Typed || may_be_in_a_file(flag)) else {
+        source.has_no_effect(&setting.written);
+        return Ok(None);
+    };
+    let mut word = OsString::from(format!("--{name}"));
+    let is_switch = !flag.get_action().takes_values();
+    if is_switch || (flag.is_require_equals_set() && setting.truth().is_some()) {
+        return chosen(setting.truth().context("expected true or false")?.then_some(word));
+    }
+    let mut value = setting.value.clone().context("it needs a value")?;
+    if takes_a_path(flag) && !is_none(Path::new(&value)) {
+        let needed = |path: &Path| path.exists() || source.kind != Kind::Foreign || !OPTIONAL_FILES.contains(&name);
+        match paths::locate(&value, source).filter(|path| needed(path)) {
+            Some(path) => value = path.into(),
+            // A server that had keys must not start without them.
+            None if name == "api-key-file" => bail!("{value:?} is not on this machine"),
+            None => {
+                source.idle.push(format!("{} (not found)", setting.written));
+                return Ok(None);
+            }
+        }
+    }
+    word.extend(["=".into(), value]);
+    chosen(Some(word))
+}
+
+/// A path from a file starts at that file. What is not found there may be a hub name or a short name.
+fn model(source: &Source, name: OsString) -> OsString {
+    let is_gguf = |path: &Path| path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("gguf"));
+    let is_hub_file = name.as_encoded_bytes().contains(&b':');
+    match paths::locate(&name, source).filter(|path| path.exists() || (is_gguf(path) && !is_hub_file)) {
+        Some(path) if source.folder.is_some() => path.into(),
+        _ if name.as_encoded_bytes().starts_with(b"-") => Path::new(".").join(name).into(),
+        _ => name,
+    }
+}

@@ -1,0 +1,104 @@
+//! Settings as they were read, and where they came from.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::Context;
+
+#[derive(Clone, Debug)]
+pub struct Setting {
+    /// A flag's name without its dashes, ours or another program's.
+    pub name: String,
+    pub value: Option<OsString>,
+    /// The name as the user wrote it, for messages.
+    pub written: String,
+}
+
+impl Setting {
+    pub fn new(written: &str, name: &str, value: impl Into<OsString>) -> Setting {
+        Setting { value: Some(value.into()), ..Setting::bare(written, name) }
+    }
+
+    pub fn bare(written: &str, name: &str) -> Setting {
+        Setting { name: name.into(), value: None, written: printable(written) }
+    }
+
+    pub fn text(&self) -> &str {
+        self.value.as_ref().and_then(|value| value.to_str()).unwrap_or_default().trim()
+    }
+
+    pub fn required_value(self) -> anyhow::Result<OsString> {
+        self.value.with_context(|| format!("{} needs a value", self.written))
+    }
+
+    /// What a switch is set to, if its value is one of the usual words.
+    pub fn truth(&self) -> Option<bool> {
+        if self.value.is_none() { Some(true) } else { truth(self.text()) }
+    }
+}
+
+pub fn truth(word: &str) -> Option<bool> {
+    match &*word.to_ascii_lowercase() {
+        "1" | "true" | "on" | "yes" | "enabled" => Some(true),
+        "0" | "false" | "off" | "no" | "disabled" => Some(false),
+        _ => None,
+    }
+}
+
+/// A name from a file, made fit for one line of a log.
+pub fn printable(name: &str) -> String {
+    name.chars().take(80).map(|letter| if letter.is_control() { '\u{fffd}' } else { letter }).collect()
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Typed,
+    /// Our own file.
+    Own,
+    /// Another program's file or variables, which may hold much that means nothing here.
+    Foreign,
+}
+
+#[derive(Debug)]
+pub struct Source {
+    pub kind: Kind,
+    /// For messages.
+    pub name: String,
+    /// The folder that holds the file.
+    pub folder: Option<PathBuf>,
+    /// Where relative paths start, if not in that folder.
+    pub base: Option<PathBuf>,
+    /// Later ones win.
+    pub settings: Vec<Setting>,
+    /// The names of what has no effect, each with its reason if there is more to say.
+    pub idle: Vec<String>,
+    pub variables: Vec<(String, String)>,
+}
+
+impl Source {
+    fn new(kind: Kind, name: String, folder: Option<PathBuf>) -> Source {
+        Source { kind, name, folder, base: None, settings: Vec::new(), idle: Vec::new(), variables: Vec::new() }
+    }
+
+    pub fn typed() -> Source {
+        Source::new(Kind::Typed, "the command line".into(), None)
+    }
+
+    pub fn variables() -> Source {
+        Source::new(Kind::Foreign, "the environment".into(), None)
+    }
+
+    pub fn file(kind: Kind, path: &Path) -> Source {
+        let folder = std::path::absolute(path).ok().and_then(|path| Some(path.parent()?.to_owned()));
+        Source::new(kind, path.display().to_string(), folder)
+    }
+
+    /// Removes every setting of this name, and gives the one that wins.
+    pub fn take(&mut self, name: &str) -> Option<Setting> {
+        self.settings.extract_if(.., |setting| setting.name == name).last()
+    }
+
+    pub fn has_no_effect(&mut self, written: &str) {
+        self.idle.push(printable(written));
+    }
+}

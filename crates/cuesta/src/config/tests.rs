@@ -1,0 +1,268 @@
+//! Each case goes from words, files and variables to the flags that clap then accepts.
+
+use super::*;
+
+struct Folder(tempfile::TempDir);
+
+impl Folder {
+    fn with(files: &[(&str, &str)]) -> Folder {
+        let folder = Folder(tempfile::tempdir().unwrap());
+        files.iter().for_each(|(name, text)| folder.write(name, text));
+        folder
+    }
+
+    fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        let path = self.0.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, contents).unwrap();
+    }
+
+    /// `@` stands for the folder, in the line and in what comes back. Words with `=` before the command are variables.
+    fn resolve(&self, line: &str) -> Result<Outcome, String> {
+        let root = self.0.path().to_str().unwrap();
+        let mut words = line.split_whitespace().map(|word| word.replace('@', root)).peekable();
+        let mut variables = Variables::default();
+        while let Some(word) = words.next_if(|word| word.starts_with(char::is_uppercase)) {
+            let (name, value) = word.split_once('=').unwrap();
+            variables.0.insert(name.into(), value.into());
+        }
+        let tidy = |text: String| text.replace(root, "@").replace('\\', "/");
+        let program = crate::program();
+        let resolved = resolve(&program, words.map(Into::into).collect(), &variables);
+        let Resolved { words, notes, variables } = resolved.map_err(|error| tidy(format!("{error:#}")))?;
+        program.try_get_matches_from(["cuesta".into()].iter().chain(&words)).map_err(|error| error.to_string())?;
+        let words = tidy(words.join(" ".as_ref()).into_string().unwrap());
+        Ok(Outcome { words, notes: tidy(notes.join("\n")), variables })
+    }
+
+    #[track_caller]
+    fn refuses(&self, line: &str, expected: &[&str]) {
+        let error = self.resolve(line).unwrap_err();
+        assert!(expected.iter().all(|words| error.contains(words)), "{line}: {error}");
+    }
+}
+
+#[derive(Debug)]
+struct Outcome {
+    words: String,
+    notes: String,
+    variables: Vec<(String, String)>,
+}
+
+fn typed(line: &str) -> String {
+    Folder::with(&[]).resolve(line).unwrap().words
+}
+
+const STRATA: &str = r#"{
+  "exe": "Q:\\Strata\\engine\\strata.exe",
+  "args": ["--pack", "Q:\\Strata\\packs\\q2_0", "--native", "\\\\?\\Q:\\Strata\\models\\m-00001-of-00002.gguf",
+    "--ple-gguf", "Q:\\Strata\\models\\m-00002-of-00002.gguf", "--expert-profile", "data\\expert-profile.bin",
+    "--expert-cache", "auto", "--spec", "4", "--spec-min-p", "0.5", "--mtp", "Q:\\Strata\\mtp\\rt",
+    "--max-context", "131072", "--vision", "--control-vector-range", "4", "-1", "--short-read", "64"],
+  "user_args": ["--max-context", 65536, "--batch", "2", "--short-read", "32"],
+  "cwd": "Q:\\Strata", "log": "Q:\\Strata\\strata.log", "lib_dirs": [], "slot_save_path": null,
+  "env": {"STRATA_HIPBLASLT_TUNING": "1", "HSA_ENABLE_SDMA": 0, "PATH": "x", "STRATA_TRACE": "1"},
+  "backend": "hip", "gpu": [1, 0], "model_name": "flash", "host": "0.0.0.0", "port": 8081, "api_key": ["k1", "k2"],
+  "sampling": {"temperature": 0.6, "repetition_penalty": 1.1, "xtc": 1},
+  "reasoning_budget_tokens": 0, "idle_unload_s": 0, "paralel": 3
+}"#;
+
+fn strata_folder() -> Folder {
+    let config = format!("\u{feff}{}", STRATA.replace('\n', "\r\n"));
+    let files = ["models/m-00001-of-00002.gguf", "data/expert-profile.bin", "mtp/rt/dense.txt"];
+    Folder::with(&[&files.map(|name| (name, ""))[..], &[("strata-q2.json", &config)]].concat())
+}
+
+#[test]
+#[cfg(unix)]
+fn a_strata_file_from_windows_starts_as_it_is() {
+    let outcome = strata_folder().resolve("serve --config @/strata-q2.json").unwrap();
+    assert_eq!(
+        outcome.words,
+        "serve @/models/m-00001-of-00002.gguf --expert-profile=@/data/expert-profile.bin --expert-cache=auto --spec=4 \
+         --spec-min-p=0.5 --mtp=@/mtp/rt --device=hip --gpu=1 --alias=flash --host=0.0.0.0 --port=8081 \
+         --api-key=k1,k2 --reasoning-budget=-1 --temperature=0.6 --repeat-penalty=1.1 --trace --max-context=65536 \
+         --parallel=2"
+    );
+    assert_eq!(outcome.variables, [("HSA_ENABLE_SDMA".into(), "0".into())]);
+    let idle = "exe,|--pack|--ple-gguf|--vision|--control-vector-range|--short-read|STRATA_HIPBLASLT_TUNING|PATH|\
+                sampling.xtc|paralel (did you mean parallel?)|log (not found)|several cards";
+    for name in idle.split('|') {
+        assert_eq!(outcome.notes.matches(name).count(), 1, "{name} in {}", outcome.notes);
+    }
+    assert!(!outcome.notes.contains("k1"));
+}
+
+#[test]
+fn what_a_strata_file_turns_off_stays_off_and_it_cannot_set_hidden_flags() {
+    let file = r#"{"api_key": false, "mtp": false, "gpu": 1, "env": {"HIP_VISIBLE_DEVICES": "1"}, "backend": "sycl",
+        "user_args": ["--mtp", ".", "--engine-for", "a", "--config", "b", "--mmap-experts"]}"#;
+    let outcome = Folder::with(&[("c.json", file)]).resolve("serve --config @/c.json").unwrap();
+    assert_eq!(outcome.words, "serve --resident-budget-gib=0 --mtp=none");
+    assert!(outcome.notes.ends_with("gpu (env chooses the card), backend, --engine-for, --config"), "{outcome:?}");
+}
+
+#[test]
+fn flags_win_over_variables_and_those_over_the_file() {
+    let file = r#"{"port": 1, "host": "a", "model_name": "a", "api_key": "none", "cors_origins": ["a", "b"],
+        "args": ["--no-graphs", "--rope-scale", "4", "--native", "old.gguf"], "parallel": 99}"#;
+    let folder = Folder::with(&[("c.json", file)]);
+    let line = "LLAMA_ARG_PORT=2 LLAMA_ARG_HOST=b STRATA_API_KEY=k serve new --config @/c.json --port 3 \
+                --cors-origins c --no-graphs=false --rope-freq-scale 0.5 -np -1";
+    let words = folder.resolve(line).unwrap().words;
+    assert_eq!(words, "serve --alias=a --host=b --port=3 --cors-origins=c --rope-freq-scale=0.5 new");
+    folder.refuses("serve --config @/c.json", &["parallel in @/c.json", "99", "1..=16"]);
+}
+
+#[test]
+fn a_pasted_llama_server_command_keeps_its_meaning() {
+    let line = "serve -m a.gguf -a big -c 262144 -np 2 -ub 8192 -b 8192 -t 8 -ngl 99 -fa on --jinja --no-mmap \
+                -ot exps=CPU --fit-target 2048,1024 --spec-type draft-mtp --spec-draft-n-max 3 -cram 4096 --temp 0.7 \
+                --seed -1 -dev CUDA1 -ngl 48";
+    let outcome = Folder::with(&[]).resolve(line).unwrap();
+    assert_eq!(
+        outcome.words,
+        "serve a.gguf --alias=big --max-context=131072 --parallel=2 --prefill=8192 --pool-workers=8 \
+         --vram-reserve-mib=2048 --suffix-draft=0 --spec=4 --conversation-cache-mib=4096 --temperature=0.7 \
+         --device=cuda --gpu=1"
+    );
+    assert!(outcome.notes.ends_with("in the command line: -b, -ngl, -fa, --jinja, --no-mmap, -ot"), "{outcome:?}");
+    assert_eq!(typed("serve -c 8192 -np 2 -kvu"), "serve --max-context=8192 --parallel=2");
+    assert_eq!(typed("serve -c 0 -fa starter --slots"), "serve starter");
+    assert_eq!(typed("serve --slots 3 --spec-type none"), "serve --parallel=3 --mtp=none --suffix-draft=0");
+    assert_eq!(typed("serve --kv-unified-per-slot 512 -c 4096 -np 2"), "serve --max-context=512 --parallel=2");
+    assert_eq!(typed("serve -a one,two --reasoning off"), "serve --alias=one --reasoning-effort=none");
+    assert_eq!(typed("serve --list-devices"), "devices");
+}
+
+#[test]
+fn cache_types_become_the_nearest_format() {
+    for (types, format) in
+        [("q8_0 -ctv q8_0", "int8"), ("q8_0 -ctv q4_0", "k8v4"), ("Q4_0 -ctv q4_0", "q4_0"), ("q8_0", "fp16")]
+    {
+        assert_eq!(typed(&format!("serve -ctk {types}")), format!("serve --kv={format}"));
+    }
+    Folder::with(&[]).refuses("serve -ctk q9", &["-ctk", "expected f16"]);
+}
+
+#[test]
+fn our_own_spellings_are_untouched() {
+    assert_eq!(typed("run -n12 -p -np --raw m"), "run --max-tokens=12 --prompt=-np --raw m");
+    assert_eq!(typed("--trace=2 run --presence-penalty -.5 -- -m"), "run --trace=2 --presence-penalty=-.5 ./-m");
+    assert_eq!(typed("serve --api-key a --api-key b --port 1 --port 2"), "serve --api-key=a --api-key=b --port=2");
+    assert_eq!(typed("LLAMA_ARG_PORT=2 serve --port=1 --resolved --port=3"), "serve --port=1 --resolved --port=3");
+}
+
+#[test]
+fn mistakes_are_refused_with_a_suggestion() {
+    let folder = Folder::with(&[]);
+    folder.refuses("serve --max-contxt 5", &["'--max-contxt'", "did you mean --max-context?"]);
+    folder.refuses("serve --ctx-sise 5", &["did you mean --ctx-size?"]);
+    folder.refuses("serve -port 5", &["did you mean --port?"]);
+    folder.refuses("serve --zzz", &["cuesta serve --help"]);
+    folder.refuses("serve --device cdua", &["similar", "cuda"]);
+    folder.refuses("serve --pcie-frac 1.5", &["from 0 to 1"]);
+    folder.refuses("serve -np 99", &["-np in the command line", "1..=16"]);
+    folder.refuses("serve -c big", &["-c in the command line", "whole number"]);
+    folder.refuses("serve --port --host a", &["--port needs a value"]);
+    folder.refuses("serve a b", &["already given"]);
+}
+
+#[test]
+fn a_preset_serves_the_section_that_is_named() {
+    let preset = "version = 1\r\n[*]\r\n; for all\r\nctx-size = 4096 # tokens\r\njinja = true\r\nLLAMA_ARG_N_PARALLEL = 1\r\n\
+                  [small]\r\nmodel = a#1.gguf\r\nc = 512\r\n[owner/repo:Q4_K_M]\r\nub = 64\r\n";
+    let folder = Folder::with(&[("p.txt", preset), ("a#1.gguf", "")]);
+    let small = folder.resolve("serve small --models-preset @/p.txt").unwrap();
+    assert_eq!(small.words, "serve --alias=small --parallel=1 @/a#1.gguf --max-context=512");
+    assert!(small.notes.ends_with("[owner/repo:Q4_K_M], jinja"), "{small:?}");
+    assert_eq!(
+        folder.resolve("serve owner/repo:q4_k_m --models-preset @/p.txt").unwrap().words,
+        "serve owner/repo:Q4_K_M --alias=owner/repo:Q4_K_M --max-context=4096 --parallel=1 --prefill=64"
+    );
+    folder.refuses("serve --models-preset @/p.txt", &["small, owner/repo:Q4_K_M"]);
+    folder.refuses("serve smal --models-preset @/p.txt", &["did you mean \"small\""]);
+}
+
+#[test]
+fn our_file_is_found_and_has_a_table_for_each_command() {
+    let file = "model = 'starter'\nmax_context = 32_768\nport = 9\nno-graphs = true\nlog-file = 'a.log'\n\
+                [serve]\nmax-context = 64\ncors-origins = ['a', 'b']\n[run]\ntemp = 0.5";
+    let folder = Folder::with(&[("config.toml", file)]);
+    let words = |line| folder.resolve(&format!("CUESTA_HOME=@ {line}")).unwrap().words;
+    assert_eq!(
+        words("serve"),
+        "serve --log-file=@/a.log starter --no-graphs --port=9 --cors-origins=a,b --max-context=64"
+    );
+    assert_eq!(words("run"), "run --log-file=@/a.log --max-context=32768 starter --no-graphs --temperature=0.5");
+    assert_eq!([words("serve --config none"), words("bench")], ["serve", "bench"]);
+}
+
+#[test]
+fn a_bad_file_is_refused_with_its_place_and_the_fix() {
+    for (name, text, expected) in [
+        ("a.toml", "\nmax-contxt = 1", "line 2: there is no setting max-contxt; did you mean max-context?"),
+        ("a.toml", "[run]\nport = 1", "line 2: there is no setting port"),
+        ("a.toml", "[server]", "serve, run"),
+        ("a.toml", "model = \"C:\\models\"", "single quotes"),
+        ("a.toml", "no-graphs = 3", "true or false"),
+        ("a.json", r#"{"cwd": "C:\Strata"}"#, "write each / of a path as //"),
+        ("a.json", r#"{"apikey": "k"}"#, "did you mean api_key?"),
+        ("a.json", r#"{"args": "--spec 4"}"#, "list of strings"),
+        ("a.json", r#"{"args": ["--spec"]}"#, "needs a value"),
+        ("a.json", "[]", "one JSON object"),
+        ("a.ini", "[a]\nport 1", "line 2"),
+        ("a.ini", &" ".repeat(2 << 20), "over 1 MiB"),
+    ] {
+        Folder::with(&[(name, text)]).refuses(&format!("serve --config @/{name}"), &[name, expected]);
+    }
+    Folder::with(&[]).refuses("serve --config @/absent.toml", &["cannot use @/absent.toml"]);
+}
+
+#[test]
+fn utf16_is_read() {
+    let folder = Folder::with(&[]);
+    for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+        folder.write("a.json", Vec::from_iter("\u{feff}{\"model_name\": \"é\"}".encode_utf16().flat_map(unit)));
+        assert_eq!(folder.resolve("serve --config @/a.json").unwrap().words, "serve --alias=é");
+    }
+}
+
+#[test]
+fn damaged_files_and_lines_give_flags_or_an_error() {
+    let folder = strata_folder();
+    let mut random = fastrand::Rng::with_seed(6);
+    let pieces = ["", "\\", "\"", "=", "-", "--", "[", "]", "\n", "é", ",", "0", "-1", ":", " ", "#", "/", "\\u0000"];
+    let line = "-c 64 -np 2 -dev CUDA0,CUDA1 --gpu 0,1 -fa on -ctk q8_0 --spec-type none -a é --trace=2 m";
+    let texts =
+        [("a.json", STRATA), ("a.toml", "port = 1\n[run]\nmtp = 'a'"), ("a.ini", "[*]\nc = 8\n[a]\nm = b"), ("", line)];
+    let mut accepted = 0;
+    for (name, text) in texts.iter().cycle().take(600) {
+        let mut letters: Vec<_> = text.chars().map(String::from).collect();
+        for _ in 0..2 {
+            let at = random.usize(..letters.len());
+            letters[at] = random.choice(pieces).unwrap().into();
+        }
+        let mut flags = letters.concat();
+        if !name.is_empty() {
+            folder.write(name, std::mem::replace(&mut flags, format!("--config @/{name}")));
+        }
+        if let Ok(outcome) = folder.resolve(&format!("serve {flags}")) {
+            assert!(outcome.notes.lines().all(|note| !note.contains(char::is_control)), "{outcome:?}");
+            accepted += 1;
+        }
+    }
+    assert!((50..550).contains(&accepted), "{accepted}");
+}
+
+#[test]
+fn every_flag_is_in_the_manual() {
+    let manual = include_str!("../../../../docs/commands.md");
+    let mut program = crate::program();
+    program.build();
+    let commands = program.get_subcommands().filter(|command| !command.is_hide_set());
+    let is_listed = |name: &&str| ["`", " ", "[", "]"].iter().any(|end| manual.contains(&format!("--{name}{end}")));
+    let missing: std::collections::BTreeSet<_> =
+        commands.flat_map(flags::names).filter(|name| *name != "help" && !is_listed(name)).collect();
+    assert!(missing.is_empty(), "docs/commands.md lacks {missing:?}");
+}

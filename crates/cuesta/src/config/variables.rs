@@ -1,0 +1,75 @@
+//! The settings that come from environment variables.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use super::setting::{Setting, Source};
+use crate::access_flags::KEY_VARIABLES;
+
+/// The variables whose names are not their flags'.
+const RENAMED: [(&str, &str); 6] = [
+    ("n-parallel", "parallel"),
+    ("batch", "batch-size"),
+    ("ubatch", "ubatch-size"),
+    ("think", "reasoning-format"),
+    ("think-budget", "reasoning-budget"),
+    ("endpoint-slots", "no-slots"),
+];
+
+#[derive(Default)]
+pub struct Variables(pub BTreeMap<String, OsString>);
+
+impl Variables {
+    /// An empty variable counts as unset.
+    pub fn of_this_process() -> Variables {
+        let set = std::env::vars_os().filter(|(_, value)| !value.to_string_lossy().trim().is_empty());
+        Variables(set.filter_map(|(name, value)| Some((name.into_string().ok()?, value))).collect())
+    }
+
+    pub(super) fn config_folder(&self) -> Option<PathBuf> {
+        let path = |name: &str| self.0.get(name).map(PathBuf::from);
+        if self.0.contains_key("CUESTA_HOME") {
+            let home = path("CUESTA_HOME")?;
+            return Some(
+                home.strip_prefix("~")
+                    .ok()
+                    .zip(std::env::home_dir())
+                    .map_or(home.clone(), |(rest, user)| user.join(rest)),
+            );
+        }
+        let platform = if cfg!(windows) { path("APPDATA") } else { path("XDG_CONFIG_HOME") };
+        Some(platform.or_else(|| Some(path("HOME")?.join(".config")))?.join("cuesta"))
+    }
+
+    /// `LLAMA_ARG_*`. Strata's switches are named as having no effect.
+    pub(super) fn llama_server(&self) -> Source {
+        let mut source = Source::variables();
+        for (name, value) in &self.0 {
+            if let Some(flag) = llama_flag(name) {
+                source.settings.push(Setting::new(name, &flag, value));
+            } else if name == "STRATA_TRACE" {
+                source.settings.push(Setting::new(name, "trace", if value == "0" { "0" } else { "1" }));
+            } else if name.starts_with("STRATA_") && !KEY_VARIABLES.contains(&&**name) {
+                source.has_no_effect(name);
+            }
+        }
+        source
+    }
+
+    /// Takes from a file what the environment already says.
+    pub(super) fn take_precedence_over(&self, file: &mut Source) {
+        let mut outranked: Vec<_> =
+            file.variables.extract_if(.., |(name, _)| self.0.contains_key(name)).map(|(name, _)| name).collect();
+        if KEY_VARIABLES.iter().any(|name| self.0.contains_key(*name)) {
+            outranked.extend(["api-key", "api-key-file"].iter().filter_map(|name| Some(file.take(name)?.written)));
+        }
+        file.idle.extend(outranked.iter().map(|name| format!("{name} (the environment wins)")));
+    }
+}
+
+/// The flag that one of llama-server's variables stands for.
+pub fn llama_flag(variable: &str) -> Option<String> {
+    let name = variable.strip_prefix("LLAMA_ARG_")?.to_ascii_lowercase().replace('_', "-");
+    Some(RENAMED.iter().find(|(from, _)| *from == name).map_or(name, |(_, to)| to.to_string()))
+}

@@ -95,6 +95,33 @@ need_python_packages() {
     pip_install --requirement "$1"
 }
 
+need_node() {
+    if ! has node || ! has npm; then
+        refresh_packages
+        install_packages Node.js "nodejs npm" "nodejs npm" "nodejs npm"
+    fi
+    [ "$(node --print 'parseInt(process.versions.node)')" -ge 20 ] ||
+        fail "the web page's checks need Node.js 20 or later, and this is $(node --version). Install it, then try again"
+}
+
+# The web page's linter, type checker and browser driver. The product needs none of them.
+need_web_packages() {
+    need_node
+    local installed=$root/web/node_modules/.installed-lock.json
+    cmp -s "$root/web/package-lock.json" "$installed" && return
+    (cd "$root/web" && npm ci --ignore-scripts --no-audit --no-fund --loglevel=error) </dev/null >&2
+    cp "$root/web/package-lock.json" "$installed"
+}
+
+need_chromium() {
+    [ -n "${CHROMIUM:-}" ] || has chromium-headless-shell || has chromium || has chromium-browser && return
+    refresh_packages
+    # Where there is one, the shell spares the desktop's libraries.
+    local package=chromium-headless-shell
+    apt-cache show "$package" >/dev/null 2>&1 || package=chromium
+    install_packages Chromium "$package" chromium chromium
+}
+
 need_nvrtc() {
     [ -n "${CUESTA_NVRTC:-}" ] || [ -d "$tools/nvrtc" ] && return
     need_python

@@ -24,12 +24,15 @@ export class Refusal extends Error {
 /**
  * @param {string} path
  * @param {RequestInit} options
+ * @returns {Promise<Response>}
  */
 async function send(path, options) {
-  const headers = new Headers(options.headers);
+  const [headers, key] = [new Headers(options.headers), apiKey];
   // A header is a string of bytes, and the server compares UTF-8.
-  if (apiKey) headers.set("x-api-key", String.fromCharCode(...new TextEncoder().encode(apiKey)));
+  if (key) headers.set("x-api-key", String.fromCharCode(...new TextEncoder().encode(key)));
   const response = await fetch(path, { ...options, headers, cache: "no-store" });
+  // The user may have mended the key meanwhile.
+  if (response.status === 401 && key !== apiKey) return send(path, options);
   if (!response.ok) throw new Refusal(response.status, await response.json().catch(() => undefined));
   return response;
 }

@@ -39,16 +39,16 @@ export function stackedBar(title, total, parts, spell) {
 
 /**
  * A column for each speed that was seen, with the present at the right edge.
- * @param {{age: number, speed: number}[]} samples Ages in seconds.
+ * @param {{age: number, span: number, speed: number}[]} samples Each ended `age` seconds ago, and took `span`.
  * @param {number} seconds
  */
 export function speedChart(samples, seconds) {
   const fastest = Math.max(...samples.map(({ speed }) => speed));
   const step = 10 ** Math.floor(Math.log10(fastest));
   const top = Math.ceil(fastest / step) * step;
-  const columns = samples.map(({ age, speed }) => {
+  const columns = samples.map(({ age, span, speed }) => {
     const column = el("span", { title: `${figure(speed)} tok/s` });
-    const [right, width, height] = [age / seconds, 0.8 / seconds, speed / top].map((share) => `${100 * share}%`);
+    const [right, width, height] = [age / seconds, span / seconds, speed / top].map((share) => `${100 * share}%`);
     Object.assign(column.style, { right, width, height });
     return column;
   });

@@ -18,7 +18,7 @@ const ROW_PIXELS = { least: 4, most: 22 };
 const MAP_PIXELS = 240;
 /** Cells at least this large get a gap between them. */
 const GAP_FROM_PIXELS = 8;
-const NOTE = "Each row is a layer, the first at the top. The stronger its colour, the more an expert is used.";
+const NOTE = "A row is a layer, the first at the top, sorted by place and use. The stronger a colour, the more use.";
 
 const canvas = find("#expert-map", HTMLCanvasElement);
 const note = find("#expert-note", HTMLElement);
@@ -31,24 +31,36 @@ export function showExperts(layers) {
   patch(find("#expert-legend", HTMLElement), [legend(present, count)]);
   canvas.ariaLabel = `${layers.length} layers. ${present.map(({ name, value }) => `${name}: ${value}`).join(". ")}.`;
   const columns = Math.max(...layers.map(({ tiers }) => tiers.length));
-  draw(layers, columns);
+  const orders = layers.map(order);
+  draw(layers, orders, columns);
 
   if (!note.textContent) setText(note, NOTE);
   canvas.onpointerleave = () => setText(note, NOTE);
   canvas.onpointermove = ({ offsetX, offsetY }) => {
     const row = Math.floor((offsetY / canvas.clientHeight) * layers.length);
-    const column = Math.floor((offsetX / canvas.clientWidth) * columns);
-    const tier = TIERS.get(layers[row]?.tiers[column]);
+    const expert = orders[row]?.[Math.floor((offsetX / canvas.clientWidth) * columns)];
+    const tier = TIERS.get(layers[row]?.tiers[expert]);
     if (!tier) return;
-    setText(note, `Layer ${row}, expert ${column}. ${tier.name}, heat ${layers[row].heat[column]} of ${HOTTEST}.`);
+    setText(note, `Layer ${row}, expert ${expert}. ${tier.name}, heat ${layers[row].heat[expert]} of ${HOTTEST}.`);
   };
 }
 
 /**
+ * A layer's experts from left to right. In the order of their numbers, hundreds of them look like noise.
+ * @param {Layer} layer
+ */
+function order({ tiers, heat }) {
+  const letters = [...TIERS.keys()];
+  const ranks = [...tiers].map((letter, expert) => letters.indexOf(letter) * (HOTTEST + 1) - Number(heat[expert]));
+  return [...ranks.keys()].sort((a, b) => ranks[a] - ranks[b]);
+}
+
+/**
  * @param {Layer[]} layers
+ * @param {number[][]} orders
  * @param {number} columns
  */
-function draw(layers, columns) {
+function draw(layers, orders, columns) {
   const rowPixels = Math.min(Math.max(Math.round(MAP_PIXELS / layers.length), ROW_PIXELS.least), ROW_PIXELS.most);
   canvas.style.height = `${rowPixels * layers.length}px`;
   const width = Math.ceil((canvas.clientWidth * devicePixelRatio) / columns) || 1;
@@ -62,8 +74,9 @@ function draw(layers, columns) {
     if (!context || !swatch) continue;
     context.fillStyle = getComputedStyle(swatch).backgroundColor;
     layers.forEach(({ tiers, heat }, row) => {
-      for (let column = tiers.indexOf(letter); column >= 0; column = tiers.indexOf(letter, column + 1)) {
-        context.globalAlpha = FAINTEST + (1 - FAINTEST) * (Number(heat[column]) / HOTTEST) ** 2;
+      for (const [column, expert] of orders[row].entries()) {
+        if (tiers[expert] !== letter) continue;
+        context.globalAlpha = FAINTEST + (1 - FAINTEST) * (Number(heat[expert]) / HOTTEST) ** 2;
         context.fillRect(column * width, row * height, width - gap, height - gap);
       }
     });

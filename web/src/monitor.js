@@ -25,7 +25,7 @@ import { askForKey, model, serverEvents } from "./server.js";
  */
 
 const POLL_MS = 1000;
-const CHART_SECONDS = 120;
+const CHART_SECONDS = 60;
 /** Two reports that are further apart give no sample of the speed. */
 const LONGEST_SAMPLE_MS = 3 * POLL_MS;
 const SERIES = ["one", "two", "three", "four", "five"];
@@ -33,7 +33,7 @@ const EXPERT_COLOURS = new Map([["VRAM", "card"], ["RAM", "ram"], ["Disk", "disk
 
 /** @type {{at: number, report: Report} | undefined} */
 let latest;
-/** @type {{at: number, speed: number}[]} */
+/** @type {{at: number, span: number, speed: number}[]} */
 let samples = [];
 
 const sum = (/** @type {number[]} */ values) => values.reduce((total, value) => total + value, 0);
@@ -82,7 +82,7 @@ function tiles({ status, engine }, before) {
     tile("Engine", phase, `${status.running} running, ${status.queued} queued`),
     speedTile("Generation", live("decoding"), last("generated_per_second")),
     speedTile("Prompt reading", live("reading"), last("read_per_second")),
-    tile("Context", count(model?.context ?? 0), `tokens, on ${model?.device}`),
+    tile("Context", `${count(model?.context ?? 0)} tokens`, model?.device ?? ""),
   ];
 }
 
@@ -110,7 +110,7 @@ function routedBars({ cached, fetched, on_cpu: onCpu }) {
     { name: "Computed by the CPU", value: onCpu, colour: "ram" },
   ];
   const share = (/** @type {number} */ value) => percent(value / total);
-  return total > 0 ? [stackedBar("Uses while generating", count(total), parts, share)] : [];
+  return total > 0 ? [stackedBar("Uses, apart from long prompts", count(total), parts, share)] : [];
 }
 
 /** @param {Report} report */
@@ -123,6 +123,7 @@ function memoryBars({ engine, conversations }) {
     const others = held.filter(({ name }) => name !== "Experts");
     const colourOf = (/** @type {Memory["parts"][0]} */ part) => {
       if (part.name === "Experts") return EXPERT_COLOURS.get(memory) ?? "card";
+      if (part.name === "Conversations") return "five";
       return /^(Room|Free)/.test(part.name) ? "room" : SERIES[others.indexOf(part) % SERIES.length];
     };
     const parts = held.map((part) => ({ name: part.name, value: part.bytes, colour: colourOf(part) }));
@@ -146,17 +147,20 @@ function take(report) {
   const at = performance.now();
   const before = latest && at - latest.at < LONGEST_SAMPLE_MS ? latest.report : undefined;
   const speed = speedSince(engine.decoding, before?.engine.decoding);
-  samples = samples.filter((sample) => at - sample.at < (CHART_SECONDS - 1) * 1000).concat(speed ? { at, speed } : []);
+  samples = samples.filter((sample) => at - sample.at < CHART_SECONDS * 1000);
+  if (latest && speed) samples.push({ at, span: (at - latest.at) / 1000, speed });
   latest = { at, report };
   if (find("#monitor-view", HTMLElement).hidden) return;
 
   find("#panels", HTMLElement).hidden = false;
   patch(find("#tiles", HTMLElement), tiles(report, before));
-  const ages = samples.map((sample) => ({ age: (at - sample.at) / 1000, speed: sample.speed }));
+  const ages = samples.map((sample) => ({ ...sample, age: (at - sample.at) / 1000 }));
   showPanel("speed", ages.length > 0 ? [speedChart(ages, CHART_SECONDS)] : []);
   showPanel("step", [...stepBars("Generating", engine.decoding), ...stepBars("Reading", engine.reading)]);
-  showPanel("routed", routedBars(engine.routed));
-  showPanel("memory", memoryBars(report));
+  // Without a card there is no plan, and only one place for experts.
+  const hasPlan = engine.memories.length > 0;
+  showPanel("routed", hasPlan ? routedBars(engine.routed) : []);
+  showPanel("memory", hasPlan ? memoryBars(report) : []);
   showPanel("requests", [requestTable(engine.requests)]);
   find("#experts", HTMLElement).hidden = engine.experts.length === 0;
   if (engine.experts.length > 0) showExperts(engine.experts);

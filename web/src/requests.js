@@ -20,7 +20,7 @@ const ENDINGS = { stop: "Finished", length: "Token limit", cancelled: "Stopped",
 
 /** @param {Ended} request */
 function noteOn({ error, miss, figures }) {
-  const note = error ?? miss ?? (figures?.reused_tokens === 0 ? "nothing kept begins like it, or reuse is off" : "");
+  const note = error ?? miss ?? (figures?.reused_tokens === 0 ? "nothing kept could be reused, or reuse is off" : "");
   return note.replace(/^./, (first) => first.toUpperCase());
 }
 

@@ -1,6 +1,8 @@
 // The page in Chromium, against the real server. A script or a tiny model with random weights gives the answers.
 
 import assert from "node:assert/strict";
+import { once } from "node:events";
+import { createServer } from "node:net";
 import { after, before, test } from "node:test";
 import { fileURLToPath } from "node:url";
 
@@ -31,7 +33,7 @@ after(() => Promise.all([browser?.close(), server?.stop()]));
 
 async function openChat(t, options, address = server.address) {
   const page = await openPage(t, browser, address, options);
-  await page.locator("#model:not(:empty)").waitFor();
+  await page.locator("#model:not(:empty)").waitFor({ state: "attached" });
   return page;
 }
 
@@ -201,7 +203,25 @@ test("the monitor gives the reason for a miss, and no panel without data", async
   await page.getByRole("link", { name: "Monitor" }).click();
   await page.locator("#requests tbody tr:first-child", { hasText: /parts from .* in the system prompt/ }).waitFor();
   assert.match(await page.locator("#step").innerText(), /Generating, 1.00 tokens a step[^]*Model[^]*Reading/);
-  assert.equal(await page.locator(":is(#routed, #experts):visible").count(), 0);
+  assert.equal(await page.locator(":is(#routed, #memory, #experts):visible").count(), 0);
+});
+
+test("while the model loads, the page shows the stage and its progress", async (t) => {
+  // A hub that never answers keeps the server in its first stage.
+  const hub = createServer((socket) => socket.unref().on("error", () => {})).listen(0, "127.0.0.1");
+  await once(hub, "listening");
+  const HF_ENDPOINT = `http://127.0.0.1:${hub.address().port}`;
+  const loading = await startServer(binary, ["serve", "some/model", "--port", "0"], { HF_ENDPOINT, NO_PROXY: "*" });
+  t.after(() => loading.stop().then(() => hub.close()));
+  const page = await openPage(t, browser, loading.address);
+  await page.getByText("The model is loading: opening the model.").waitFor();
+  await page.locator("progress:indeterminate").waitFor();
+  await page.route("**/health", async (route) => {
+    const response = await route.fetch();
+    await route.fulfill({ response, json: { ...(await response.json()), progress: 0.25 } });
+  });
+  await page.locator('progress[value="0.25"]').waitFor();
+  await page.unrouteAll({ behavior: "wait" });
 });
 
 const emulator = process.env.CUESTA_EMULATOR;
@@ -225,4 +245,8 @@ test("on an emulated card the monitor shows memory and experts", { skip: !emulat
     return new Set(data.filter((_, index) => index % 4 === 3)).size;
   });
   assert.ok(opacities > 2, "experts differ in heat");
+
+  await fetch(`${card.address}/unload`, { method: "POST" });
+  await page.locator("#tiles", { hasText: "Unloaded" }).waitFor();
+  await page.locator("#memory").waitFor({ state: "hidden" });
 });

@@ -1,0 +1,210 @@
+//! What the engine tells the monitor: running totals, the latest requests, and the backend's view of its memory.
+//!
+//! It holds no text of a prompt or an answer. `docs/web.md` describes the report.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::{Duration, Instant, SystemTime};
+
+use cuesta_model::{Backend, Counters, ExpertState, Insight, Tier};
+use serde_json::{Value, json};
+
+use crate::job::Job;
+use crate::schedule::Phase;
+use crate::{Event, FinishReason, Summary};
+
+const REQUESTS_KEPT: usize = 50;
+/// The steps of heat in a map, of which the first means unused. Each one down halves it.
+const HEAT_LEVELS: u8 = 10;
+
+/// The parts of a step, in their order.
+#[derive(Clone, Copy)]
+pub(crate) enum Part {
+    Checkpoints,
+    Drafts,
+    Model,
+    Sampling,
+}
+
+/// Times the parts of one step.
+pub(crate) struct Laps {
+    since: Instant,
+    times: [Duration; 4],
+}
+
+impl Laps {
+    pub fn start() -> Self {
+        Self { since: Instant::now(), times: Default::default() }
+    }
+
+    pub fn end(&mut self, part: Part) {
+        let began = std::mem::replace(&mut self.since, Instant::now());
+        self.times[part as usize] += self.since - began;
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct Work {
+    steps: u64,
+    tokens: usize,
+    /// By [`Part`].
+    times: [Duration; 4],
+}
+
+struct Ended {
+    number: u64,
+    at: SystemTime,
+    prompt_tokens: usize,
+    miss: Option<String>,
+    outcome: Result<Summary, String>,
+}
+
+/// A clone is cheap, so the report can be written without holding up the engine.
+#[derive(Clone, Default)]
+pub(crate) struct Watch {
+    reading: Work,
+    decoding: Work,
+    counters: Counters,
+    /// Newest first.
+    requests: VecDeque<Arc<Ended>>,
+    insight: Arc<Insight>,
+    /// Whether `insight` needs no renewal before the next report.
+    has_looked: bool,
+    /// Whether a step has run since `insight` was taken.
+    has_stepped: bool,
+}
+
+impl Watch {
+    /// Between two steps. While requests run, the experts are listed only as often as somebody asks.
+    pub fn look(&mut self, backend: &dyn Backend, idle: bool) {
+        self.counters = backend.counters();
+        if !self.has_looked || (idle && self.has_stepped) {
+            (self.insight, self.has_looked, self.has_stepped) = (Arc::new(backend.insight()), true, false);
+        }
+    }
+
+    pub fn note_step<'a>(&mut self, phase: Phase, mut laps: Laps, jobs: impl Iterator<Item = &'a Job>) {
+        laps.end(Part::Sampling);
+        let (work, tokens) = match phase {
+            Phase::Read => (&mut self.reading, jobs.map(|job| job.feed.len()).sum::<usize>()),
+            Phase::Decode => (&mut self.decoding, jobs.map(|job| job.yielded.len()).sum()),
+        };
+        work.steps += 1;
+        work.tokens += tokens;
+        work.times.iter_mut().zip(laps.times).for_each(|(total, time)| *total += time);
+        self.has_stepped = true;
+    }
+
+    pub fn note_end(&mut self, job: &Job, event: &Event) {
+        let outcome = match event {
+            Event::Finished(summary) => Ok(*summary),
+            Event::Failed(error) => Err(error.to_string()),
+            _ => return,
+        };
+        let number = self.requests.front().map_or(1, |latest| latest.number + 1);
+        let (prompt_tokens, miss) = (job.request.prompt.len(), job.miss.clone());
+        self.requests.truncate(REQUESTS_KEPT - 1);
+        self.requests.push_front(Arc::new(Ended { number, at: SystemTime::now(), prompt_tokens, miss, outcome }));
+    }
+
+    /// A copy to report from. The engine looks at the backend again after its next step.
+    pub fn snapshot(&mut self) -> Self {
+        self.has_looked = false;
+        self.clone()
+    }
+
+    pub fn report(&self) -> Value {
+        let Counters { experts_cached, experts_fetched, experts_on_cpu, .. } = self.counters;
+        let memories = self.insight.memories.iter().map(|memory| {
+            let parts = memory.parts.iter().map(|(name, bytes)| json!({"name": name, "bytes": bytes}));
+            json!({"name": memory.name, "parts": Value::from_iter(parts)})
+        });
+        json!({
+            "reading": self.reading.report(),
+            "decoding": self.decoding.report(),
+            "routed": {"cached": experts_cached, "fetched": experts_fetched, "on_cpu": experts_on_cpu},
+            "memories": Value::from_iter(memories),
+            "experts": expert_map(&self.insight.experts),
+            "requests": Value::from_iter(self.requests.iter().map(|request| request.report())),
+        })
+    }
+}
+
+fn milliseconds(time: Duration) -> f64 {
+    time.as_secs_f64() * 1e3
+}
+
+impl Work {
+    fn report(&self) -> Value {
+        let [checkpoints, drafts, model, sampling] = self.times.map(milliseconds);
+        let ms = json!({"checkpoints": checkpoints, "drafts": drafts, "model": model, "sampling": sampling});
+        json!({"steps": self.steps, "tokens": self.tokens, "ms": ms})
+    }
+}
+
+impl Ended {
+    fn report(&self) -> Value {
+        let ended = self.at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+        let (ending, detail) = match &self.outcome {
+            Ok(summary) => {
+                let ending = match summary.reason {
+                    FinishReason::Stop => "stop",
+                    FinishReason::Length => "length",
+                    FinishReason::Cancelled => "cancelled",
+                };
+                (ending, figures(summary))
+            }
+            Err(_) => ("failed", Value::Null),
+        };
+        json!({
+            "number": self.number,
+            "ended": ended,
+            "ending": ending,
+            "prompt_tokens": self.prompt_tokens,
+            "miss": self.miss,
+            "error": self.outcome.as_ref().err(),
+            "figures": detail,
+        })
+    }
+}
+
+fn figures(summary: &Summary) -> Value {
+    json!({
+        "reused_tokens": summary.cached_tokens,
+        "generated_tokens": summary.generated_tokens,
+        "first_token_ms": milliseconds(summary.queue_time + summary.prompt_time),
+        "read_per_second": summary.prompt_rate(),
+        "generated_per_second": summary.decode_rate(),
+    })
+}
+
+/// Two strings for each layer, with a character for each expert: its tier, and its heat beside the hottest one's.
+fn expert_map(layers: &[Vec<ExpertState>]) -> Value {
+    let hottest = layers.iter().flatten().fold(0.0, |hottest, expert| expert.heat.max(hottest));
+    let tier = |expert: &ExpertState| match expert.tier {
+        Tier::Card => 'c',
+        Tier::Ram => 'r',
+        Tier::File => 'f',
+    };
+    let heat = |expert: &ExpertState| {
+        // The cast makes 0 of a negative level, and of the NaN that a cache with no uses yet gives.
+        let level = (f32::from(HEAT_LEVELS - 1) + (expert.heat / hottest).log2()).ceil() as u8;
+        char::from(b'0' + level.min(HEAT_LEVELS - 1))
+    };
+    Value::from_iter(layers.iter().map(|layer| {
+        json!({"tiers": String::from_iter(layer.iter().map(tier)), "heat": String::from_iter(layer.iter().map(heat))})
+    }))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_level_of_heat_is_half_of_the_one_above() {
+        let layer = |tier, heats: &[f32]| heats.iter().map(|&heat| ExpertState { tier, heat }).collect();
+        let map = expert_map(&[layer(Tier::Card, &[64.0, 40.0, 30.0]), layer(Tier::File, &[0.2, 0.1, 0.0])]);
+        assert_eq!(map, json!([{"tiers": "ccc", "heat": "998"}, {"tiers": "fff", "heat": "100"}]));
+        assert_eq!(expert_map(&[layer(Tier::Ram, &[0.0, 0.0])]), json!([{"tiers": "rr", "heat": "00"}]));
+    }
+}

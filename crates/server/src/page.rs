@@ -1,0 +1,65 @@
+//! The web page: its files, which are compiled in from `web/src`, and the report that its monitor polls.
+
+use axum::Router;
+use axum::http::header::{
+    CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
+};
+use axum::routing::get;
+use serde_json::{Value, json};
+
+use crate::routes::App;
+use crate::{ServedModel, about};
+
+/// The page runs only its own scripts, talks only to its own server, and cannot turn a string into markup.
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
+                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+                      require-trusted-types-for 'script'; trusted-types 'none'";
+
+macro_rules! files {
+    ($($name:literal)*) => {
+        &[
+            ("/", include_str!("../../../web/src/index.html")),
+            $((concat!("/page/", $name), include_str!(concat!("../../../web/src/", $name))),)*
+        ]
+    };
+}
+
+/// Paths and contents.
+const FILES: &[(&str, &str)] = files! {
+    "answer.js" "api.js" "base.css" "blocks.js" "charts.js" "chat.css" "chat.js" "dom.js" "expert-map.js" "format.js"
+    "highlight.js" "icon.svg" "inline.js" "main.js" "markdown.js" "message.js" "monitor.css" "monitor.js"
+    "requests.js" "server.js" "settings.js" "storage.js"
+};
+
+/// The files hold nothing private, and a browser cannot send a key with them.
+pub(crate) fn is_file(path: &str) -> bool {
+    FILES.iter().any(|&(known, _)| known == path)
+}
+
+pub(crate) fn files<S: Clone + Send + Sync + 'static>() -> Router<S> {
+    FILES.iter().fold(Router::new(), |router, &(path, content)| {
+        let kind = match path.rsplit_once('.') {
+            Some((_, "js")) => "text/javascript; charset=utf-8",
+            Some((_, "css")) => "text/css; charset=utf-8",
+            Some((_, "svg")) => "image/svg+xml",
+            _ => "text/html; charset=utf-8",
+        };
+        let headers = [
+            (CONTENT_TYPE, kind),
+            (CONTENT_SECURITY_POLICY, POLICY),
+            (X_CONTENT_TYPE_OPTIONS, "nosniff"),
+            (REFERRER_POLICY, "no-referrer"),
+            // Modules of two versions must never meet after an upgrade.
+            (CACHE_CONTROL, "no-cache"),
+        ];
+        router.route(path, get(async move || (headers, content)))
+    })
+}
+
+pub(crate) fn monitor(app: &App, model: &ServedModel) -> Value {
+    let cache = model.engine.load().cache;
+    let conversations = json!({"ram_bytes": cache.ram_bytes, "disk_bytes": cache.disk_bytes});
+    // It waits for the engine's process, which must not hold up the streams on this thread.
+    let engine = tokio::task::block_in_place(|| model.engine.report());
+    json!({"status": about::status(app, model), "conversations": conversations, "engine": engine})
+}

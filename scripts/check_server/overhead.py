@@ -1,7 +1,8 @@
 """Times what the server adds to a turn of a long, cached conversation.
 
 The model is a script that takes no time, so a request's whole round trip on loopback is the server's: HTTP, JSON, the
-template, tokenizing, the cache's lookup and the reply. The conversation is this repository's source, read by an agent.
+template, tokenizing, the trip to the engine's process, the cache's lookup and the reply. The conversation is this
+repository's source, read by an agent.
 """
 
 import argparse
@@ -15,6 +16,7 @@ from typing import Any
 
 from .process import ROOT, Server, serving, stand_in
 
+ANSWER_TOKENS = 2000
 RESULT_BYTES = 1500
 TOOLS = 25
 TURNS = 40
@@ -81,17 +83,29 @@ def measure(server: Server, path: str, build: Callable[[str, list[Body], list[st
     print(f"| `{path}` | {size} | {statistics.median(times):.1f} | {statistics.quantiles(times, n=10)[-1]:.1f} |")
 
 
+def time_a_token(server: Server) -> float:
+    """Microseconds, from long answers."""
+    times = []
+    for _ in range(9):
+        began = time.perf_counter()
+        server.ask("/v1/completions", {"prompt": "a", "max_tokens": ANSWER_TOKENS, "ignore_eos": True})
+        times.append(1e6 * (time.perf_counter() - began) / ANSWER_TOKENS)
+    return statistics.median(times)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("vocabulary", help="a GGUF file, of which only the tokenizer is used")
     parser.add_argument("--build", type=Path, default=ROOT / "target" / "release", help="cargo's output folder")
     parser.add_argument("--tokens", type=int, default=100_000, help="the least that each timed turn has cached")
+    parser.add_argument("--in-process", action="store_true", help="run the engine inside the server, for comparison")
     args = parser.parse_args()
-    command = stand_in(args.build, answers=[["", "Hm."]], vocabulary=args.vocabulary)
+    command = stand_in(args.build, answers=[["", "Hm."]], vocabulary=args.vocabulary, in_process=args.in_process)
     with tempfile.TemporaryDirectory() as folder, serving(command, Path(folder) / "log") as server:
         print("| Route | Last turn | Median, ms | 90th percentile, ms |\n|---|---|---:|---:|")
         for path, build in [("/v1/chat/completions", chat), ("/v1/messages", messages), ("/v1/responses", responses)]:
             measure(server, path, build, args.tokens)
+        print(f"A token, with the script's logits and their sampling: {time_a_token(server):.1f} microseconds")
 
 
 if __name__ == "__main__":

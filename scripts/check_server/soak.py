@@ -105,13 +105,19 @@ def score(server: Server, prompt: list[int]) -> float:
     return float(sum(server.ask("/v1/completions", body)["choices"][0]["logprobs"]["token_logprobs"]))
 
 
+def processes(server: Server) -> list[Path]:
+    """The server's folder in /proc, and its engine's."""
+    engine = server.log.read_text().rsplit("as process ", 1)[1].split()[0]
+    return [Path(f"/proc/{process}") for process in (server.process.pid, engine)]
+
+
 def resident_mib(server: Server) -> float:
-    lines = Path(f"/proc/{server.process.pid}/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) / 1024
+    lines = [line for process in processes(server) for line in (process / "status").read_text().splitlines()]
+    return sum(int(line.split()[1]) for line in lines if line.startswith("VmRSS")) / 1024
 
 
 def open_files(server: Server) -> int:
-    return len(list(Path(f"/proc/{server.process.pid}/fd").iterdir()))
+    return sum(len(list((process / "fd").iterdir())) for process in processes(server))
 
 
 def soak(server: Server, clients: int, seconds: float) -> list[str]:
@@ -141,7 +147,8 @@ def soak(server: Server, clients: int, seconds: float) -> list[str]:
     server.process.terminate()
     if status := server.process.wait(DEADLINE_SECONDS):
         faults.append(f"the exit status was {status}")
-    return faults + [line for line in server.log.read_text().splitlines() if "ERROR" in line or "panicked" in line]
+    lines = server.log.read_text().splitlines()
+    return faults + [line for line in lines if any(word in line for word in ("ERROR", "panicked", "Restarting"))]
 
 
 def main() -> None:

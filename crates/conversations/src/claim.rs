@@ -34,6 +34,8 @@ impl<'a> Prompt<'a> {
 /// A sequence that is being filled. There may be only one at a time.
 pub struct Claim {
     pub sequence: usize,
+    /// Once it is filled: why a conversation with the same start gave less than the whole prompt.
+    pub miss: Option<String>,
     closest: Closest,
     stage: Stage,
 }
@@ -83,7 +85,7 @@ impl Sequences {
         // A retry, or a follow-up that spells the answer otherwise, will not come back for the rest of that answer.
         let displaces = shared < held && (shared == 0 || shared + TAIL < self.all[sequence].prompt_tokens);
         let stage = if displaces { Stage::Park } else { Stage::Choose };
-        Some(Claim { sequence, closest: closest.unwrap_or_default(), stage })
+        Some(Claim { sequence, miss: None, closest: closest.unwrap_or_default(), stage })
     }
 
     /// Leaves the sequence with the longest prefix of the prompt that it or a checkpoint can give. Says whether that is
@@ -136,16 +138,18 @@ impl Sequences {
     }
 
     /// Says why reuse ends at `start`, and plans the checkpoints from there on.
-    fn begin(&mut self, claim: &Claim, prompt: Prompt<'_>, start: usize) {
+    fn begin(&mut self, claim: &mut Claim, prompt: Prompt<'_>, start: usize) {
         let (Closest { shared, length }, end) = (claim.closest, prompt.tokens.len());
-        let ends = format_args!("reuse ends at token {start} of {end}");
         if shared < length && shared + 1 < end {
             let place = prompt.hints.describe(shared);
-            info!(
-                "{ends}: the prompt parts from the closest conversation, of {length} tokens, at token {shared}{place}"
-            );
+            claim.miss = Some(format!(
+                "the prompt parts from the closest conversation, of {length} tokens, at token {shared}{place}"
+            ));
         } else if shared >= start + self.spacing.copy + TAIL {
-            info!("{ends}: {shared} tokens have been read before, but no later checkpoint was kept");
+            claim.miss = Some(format!("{shared} tokens have been read before, but no later checkpoint was kept"));
+        }
+        if let Some(miss) = &claim.miss {
+            info!("reuse ends at token {start} of {end}: {miss}");
         }
         let state = &mut self.all[claim.sequence];
         state.prompt_tokens = end;

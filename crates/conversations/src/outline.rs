@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct Hints {
     /// In the prompt's order.
     pub outline: Vec<Section>,
@@ -15,7 +15,7 @@ pub struct Hints {
 }
 
 /// A part of a prompt, which lasts until the next one starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Section {
     /// In tokens.
     pub start: usize,
@@ -23,7 +23,7 @@ pub struct Section {
 }
 
 /// Each is counted from 0, as the template sees them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum Subject {
     Tool(usize),
     System,

@@ -23,7 +23,7 @@ const VISIT_BYTES: usize = 64 << 20;
 /// How long one visit moves the slot's last conversation into the cache.
 const VISIT_TIME: Duration = Duration::from_millis(20);
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct SlotReport {
     pub tokens: usize,
     /// The size of the file.

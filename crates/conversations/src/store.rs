@@ -27,7 +27,7 @@ pub const DISK_PAUSE: Duration = Duration::from_millis(5);
 pub type GoOn<'a> = &'a dyn Fn() -> bool;
 
 /// What the cache holds, besides the live sequences.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Usage {
     pub checkpoints: usize,
     pub ram_bytes: u64,

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use cuesta_engine::{Engine, Sampling};
+use cuesta_engine::{Engine, LoadOptions, Sampling};
 use cuesta_formats::{Gguf, Metadata};
 use cuesta_server::ServedModel;
 use cuesta_text::{ChatTemplate, Tokenizer};
 
-use crate::conversation_flags::ConversationFlags;
 use crate::draft_flags::DraftFlags;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
@@ -24,7 +23,7 @@ pub struct ServingFlags {
     #[command(flatten)]
     engine: EngineFlags,
     #[command(flatten)]
-    drafts: DraftFlags,
+    pub drafts: DraftFlags,
 }
 
 #[derive(clap::Args)]
@@ -75,11 +74,22 @@ impl SamplingFlags {
 impl ServingFlags {
     /// For one conversation, which is kept only while it lasts.
     pub fn load(&self, needs_template: bool) -> anyhow::Result<ServedModel> {
-        self.load_with(needs_template, None)
+        self.load_with(needs_template, |file| {
+            let backend = self.drafts.load(file.clone(), &self.load_options())?;
+            Ok(Engine::start_with(backend, self.drafts.drafting(file)))
+        })
+    }
+
+    pub fn load_options(&self) -> LoadOptions {
+        self.engine.options_for_serving()
     }
 
     /// The quick checks come before the download and the weights.
-    pub fn load_with(&self, needs_template: bool, kept: Option<&ConversationFlags>) -> anyhow::Result<ServedModel> {
+    pub fn load_with(
+        &self,
+        needs_template: bool,
+        start: impl FnOnce(&Arc<Gguf>) -> anyhow::Result<Engine>,
+    ) -> anyhow::Result<ServedModel> {
         self.sampling.over(Sampling::default()).check().context("a sampling flag is out of range")?;
         let file = model_choice::open(self.model.as_deref(), &self.import)?;
         let cannot_use = || format!("cannot use {}", file.paths()[0].display());
@@ -95,10 +105,7 @@ impl ServingFlags {
             template => template.inspect_err(|error| tracing::warn!("chats will be refused: {error}")),
         };
         let (sampling, without_thinking) = recommended_sampling(metadata);
-        let cache = kept.map(|flags| flags.options(&file)).unwrap_or_default();
-        let backend = self.drafts.load(file.clone(), &self.engine.options_for_serving())?;
-        let engine = Engine::start_with_cache(backend, self.drafts.drafting(&file), &cache);
-        let mut model = ServedModel::new(name_of(&file), engine, tokenizer, template);
+        let mut model = ServedModel::new(name_of(&file), start(&file)?, tokenizer, template);
         model.sampling = self.sampling.over(sampling);
         // Whoever asks for the likeliest token does not mean the likeliest after a penalty.
         let sampled = |sampling: &Sampling| sampling.temperature > 0.0;

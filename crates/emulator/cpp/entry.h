@@ -3,6 +3,7 @@
 
 #include <cstdio>
 
+#include "fault.h"
 #include "stream.h"
 
 #define ENTRY extern "C" [[gnu::visibility("default")]] int
@@ -14,6 +15,7 @@ inline thread_local Context *current_context;
 // Turns an `Error` into the code that the call returns.
 template <typename Body> int guarded(const char *call, Body body) {
     try {
+        inject_fault(call);
         body();
         return SUCCESS;
     } catch (const Error &error) {

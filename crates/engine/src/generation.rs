@@ -5,50 +5,78 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread::{self, Thread};
 
-use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use crate::handle::HEALTH_INTERVAL;
-use crate::{Engine, EngineError, Event, Summary, Token};
+use crate::handle::{HEALTH_INTERVAL, Service};
+use crate::{EngineError, Event, Request, Summary, Token};
+
+/// What a request's reader still wants of it.
+#[derive(Default)]
+pub(crate) struct Wishes {
+    cancelled: AtomicBool,
+    abandoned: AtomicBool,
+}
+
+impl Wishes {
+    /// A reader that abandons a request wants no summary either.
+    pub fn cancel(&self, abandoned: bool) {
+        self.abandoned.fetch_or(abandoned, Ordering::Relaxed);
+        self.cancelled.store(true, Ordering::Relaxed);
+    }
+}
 
 /// The engine's end. It never waits for the reader: `max_tokens` bounds what can pile up.
 pub(crate) struct Outlet {
-    events: UnboundedSender<Event>,
-    cancelled: Arc<AtomicBool>,
+    sink: Box<dyn Fn(Event) + Send>,
+    wishes: Arc<Wishes>,
 }
 
 impl Outlet {
+    pub fn new(sink: impl Fn(Event) + Send + 'static) -> (Self, Arc<Wishes>) {
+        let wishes = Arc::new(Wishes::default());
+        (Self { sink: Box::new(sink), wishes: wishes.clone() }, wishes)
+    }
+
     pub fn send(&self, event: Event) {
-        // A reader that left is noticed through `is_abandoned`.
-        let _ = self.events.send(event);
+        (self.sink)(event);
     }
 
     pub fn is_abandoned(&self) -> bool {
-        self.events.is_closed()
+        self.wishes.abandoned.load(Ordering::Relaxed)
     }
 
     pub fn is_cancelled(&self) -> bool {
-        self.is_abandoned() || self.cancelled.load(Ordering::Relaxed)
+        self.wishes.cancelled.load(Ordering::Relaxed)
     }
 }
 
 /// A submitted request. Iterating blocks for each event, and dropping it cancels the work.
 pub struct Generation {
     events: UnboundedReceiver<Event>,
-    cancelled: Arc<AtomicBool>,
+    wishes: Arc<Wishes>,
+    ticket: u64,
     ended: bool,
-    engine: Engine,
+    engine: Arc<dyn Service>,
 }
 
 impl Generation {
-    pub(crate) fn open(engine: Engine) -> (Outlet, Self) {
+    pub(crate) fn open(engine: &Arc<dyn Service>, request: Request) -> Result<Self, EngineError> {
         let (sender, events) = unbounded_channel();
-        let cancelled = Arc::new(AtomicBool::new(false));
-        (Outlet { events: sender, cancelled: cancelled.clone() }, Self { events, cancelled, ended: false, engine })
+        // A reader that left is noticed through its wishes.
+        let (outlet, wishes) = Outlet::new(move |event| drop(sender.send(event)));
+        Ok(Self { ticket: engine.submit(request, outlet)?, events, wishes, ended: false, engine: engine.clone() })
     }
 
     /// Asks for an early end. A few more tokens may come before the summary.
     pub fn cancel(&self) {
-        self.cancelled.store(true, Ordering::Relaxed);
+        self.end_early(false);
+    }
+
+    fn end_early(&self, abandoned: bool) {
+        if !self.ended {
+            self.wishes.cancel(abandoned);
+            self.engine.cancel(self.ticket, abandoned);
+        }
     }
 
     /// The next event, or `None` after the last. A stalled engine wakes nobody, so poll on a timer as well.
@@ -82,6 +110,12 @@ impl Generation {
             }
         }
         Err(EngineError::Step("the request had already ended".into()))
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        self.end_early(true);
     }
 }
 

@@ -18,11 +18,23 @@ pub trait Guide: Send {
 
 /// Makes a fresh [`Guide`] for each answer.
 #[derive(Clone)]
-pub struct Guidance(Arc<dyn Fn() -> Box<dyn Guide> + Send + Sync>);
+pub struct Guidance {
+    start: Arc<dyn Fn() -> Box<dyn Guide> + Send + Sync>,
+    recipe: Option<Arc<str>>,
+}
 
 impl Guidance {
     pub fn new(start: impl Fn() -> Box<dyn Guide> + Send + Sync + 'static) -> Self {
-        Self(Arc::new(start))
+        Self { start: Arc::new(start), recipe: None }
+    }
+
+    /// Adds the text from which the caller's code in another process makes the same guidance.
+    pub fn with_recipe(self, recipe: &str) -> Self {
+        Self { recipe: Some(recipe.into()), ..self }
+    }
+
+    pub(crate) fn recipe(&self) -> Option<&str> {
+        self.recipe.as_deref()
     }
 }
 
@@ -39,7 +51,7 @@ pub(crate) struct Steering {
 
 impl Steering {
     pub fn new(guidance: Option<&Guidance>) -> Self {
-        Self { guide: guidance.map(|guidance| guidance.0()) }
+        Self { guide: guidance.map(|guidance| (guidance.start)()) }
     }
 
     /// The answer's next token.

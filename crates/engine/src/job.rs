@@ -38,6 +38,8 @@ pub(crate) struct Job {
     pub position: usize,
     pub sampler: Sampler,
     pub draft_time: Duration,
+    /// Why not more of the prompt was reused.
+    pub miss: Option<String>,
     steering: Steering,
     cached: usize,
     generated: usize,
@@ -70,6 +72,7 @@ impl Job {
             position: cached,
             cached,
             draft_time: Duration::ZERO,
+            miss: None,
             generated: 0,
             decode_steps: 0,
             drafted: 0,

@@ -3,6 +3,8 @@
 //! An [`Engine`] is a handle to the one thread that owns a [`Backend`](cuesta_model::Backend). Each [`Request`]
 //! submitted to it becomes a [`Generation`], a stream of [`Event`]s. The thread reads prompts in chunks, decodes
 //! several requests in one step, and keeps what it has read for later prompts that begin alike.
+//!
+//! A server puts that thread in a child process, with [`Engine::supervise`]. The handle is the same.
 
 mod drafts;
 mod expert_profile;
@@ -11,6 +13,7 @@ mod guide;
 mod handle;
 mod job;
 mod load;
+mod local;
 mod logits;
 mod request;
 mod sampler;
@@ -18,6 +21,8 @@ mod sampling;
 mod schedule;
 mod score;
 mod summary_line;
+mod supervisor;
+mod watch;
 mod worker;
 
 pub use cuesta_conversations::{
@@ -28,10 +33,11 @@ pub use drafts::{DraftLayer, Drafting, Guess, LONGEST_MATCH, special_tokens};
 pub use expert_profile::ExpertProfile;
 pub use generation::Generation;
 pub use guide::{Guidance, Guide};
-pub use handle::{Engine, Load, QUEUE_LIMIT, Slot};
-pub use load::{CardOptions, Device, LoadError, LoadOptions, Precision, available_ram, load};
+pub use handle::{Engine, Life, Load, QUEUE_LIMIT, Slot};
+pub use load::*;
 pub use logits::NotFinite;
 pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};
 pub use sampler::Sampler;
 pub use sampling::Sampling;
 pub use score::{Perplexity, ScoreError, ScoredDrafts, check_scorable, score, score_drafts};
+pub use supervisor::{PLAIN_CPU, Parent, Supervision, make_safe};

@@ -6,13 +6,14 @@ use cuesta_model::{Counters, Limits, MAX_WINDOW};
 
 use crate::{Guidance, Hints, Sampling};
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Request {
     pub prompt: Vec<u32>,
     /// Shortened to the room left in the context.
     pub max_tokens: usize,
     pub sampling: Sampling,
     /// Limits or replaces the tokens that are drawn.
+    #[serde(skip)]
     pub guidance: Option<Guidance>,
     /// A token that ends the answer. It is reported and counted like any other.
     pub stop_tokens: Vec<u32>,
@@ -71,15 +72,15 @@ impl Request {
 }
 
 /// A request yields `Progress` while its prompt is read, then tokens, and ends with `Finished` or `Failed`.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub enum Event {
     Progress(Progress),
     Token(Token),
     Finished(Summary),
-    Failed(EngineError),
+    Failed(#[serde(with = "crate::supervisor::wire::step_error")] EngineError),
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Progress {
     pub total: usize,
     pub cached: usize,
@@ -88,7 +89,7 @@ pub struct Progress {
     pub elapsed: Duration,
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Token {
     pub id: u32,
     /// The sampler's choice, which differs from `id` only for a forced token.
@@ -99,14 +100,14 @@ pub struct Token {
 }
 
 /// Natural logarithms of the model's own probabilities, before temperature, bias and penalties.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Logprobs {
     pub chosen: f32,
     /// Likeliest first.
     pub top: Vec<(u32, f32)>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub enum FinishReason {
     /// The last token was a stop token.
     Stop,
@@ -115,7 +116,7 @@ pub enum FinishReason {
     Cancelled,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Summary {
     pub reason: FinishReason,
     /// Prompt tokens that were reused.
@@ -136,6 +137,7 @@ pub struct Summary {
     /// The part of `decode_time` in which this request's drafts were made.
     pub draft_time: Duration,
     /// What the backend counted during `decode_time`, for any requests decoded alongside too.
+    #[serde(with = "crate::supervisor::wire::CountersFields")]
     pub experts: Counters,
 }
 

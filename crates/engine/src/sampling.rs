@@ -7,7 +7,7 @@ use cuesta_formats::Metadata;
 use crate::EngineError;
 
 /// Applied in this order: bias, penalties, temperature, top-k, top-p, min-p.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Sampling {
     /// Zero takes the likeliest token.
     pub temperature: f32,

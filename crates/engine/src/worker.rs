@@ -8,10 +8,11 @@ use cuesta_conversations::{Claim, DISK_PAUSE, Prompt, Sequences};
 use cuesta_model::{Backend, Limits, Span, StepError};
 
 use crate::drafts::Drafter;
-use crate::handle::{Errand, Shared, Slot, State};
 use crate::job::{Job, Waiting};
+use crate::local::{Errand, Shared, State};
 use crate::schedule::{Need, Phase, Scheduler, Step};
-use crate::{Drafting, EngineError, Event, FinishReason, Request};
+use crate::watch::{Laps, Part};
+use crate::{Drafting, EngineError, Event, FinishReason, Request, Slot};
 
 /// How long a stop may take to save the conversations.
 pub(crate) const SAVE_DEADLINE: Duration = Duration::from_secs(20);
@@ -81,14 +82,17 @@ impl<'a> Worker<'a> {
     fn wait(&mut self) -> Option<(Vec<Errand>, Option<Waiting>)> {
         let mut state = self.shared.lock();
         state.step_began = None;
+        state.watch.look(&*self.backend, self.is_idle());
         state.slots.clear();
         state.slots.extend((0..self.limits.sequences).map(|sequence| self.slot(sequence)));
         while !self.untidy && self.is_idle() && !has_call(&state, self.sequences.any_idle()) {
+            self.shared.pulse(&state, true);
             state = self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
         }
         if state.stopped.is_some() {
             return None;
         }
+        self.shared.pulse(&state, false);
         state.step_began = Some(Instant::now());
         Some((std::mem::take(&mut state.errands), self.next_request(&mut state.queue)))
     }
@@ -165,7 +169,8 @@ impl<'a> Worker<'a> {
         let filled = self.sequences.fill(&mut *self.backend, claim, prompt(&waiting.request), &go_on)?;
         self.scheduler.record(Phase::Read, 0, began.elapsed());
         if let Some(Arrival { waiting, started, claim }) = self.arrival.take_if(|_| filled) {
-            let job = Job::new(waiting, started, claim.sequence, self.backend.tokens(claim.sequence).len());
+            let mut job = Job::new(waiting, started, claim.sequence, self.backend.tokens(claim.sequence).len());
+            job.miss = claim.miss;
             job.report_progress();
             self.jobs.push(job);
         }
@@ -175,7 +180,7 @@ impl<'a> Worker<'a> {
     fn step(&mut self, step: &Step) -> Result<(), StepError> {
         let began = Instant::now();
         match self.execute(step) {
-            Err(StepError::Refused(reason)) => {
+            Err(StepError::Refused(reason) | StepError::Unreadable(reason)) => {
                 step.grants.iter().for_each(|&(index, _)| self.jobs[index].outcome = Some(Err(reason.clone())));
             }
             other => other?,
@@ -186,6 +191,7 @@ impl<'a> Worker<'a> {
 
     fn execute(&mut self, step: &Step) -> Result<(), StepError> {
         self.steps += 1;
+        let mut laps = Laps::start();
         for &(index, rows) in &step.grants {
             let job = &mut self.jobs[index];
             self.sequences.checkpoint_if_due(&mut *self.backend, job.sequence)?;
@@ -195,16 +201,19 @@ impl<'a> Worker<'a> {
             job.served = self.steps;
             job.prepare(rows);
         }
+        laps.end(Part::Checkpoints);
         if step.phase == Phase::Decode {
             let granted: Vec<usize> = step.grants.iter().map(|&(index, _)| index).collect();
             self.drafter.propose(&mut *self.backend, &mut self.jobs, &granted)?;
         }
+        laps.end(Part::Drafts);
         let jobs = step.grants.iter().map(|&(index, _)| &self.jobs[index]);
         let spans: Vec<_> =
             jobs.map(|job| Span { sequence: job.sequence, tokens: &job.feed, outputs: job.outputs() }).collect();
         let expected = spans.iter().map(|span| span.outputs).sum::<usize>() * self.limits.vocabulary;
         let began = Instant::now();
         let logits = self.backend.step_with_peaks(&spans)?;
+        laps.end(Part::Model);
         if step.phase == Phase::Decode {
             self.drafter.record_step(spans.iter().map(|span| span.tokens.len()).sum(), began.elapsed());
         }
@@ -221,6 +230,7 @@ impl<'a> Worker<'a> {
         for &(index, _) in &step.grants {
             self.drafter.settle(&mut *self.backend, &self.jobs[index])?;
         }
+        self.shared.lock().watch.note_step(step.phase, laps, step.grants.iter().map(|&(index, _)| &self.jobs[index]));
         Ok(())
     }
 
@@ -236,8 +246,13 @@ impl<'a> Worker<'a> {
                     Event::Failed(EngineError::Step(reason))
                 }
             };
-            self.shared.lock().cache = self.sequences.usage();
+            let mut state = self.shared.lock();
+            state.cache = self.sequences.usage();
+            state.slots[job.sequence] = Slot { tokens: self.backend.tokens(job.sequence).len(), ..Slot::default() };
+            self.shared.pulse(&state, false);
             self.untidy = true;
+            state.watch.note_end(&job, &event);
+            drop(state);
             job.outlet.send(event);
         }
     }

@@ -6,18 +6,36 @@
 //! - `vocabulary`: a GGUF file whose tokens to use, in place of one for each byte.
 //! - `delay_seconds`: how long after the start the first step ends.
 //! - `key` and `log_prompts`: as the flags of `cuesta serve`.
+//! - `in_process`: run the engine inside the server, and not in a child as `cuesta serve` does.
 
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../tests/protocol/script.rs"]
 mod script;
 
 use std::error::Error;
+use std::process::Command;
 use std::time::Duration;
 
+use cuesta_engine::{Engine, LoadOptions, Parent, Supervision};
 use cuesta_formats::Gguf;
-use cuesta_server::{Server, ServerError, Settings};
+use cuesta_server::{Guides, Server, ServerError, Settings};
 use script::Script;
 use serde_json::Value;
+
+const AS_ENGINE: &str = "engine";
+
+fn start_child() -> Engine {
+    let command = Box::new(|| {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.args(std::env::args().skip(1)).arg(AS_ENGINE);
+        Ok(command)
+    });
+    let load = LoadOptions::default();
+    let engine = Engine::supervise(Supervision { command, load, record: None, silence: None, idle_unload: None });
+    let engine = engine.expect("a thread can be started");
+    engine.await_ready().expect("the script loads");
+    engine
+}
 
 fn main() -> Result<(), Box<dyn Error>> {
     let wanted: Value = serde_json::from_str(&std::env::args().nth(1).ok_or("give the settings, as JSON")?)?;
@@ -36,10 +54,22 @@ fn main() -> Result<(), Box<dyn Error>> {
             drop(hold);
         });
     }
+    if std::env::args().nth(2).is_some_and(|role| role == AS_ENGINE) {
+        let parent = Parent::connect(|| None)?;
+        parent.agree(None, &mut LoadOptions::default());
+        script.into_model_with(|backend, drafting, cache, tokenizer| {
+            let mut guides = Guides::new(tokenizer);
+            parent.serve(backend, drafting, cache, |recipe| guides.follow(recipe))
+        });
+        return Ok(());
+    }
     let mut settings = Settings { port: 0, ..Settings::default() };
     wanted["key"].as_str().into_iter().for_each(|key| settings.access.add_key(key));
     Ok(Server::bind(settings)?.run(move || {
-        let mut model = script.into_model();
+        let mut model = match wanted["in_process"] == true {
+            true => script.into_model(),
+            false => script.into_model_with(|_, _, _, _| start_child()),
+        };
         model.log_prompts = wanted["log_prompts"] == true;
         Ok::<_, ServerError>(model)
     })?)

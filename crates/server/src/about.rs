@@ -1,9 +1,18 @@
 //! What the server says of itself and its model. Clients look for each fact under several names.
 
+use cuesta_engine::Life;
 use serde_json::{Value, json};
 
 use crate::ServedModel;
 use crate::routes::App;
+
+fn absence(model: &ServedModel) -> Option<&'static str> {
+    match model.engine.life() {
+        Life::Ready => None,
+        Life::Starting { .. } => Some("loading"),
+        Life::Unloading | Life::Unloaded(_) | Life::Ended(_) => Some("unloaded"),
+    }
+}
 
 pub(crate) fn health(app: &App, model: &ServedModel) -> Value {
     json!({
@@ -12,7 +21,7 @@ pub(crate) fn health(app: &App, model: &ServedModel) -> Value {
         "model": model.name,
         "max_context": model.engine.limits().context,
         "device": model.engine.device_name(),
-        "loaded": true,
+        "loaded": absence(model).is_none(),
         "images": false,
         "api_key": app.settings.access.has_keys(),
     })
@@ -39,7 +48,7 @@ pub(crate) fn model(app: &App, model: &ServedModel) -> Value {
         "max_model_len": limits.context,
         "max_input_tokens": limits.context,
         "meta": {"n_ctx": limits.context, "n_vocab": limits.vocabulary},
-        "status": {"value": "loaded"},
+        "status": {"value": absence(model).unwrap_or("loaded")},
         "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
     })
 }
@@ -70,7 +79,7 @@ pub(crate) fn props(_: &App, model: &ServedModel) -> Value {
             "supports_preserve_reasoning": template.contains("reasoning_content"),
         },
         "modalities": {"vision": false, "audio": false},
-        "is_sleeping": false,
+        "is_sleeping": absence(model) == Some("unloaded"),
         "build_info": concat!("cuesta ", env!("CARGO_PKG_VERSION")),
     })
 }
@@ -85,7 +94,7 @@ pub(crate) fn status(app: &App, model: &ServedModel) -> Value {
     };
     json!({
         "model": model.name,
-        "phase": phase,
+        "phase": absence(model).unwrap_or(phase),
         "running": running,
         "queued": load.queued,
         "prompt_per_second": latest.prompt_rate(),

@@ -184,10 +184,16 @@ impl Dialect {
     }
 
     pub fn spell(self, refusal: &Refusal) -> Response {
-        let mut response = json_response(&match self {
+        self.spell_with(refusal, [])
+    }
+
+    pub fn spell_with<const N: usize>(self, refusal: &Refusal, fields: [(&str, Value); N]) -> Response {
+        let mut body = match self {
             Self::OpenAi => openai::error_body(refusal),
             Self::Anthropic => anthropic::error_body(refusal),
-        });
+        };
+        fields.into_iter().for_each(|(name, value)| body[name] = value);
+        let mut response = json_response(&body);
         *response.status_mut() = refusal.status();
         if matches!(refusal.cause, Cause::Busy | Cause::Unavailable) {
             response.headers_mut().insert(RETRY_AFTER, RETRY_SECONDS.into());

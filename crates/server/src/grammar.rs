@@ -53,20 +53,28 @@ pub(crate) struct Shape<'a> {
     pub after_reasoning: bool,
 }
 
+pub(crate) struct Grammar {
+    pub lark: String,
+    pub matcher: Matcher,
+}
+
 /// Compiles grammars for one vocabulary. The first takes a moment longer, to index the tokens.
 #[derive(Default)]
 pub(crate) struct Grammars(OnceLock<Result<ParserFactory, String>>);
 
 impl Grammars {
-    pub fn compile(&self, shape: &Shape<'_>, tokenizer: &Tokenizer) -> Result<Matcher, String> {
+    pub fn compile(&self, shape: &Shape<'_>, tokenizer: &Tokenizer) -> Result<Grammar, String> {
+        self.compile_lark(lark(shape, tokenizer), tokenizer)
+    }
+
+    pub fn compile_lark(&self, lark: String, tokenizer: &Tokenizer) -> Result<Grammar, String> {
         let factory = self.0.get_or_init(|| factory(tokenizer)).as_ref().map_err(String::clone)?;
-        let lark = lark(shape, tokenizer);
         if lark.len() > LONGEST_GRAMMAR {
             return Err(format!("its grammar is over the limit of {} MiB", LONGEST_GRAMMAR >> 20));
         }
-        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark)));
+        let mut matcher = Matcher::new(factory.create_parser(TopLevelGrammar::from_lark(lark.clone())));
         matcher.compute_mask().map_err(explain)?;
-        Ok(matcher)
+        Ok(Grammar { lark, matcher })
     }
 }
 

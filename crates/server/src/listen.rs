@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
+use cuesta_engine::Engine;
 use futures_util::future::{Either, select};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -19,7 +20,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::patience::Impatient;
 use crate::routes::{self, App};
-use crate::{Access, ServedModel, signals};
+use crate::{Access, ServedModel, life, signals};
 
 /// The wait for a request's headers, and so the life of an idle connection.
 const HEADER_DEADLINE: Duration = Duration::from_secs(120);
@@ -65,6 +66,18 @@ pub enum ServerError {
     Bind { host: String, port: u16, source: io::Error },
     #[error("cannot start the server: {0}")]
     Start(#[from] io::Error),
+    #[error("{0}")]
+    Engine(String),
+}
+
+/// Lets a model's loader show the server an engine that is still starting.
+pub struct Starting(Arc<App>);
+
+impl Starting {
+    /// `/health` then names the engine's stage, and a stop of the server ends its start.
+    pub fn show(self, engine: &Engine) {
+        self.0.starting.get_or_init(|| engine.clone());
+    }
 }
 
 /// Answers from the moment it is bound, with 503 until it has a model. Dropping it ends all requests.
@@ -101,12 +114,17 @@ impl Server {
         self.address
     }
 
+    pub fn starting(&self) -> Starting {
+        Starting(self.app.clone())
+    }
+
     /// Starts serving a model. Only the first one counts.
     pub fn publish(&self, model: ServedModel) {
         self.app.loaded.get_or_init(|| Arc::new(model));
     }
 
     /// Loads a model on a thread of its own and serves it, until SIGTERM or Ctrl-C, which also end the wait for it.
+    /// An engine that fails for good ends it with an error.
     pub fn run<E>(self, load: impl FnOnce() -> Result<ServedModel, E> + Send + 'static) -> Result<(), E>
     where
         E: From<ServerError> + Send + 'static,
@@ -127,9 +145,12 @@ impl Server {
                     loaded.map_err(|_| ServerError::Start(io::Error::other("loading the model panicked")))??;
                 let (name, device, limits) = (&model.name, model.engine.device_name(), model.engine.limits());
                 let about = format!("{name:?} on {device}, context {}, parallel {}", limits.context, limits.sequences);
+                let engine = model.engine.clone();
                 self.publish(model);
                 tracing::info!("ready at http://{}/v1: {about}", self.address);
-                signal.await;
+                if let Either::Left((diagnosis, _)) = select(pin!(life::ended(&engine)), signal).await {
+                    return Err(ServerError::Engine(diagnosis).into());
+                }
             }
             tracing::info!("stopping");
             Ok(())
@@ -140,8 +161,8 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         self.stopping.send_replace(true);
-        if let Some(model) = self.app.loaded.get() {
-            model.engine.stop("the server is shutting down");
+        if let Some(engine) = self.app.loaded.get().map(|model| &model.engine).or(self.app.starting.get()) {
+            engine.stop("the server is shutting down");
         }
         if let Some(runtime) = self.runtime.take() {
             if runtime.block_on(async { tokio::time::timeout(STOP_DEADLINE, self.stopping.closed()).await }).is_err() {

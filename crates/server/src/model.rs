@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::answer::{Reading, Scoring};
 use crate::field::Field;
-use crate::grammar::{Grammars, Shape, Syntax};
+use crate::grammar::{Grammar, Grammars, Shape, Syntax};
 use crate::outline::outline;
 use crate::output::{self, Splitter, Stops};
 use crate::sessions::Sessions;
@@ -294,7 +294,7 @@ impl ServedModel {
         conversation: &Conversation,
         callable: &[Tool],
         after_reasoning: bool,
-    ) -> Result<Option<llguidance::Matcher>, TaskError> {
+    ) -> Result<Option<Grammar>, TaskError> {
         let (syntax, single_call) = (self.syntax(), conversation.single_call);
         let mut shape = Shape { format: None, tools: callable.iter().collect(), syntax, single_call, after_reasoning };
         match &conversation.tool_choice {

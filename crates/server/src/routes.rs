@@ -18,7 +18,7 @@ use crate::error::{Cause, Refusal};
 use crate::exchange::{self, Dialect, Protocol, json_response, unix_time};
 use crate::metrics::{Metrics, Outcome};
 use crate::reply::Usage;
-use crate::{ServedModel, Settings, about, anthropic, body, native, openai, responses, slots};
+use crate::{ServedModel, Settings, about, anthropic, body, life, native, openai, responses, slots};
 
 const ROUTES: &str =
     "POST /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages, and GET /v1/models and /health";
@@ -27,6 +27,8 @@ const OPEN_PATHS: [&str; 2] = ["/", "/health"];
 
 pub(crate) struct App {
     pub loaded: OnceLock<Arc<ServedModel>>,
+    /// The engine of the model that is still to be published.
+    pub starting: OnceLock<cuesta_engine::Engine>,
     pub settings: Settings,
     pub started: u64,
     pub metrics: Arc<Metrics>,
@@ -35,13 +37,13 @@ pub(crate) struct App {
 
 impl App {
     pub fn new(settings: Settings) -> Self {
-        let (loaded, metrics, slot_work) = Default::default();
-        Self { loaded, settings, started: unix_time(), metrics, slot_work }
+        let (loaded, starting, metrics, slot_work) = Default::default();
+        Self { loaded, starting, settings, started: unix_time(), metrics, slot_work }
     }
 
     /// The model, if a request to it would be served.
     pub fn model(&self) -> Result<Arc<ServedModel>, Refusal> {
-        let model = self.loaded.get().ok_or_else(|| Refusal::new(Cause::Unavailable, "the model is loading"))?;
+        let model = self.loaded.get().ok_or_else(|| life::loading(self.starting.get()).0)?;
         model.engine.health()?;
         Ok(model.clone())
     }
@@ -76,8 +78,11 @@ pub(crate) fn router(app: Arc<App>) -> Router {
     let metrics =
         report(|app, model| ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render(model)).into_response());
     Router::new()
-        .route("/", get(async || format!("cuesta serves {ROUTES}\n")))
-        .route("/health", describe(about::health))
+        .merge(crate::page::files())
+        .route("/monitor", describe(crate::page::monitor))
+        .route("/health", get(life::health))
+        .route("/load", post(life::load))
+        .route("/unload", post(life::unload))
         .route("/models", describe(about::models))
         // Any id means the one model, as it does in a request.
         .route("/models/{*id}", describe(about::model))
@@ -132,7 +137,8 @@ async fn admit(app: Shared, request: Request, next: Next) -> Response {
     let origin = access.cors_origin(headers);
     // A browser asks whether it may send a key before it sends one.
     let preflight = origin.is_some() && request.method() == Method::OPTIONS;
-    let needs_key = !preflight && !OPEN_PATHS.contains(&request.uri().path());
+    let needs_key =
+        !preflight && !OPEN_PATHS.contains(&request.uri().path()) && !crate::page::is_file(request.uri().path());
     let verdict =
         access.check_sender(headers).and_then(|()| if needs_key { access.check_key(headers) } else { Ok(()) });
     let mut response = match verdict {

@@ -6,8 +6,9 @@ use cuesta_engine::{Guidance, Guide};
 use cuesta_text::Tokenizer;
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
+use serde_json::json;
 
-use crate::grammar::explain;
+use crate::grammar::{Grammar, Grammars, explain};
 use crate::output::{END_CALL, END_FUNCTION, END_THINK, THINK};
 
 /// Bytes of the latest text that are kept, to find markup however it is cut into tokens.
@@ -20,7 +21,7 @@ pub(crate) struct Rules {
     pub budget: usize,
     /// Whether a call may end the turn from inside the reasoning.
     pub calls: bool,
-    pub grammar: Option<Matcher>,
+    pub grammar: Option<Grammar>,
 }
 
 impl Rules {
@@ -32,12 +33,42 @@ impl Rules {
             (false, None) => Phase::Start,
             (false, Some(_)) => Phase::Answer,
         };
-        let grammar = Mutex::new(grammar);
-        Ok(Guidance::new(move || {
+        let recipe = json!([thinking, budget, calls, grammar.as_ref().map(|grammar| &grammar.lark)]).to_string();
+        let grammar = Mutex::new(grammar.map(|grammar| grammar.matcher));
+        let guidance = Guidance::new(move || {
             let grammar = grammar.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(Matcher::deep_clone);
             let (tokenizer, closing) = (tokenizer.clone(), closing.clone());
             Box::new(Helm { tokenizer, closing, phase, budget, calls, grammar, recent: Vec::new(), mask: None })
-        }))
+        });
+        Ok(guidance.with_recipe(&recipe))
+    }
+}
+
+/// Makes a request's guidance again in the engine's process, so that no token waits for a trip to the server.
+pub struct Guides {
+    tokenizer: Arc<Tokenizer>,
+    grammars: Grammars,
+    /// The choices of one request have the same recipe.
+    last: Option<(String, Guidance)>,
+}
+
+impl Guides {
+    pub fn new(tokenizer: Arc<Tokenizer>) -> Self {
+        Self { tokenizer, grammars: Grammars::default(), last: None }
+    }
+
+    pub fn follow(&mut self, recipe: &str) -> Result<Guidance, String> {
+        if let Some((_, guidance)) = self.last.as_ref().filter(|(last, _)| last == recipe) {
+            return Ok(guidance.clone());
+        }
+        let (thinking, budget, calls, lark): (_, _, _, Option<String>) =
+            serde_json::from_str(recipe).map_err(failure)?;
+        let grammar =
+            lark.map(|lark| self.grammars.compile_lark(lark, &self.tokenizer)).transpose().map_err(failure)?;
+        let rules = Rules { tokenizer: self.tokenizer.clone(), thinking, budget, calls, grammar };
+        let guidance = rules.into_guidance().map_err(|error| error.to_string())?;
+        self.last = Some((recipe.into(), guidance.clone()));
+        Ok(guidance)
     }
 }
 

@@ -1,10 +1,13 @@
 //! `cuesta serve`: the HTTP server.
 
+mod engine_process;
+
 use std::path::PathBuf;
 
 use anyhow::Context;
 use cuesta_server::{ChatDefaults, Effort, Server, Settings};
 
+use self::engine_process::SupervisionFlags;
 use crate::access_flags::AccessFlags;
 use crate::conversation_flags::ConversationFlags;
 use crate::serving::ServingFlags;
@@ -34,6 +37,8 @@ pub struct Args {
     chat: ChatFlags,
     #[command(flatten)]
     access: AccessFlags,
+    #[command(flatten)]
+    supervision: SupervisionFlags,
 }
 
 #[derive(clap::Args)]
@@ -65,12 +70,23 @@ impl ChatFlags {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Args { host, port, alias, slot_save_path, log_prompts, serving, conversations, chat, access } = args;
+    let Args { host, port, alias, slot_save_path, log_prompts, serving, conversations, chat, access, supervision } =
+        args;
+    if let Some(path) = &supervision.engine_for {
+        return engine_process::run(path, &serving, &conversations);
+    }
     let chat = chat.defaults()?;
     let settings =
         Settings { host, port, access: access.access()?, slot_folder: slot_save_path, ..Settings::default() };
-    Server::bind(settings)?.run(move || {
-        let mut model = serving.load_with(false, Some(&conversations))?;
+    let server = Server::bind(settings)?;
+    let starting = server.starting();
+    server.run(move || {
+        let mut model = serving.load_with(false, |file| {
+            let engine = supervision.start(file, serving.load_options())?;
+            starting.show(&engine);
+            engine.await_ready().map_err(anyhow::Error::msg)?;
+            Ok(engine)
+        })?;
         model.name = alias.unwrap_or(model.name);
         (model.chat, model.log_prompts) = (chat, log_prompts);
         Ok(model)

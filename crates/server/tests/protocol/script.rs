@@ -77,7 +77,14 @@ impl Script {
         Self { template, anchor: "<think>", context: 8000, rows: 512, ..Self::new(&format!("\n{answer}")) }
     }
 
-    pub fn into_model(mut self) -> ServedModel {
+    pub fn into_model(self) -> ServedModel {
+        self.into_model_with(|backend, drafting, cache, _| Engine::start_with_cache(backend, drafting, cache))
+    }
+
+    pub fn into_model_with(
+        mut self,
+        start: impl FnOnce(Box<dyn Backend>, Drafting, &CacheOptions, Arc<Tokenizer>) -> Engine,
+    ) -> ServedModel {
         let words = |key| self.vocabulary.require::<Vec<String>>(key).unwrap();
         let (mut tokens, mut metadata) = (words("tokenizer.ggml.tokens"), Metadata::new());
         let kinds = [vec![1i32; tokens.len()], vec![3; CONTROL.len()], vec![4; TAGS.len()]].concat();
@@ -98,7 +105,7 @@ impl Script {
             script: self,
         };
         let cache = CacheOptions { ram_bytes: 64 << 20, ..CacheOptions::default() };
-        let engine = Engine::start_with_cache(Box::new(backend), drafting, &cache);
+        let engine = start(Box::new(backend), drafting, &cache, tokenizer.clone());
         let mut model = ServedModel::new("scripted".into(), engine, tokenizer, template);
         model.sampling = Sampling::greedy();
         model

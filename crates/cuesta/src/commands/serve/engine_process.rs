@@ -1,0 +1,109 @@
+//! The process in which `serve` runs its engine: this program again, with the same flags and one more.
+
+use std::ffi::OsString;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use cuesta_driver::{Driver, Vendor};
+use cuesta_engine::{Device, Engine, LoadOptions, Parent, Precision, Supervision};
+use cuesta_formats::Gguf;
+use cuesta_server::Guides;
+use cuesta_text::Tokenizer;
+
+use crate::conversation_flags::ConversationFlags;
+use crate::serving::ServingFlags;
+
+const LONGEST_SECONDS: f64 = 1e9;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Supervision")]
+pub struct SupervisionFlags {
+    /// Free the card and the RAM after this long without a request; the next one loads the model again. 0 is never
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "0")]
+    idle_unload: Duration,
+    /// How long the engine may show no progress before it counts as hung; 0 is the default: 120 in a start, 300 in a
+    /// step on a card, 900 in one on the processor
+    #[arg(long, value_name = "SECONDS", value_parser = seconds, default_value = "0")]
+    engine_silence: Duration,
+    /// Be the engine of a server, for this model file
+    #[arg(long, hide = true)]
+    pub engine_for: Option<PathBuf>,
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=LONGEST_SECONDS).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds, from 0")
+}
+
+impl SupervisionFlags {
+    /// Returns while the engine is still starting.
+    pub fn start(&self, file: &Gguf, load: LoadOptions) -> anyhow::Result<Engine> {
+        let mut engine_for = OsString::from("--engine-for=");
+        engine_for.push(&file.paths()[0]);
+        let command = move || {
+            let mut command = Command::new(this_program()?);
+            command.arg("serve").arg(&engine_for).args(crate::config::flags_for_child());
+            Ok(command)
+        };
+        let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
+        let supervision = Supervision {
+            command: Box::new(command),
+            load,
+            record: cuesta_hub::Settings::from_env().ok().map(|settings| settings.home.join("fallbacks.json")),
+            silence: unless_zero(self.engine_silence),
+            idle_unload: unless_zero(self.idle_unload),
+        };
+        Engine::supervise(supervision).context("cannot start the engine")
+    }
+}
+
+/// On Linux, a program that an update has replaced can still be started.
+fn this_program() -> io::Result<PathBuf> {
+    let path = std::env::current_exe()?;
+    Ok(if cfg!(target_os = "linux") && !path.exists() { "/proc/self/exe".into() } else { path })
+}
+
+/// Returns only if it cannot reach the server, which words every other failure.
+pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags) -> anyhow::Result<()> {
+    let parent = Parent::connect(cuesta_driver::call_in_progress)?;
+    let mut options = flags.load_options();
+    parent.agree(describe_card(&options), &mut options);
+    let load = || {
+        let file = Arc::new(Gguf::open(path)?);
+        let cache = conversations.options(&file, &options.memory);
+        let (backend, tokenizer) = std::thread::scope(|scope| {
+            let tokenizer = scope.spawn(|| Tokenizer::from_metadata(file.header().metadata()));
+            (flags.drafts.load(file.clone(), &options), tokenizer.join())
+        });
+        let tokenizer = tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        anyhow::Ok((backend?, flags.drafts.drafting(&file), cache, Guides::new(Arc::new(tokenizer?))))
+    };
+    match load() {
+        Ok((backend, drafting, cache, mut guides)) => {
+            parent.serve(backend, drafting, &cache, |recipe| guides.follow(recipe))
+        }
+        Err(error) => parent.fail(&crate::describe(&error)),
+    }
+}
+
+/// The cards that the engine may use, and their driver. A driver that fails here is left to the load to explain.
+fn describe_card(options: &LoadOptions) -> Option<String> {
+    let vendors: &[Vendor] = match options.device {
+        _ if options.precision == Precision::F32 || options.dump_routing.is_some() => &[],
+        Device::Cpu => &[],
+        Device::Cuda => &[Vendor::Nvidia],
+        Device::Hip => &[Vendor::Amd],
+        Device::Auto => &[Vendor::Nvidia, Vendor::Amd],
+    };
+    vendors.iter().find_map(|&vendor| {
+        let driver = Driver::load(vendor, None).ok()?;
+        let mut cards = driver.devices().ok()?;
+        cards.retain(|card| options.card.ordinal.is_none_or(|wanted| wanted == card.ordinal));
+        let names: Vec<_> = cards.iter().map(|card| format!("{} ({})", card.name, card.architecture)).collect();
+        (!names.is_empty()).then(|| format!("{}, driver {}", names.join(" + "), driver.version().unwrap_or(0)))
+    })
+}

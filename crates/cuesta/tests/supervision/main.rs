@@ -1,0 +1,10 @@
+//! `cuesta serve` and its engine's process, over the emulated driver and its faults. The weights are random.
+
+#![cfg(target_os = "linux")]
+
+#[path = "../common/mod.rs"]
+mod common;
+mod life;
+mod matrix;
+mod reports;
+mod served;

@@ -1,0 +1,50 @@
+//! Failed starts that users of other engines have reported.
+
+use crate::common::Scratch;
+use crate::served::{RIGHT_ANSWER, SILENCE, Served, inject};
+
+#[test]
+fn a_hang_in_graph_capture_is_not_repeated_by_any_restart() {
+    let scratch = Scratch::new();
+    inject(&scratch, "cuStreamEndCapture hang 0 always");
+    let first = Served::start(&scratch, SILENCE).ready();
+    let log = first.log();
+    assert!(log.contains("cuStreamEndCapture did not return within 6s. Restarting it with --no-graphs"), "{log}");
+    assert_eq!((log.matches("injecting").count(), first.answer()), (1, RIGHT_ANSWER.clone()));
+    drop(first);
+
+    let next = Served::start(&scratch, "").ready();
+    assert_eq!(next.answer(), *RIGHT_ANSWER);
+    assert!(next.log().contains("starting with --no-graphs") && !next.log().contains("injecting"), "{}", next.log());
+}
+
+#[test]
+fn a_stream_that_cannot_be_created_is_named_before_any_weight_is_loaded() {
+    let scratch = Scratch::new();
+    inject(&scratch, "cuStreamCreate 719 0 always");
+    let mut served = Served::start(&scratch, "");
+    served.gives_up_with(&["while opening the card", "cuStreamCreate failed", "(719)", "--device cpu"]);
+    assert!(!served.log().contains("Restarting") && !served.log().contains("processor alone"), "{}", served.log());
+}
+
+#[test]
+fn a_start_that_hangs_with_a_calibrations_advice_is_not_silent() {
+    let scratch = Scratch::new();
+    inject(&scratch, "cuCtxCreate_v2 hang 0 always");
+    let mut served = Served::start(&scratch, &format!("--pcie-frac 0.00 {SILENCE}"));
+    served.wait_until(|served| served.get("/health").1["stage"] == "opening the card");
+    served.gives_up_with(&["while opening the card", "cuCtxCreate_v2 did not return within 6s", "driver"]);
+}
+
+#[test]
+fn an_allocation_that_fails_says_what_to_do() {
+    let scratch = Scratch::new();
+    inject(&scratch, "cuMemAlloc_v2 2 0 always");
+    let words = ["cuMemAlloc_v2 failed", "also fails with --vram-reserve-mib 2560", "close other programs"];
+    Served::start(&scratch, "").gives_up_with(&words);
+
+    inject(&scratch, "cuMemAlloc_v2 2 0 once");
+    let served = Served::start(&scratch, "").ready();
+    assert!(served.log().contains("Restarting it with --vram-reserve-mib"), "the step that did not help was kept");
+    assert_eq!(served.answer(), *RIGHT_ANSWER);
+}

@@ -1,0 +1,248 @@
+//! An engine on a thread of this process, and the state that the thread and its callers share.
+
+use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::Path;
+use std::sync::mpsc::{RecvTimeoutError, channel};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use cuesta_conversations::{CacheOptions, Host, Sequences, SlotError, SlotReport, Usage};
+use cuesta_model::{Backend, Counters, Limits, StepError};
+
+use crate::generation::Outlet;
+use crate::handle::{HEALTH_INTERVAL, Service, SlotAction};
+use crate::job::Waiting;
+use crate::supervisor::wire::Pulse;
+use crate::worker::{SAVE_DEADLINE, Worker};
+use crate::{Drafting, EngineError, Life, Load, QUEUE_LIMIT, Request, Slot};
+
+/// A step that takes longer counts as a hang.
+pub(crate) const STEP_DEADLINE: Duration = Duration::from_secs(900);
+/// How long the last handle waits for conversations to be saved and the backend to be released.
+pub(crate) const EXIT_DEADLINE: Duration = SAVE_DEADLINE.saturating_add(Duration::from_secs(5));
+
+/// Work for the engine's thread, between two steps. An error is the backend's failure.
+pub(crate) type Errand = Box<dyn FnOnce(&mut Sequences, &mut dyn Backend) -> Result<(), String> + Send>;
+
+/// Is called on the engine's thread.
+pub(crate) trait Observer: Send + Sync {
+    /// Before each step, before a wait, and before a request's last event.
+    fn pulse(&self, pulse: Pulse);
+
+    /// Before any request hears of it.
+    fn fail(&self, reason: &str);
+}
+
+#[derive(Default)]
+pub(crate) struct State {
+    pub queue: VecDeque<Waiting>,
+    pub errands: Vec<Errand>,
+    /// Why nothing more will be served.
+    pub stopped: Option<String>,
+    pub step_began: Option<Instant>,
+    pub counters: Counters,
+    pub slots: Vec<Slot>,
+    pub cache: Usage,
+    pub watch: crate::watch::Watch,
+    exited: bool,
+}
+
+impl State {
+    fn health(&self) -> Result<(), EngineError> {
+        if let Some(reason) = &self.stopped {
+            return Err(EngineError::Stopped(reason.clone()));
+        }
+        match self.step_began.map(|began| began.elapsed()).filter(|&time| time > STEP_DEADLINE) {
+            Some(time) => Err(EngineError::Stopped(format!("one step has been running for {} s", time.as_secs()))),
+            None => Ok(()),
+        }
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Shared {
+    state: Mutex<State>,
+    pub changed: Condvar,
+    observer: Option<Box<dyn Observer>>,
+}
+
+impl Shared {
+    pub fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn pulse(&self, state: &State, asleep: bool) {
+        if let Some(observer) = &self.observer {
+            observer.pulse(Pulse { asleep, slots: state.slots.clone(), cache: state.cache, counters: state.counters });
+        }
+    }
+
+    fn fail(&self, reason: &str) {
+        self.observer.iter().for_each(|observer| observer.fail(reason));
+        tracing::error!("the engine has stopped: {reason}");
+        self.stop(reason);
+    }
+
+    /// The first reason stands. Waiting requests learn it as their streams close.
+    fn stop(&self, reason: &str) {
+        let mut state = self.lock();
+        state.stopped.get_or_insert_with(|| reason.into());
+        state.queue.clear();
+        state.errands.clear();
+        self.changed.notify_all();
+    }
+}
+
+impl Host for Shared {
+    fn visit<T: Send + 'static>(
+        &self,
+        errand: impl FnOnce(&mut Sequences, &mut dyn Backend) -> Result<T, SlotError> + Send + 'static,
+    ) -> Result<T, SlotError> {
+        let stopped = |error: EngineError| SlotError::Stopped(error.to_string());
+        let (reply, replied) = channel();
+        let mut state = self.lock();
+        state.health().map_err(stopped)?;
+        state.errands.push(Box::new(move |sequences, backend| {
+            let result = errand(sequences, backend);
+            let failure =
+                if let Err(SlotError::Step(StepError::Failed(why))) = &result { Err(why.clone()) } else { Ok(()) };
+            // The caller leaves early only if the engine has stopped.
+            let _ = reply.send(result);
+            failure
+        }));
+        self.changed.notify_all();
+        drop(state);
+        loop {
+            match replied.recv_timeout(HEALTH_INTERVAL) {
+                Ok(result) => return result,
+                Err(RecvTimeoutError::Timeout) => self.lock().health().map_err(stopped)?,
+                Err(RecvTimeoutError::Disconnected) => return Err(SlotError::Stopped("the engine has stopped".into())),
+            }
+        }
+    }
+}
+
+pub(crate) struct Local {
+    shared: Arc<Shared>,
+    limits: Limits,
+    device_name: String,
+}
+
+impl Local {
+    pub fn start(
+        backend: Box<dyn Backend>,
+        drafting: Drafting,
+        cache: &CacheOptions,
+        observer: Option<Box<dyn Observer>>,
+    ) -> Self {
+        let sequences = Sequences::new(&*backend, cache);
+        let shared = Arc::new(Shared { observer, ..Shared::default() });
+        shared.lock().counters = backend.counters();
+        shared.lock().cache = sequences.usage();
+        let local = Self { shared: shared.clone(), limits: backend.limits(), device_name: backend.device_name() };
+        let serve = move || work(Worker::new(backend, sequences, &shared, drafting), &shared);
+        if let Err(error) = thread::Builder::new().name("engine".into()).spawn(serve) {
+            local.shared.fail(&format!("its thread could not start: {error}"));
+            local.shared.lock().exited = true;
+        }
+        local
+    }
+}
+
+impl Service for Local {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn device_name(&self) -> String {
+        self.device_name.clone()
+    }
+
+    fn counters(&self) -> Counters {
+        self.shared.lock().counters
+    }
+
+    fn load(&self) -> Load {
+        let state = self.shared.lock();
+        let slot = |sequence| state.slots.get(sequence).copied().unwrap_or_default();
+        let queued = state.queue.iter().filter(|waiting| !waiting.outlet.is_abandoned()).count();
+        Load { slots: (0..self.limits.sequences).map(slot).collect(), queued, cache: state.cache }
+    }
+
+    fn report(&self) -> serde_json::Value {
+        let watch = self.shared.lock().watch.snapshot();
+        watch.report()
+    }
+
+    fn health(&self) -> Result<(), EngineError> {
+        self.shared.lock().health()
+    }
+
+    fn life(&self) -> Life {
+        self.shared.lock().stopped.clone().map_or(Life::Ready, Life::Ended)
+    }
+
+    fn submit(&self, mut request: Request, outlet: Outlet) -> Result<u64, EngineError> {
+        request.check(&self.limits)?;
+        request.max_tokens = request.max_tokens.min(self.limits.context - request.prompt.len());
+        let mut state = self.shared.lock();
+        state.health()?;
+        state.queue.retain(|waiting| !waiting.outlet.is_abandoned());
+        if state.queue.len() >= QUEUE_LIMIT {
+            return Err(EngineError::QueueFull(QUEUE_LIMIT));
+        }
+        state.queue.push_back(Waiting { request, outlet, submitted: Instant::now() });
+        self.shared.changed.notify_all();
+        Ok(0)
+    }
+
+    /// The engine's thread sees it in the request's outlet.
+    fn cancel(&self, _: u64, _: bool) {}
+
+    fn act_on_slot(&self, slot: usize, action: SlotAction, path: &Path) -> Result<SlotReport, SlotError> {
+        match action {
+            SlotAction::Save => cuesta_conversations::save_slot(&*self.shared, slot, path),
+            SlotAction::Restore => cuesta_conversations::restore_slot(&*self.shared, slot, path),
+            SlotAction::Erase => cuesta_conversations::erase_slot(&*self.shared, slot),
+        }
+    }
+
+    fn wake(&self) {}
+
+    fn await_ready(&self) -> Result<(), String> {
+        self.health().map_err(|error| error.to_string())
+    }
+
+    fn unload(&self) -> Result<(), &'static str> {
+        Err("this engine runs inside the server, and cannot be unloaded")
+    }
+
+    fn stop(&self, reason: &str) {
+        self.shared.stop(reason);
+    }
+}
+
+fn work(mut worker: Worker<'_>, shared: &Shared) {
+    let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
+        Ok(result) => result.err(),
+        Err(_) => Some("its thread panicked; the log has the message".into()),
+    };
+    if let Some(reason) = failure {
+        shared.fail(&reason);
+    }
+    drop(worker);
+    shared.lock().exited = true;
+    shared.changed.notify_all();
+}
+
+impl Drop for Local {
+    fn drop(&mut self) {
+        self.shared.stop("it is shutting down");
+        let waited = self.shared.changed.wait_timeout_while(self.shared.lock(), EXIT_DEADLINE, |state| !state.exited);
+        if waited.is_ok_and(|(_, wait)| wait.timed_out()) {
+            tracing::warn!("the engine is still busy after {} s; not waiting for it", EXIT_DEADLINE.as_secs());
+        }
+    }
+}

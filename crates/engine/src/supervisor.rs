@@ -1,0 +1,209 @@
+//! An engine in a child process, so that a driver that hangs or crashes cannot take the server with it.
+//!
+//! [`Supervised`] is the server's side: it keeps each request in `state` until the engine has begun on it. The `keeper`
+//! runs one `process` after another, and asks the `ladder` which [`Remedy`] follows a failure; `record` remembers it.
+//! [`Parent`] is the child's side, and `wire` holds the messages between the two.
+
+mod child;
+mod keeper;
+mod ladder;
+mod process;
+mod record;
+mod remedy;
+mod state;
+mod system;
+pub(crate) mod wire;
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::mpsc::channel;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use cuesta_model::{Counters, Limits};
+
+pub use self::child::Parent;
+use self::keeper::{KILL_DEADLINE, Keeper};
+pub use self::remedy::{PLAIN_CPU, Remedy, make_safe};
+use self::state::{Pending, State};
+use self::wire::{Order, Reply};
+use crate::generation::Outlet;
+use crate::handle::{HEALTH_INTERVAL, Service, SlotAction};
+use crate::local::{EXIT_DEADLINE, STEP_DEADLINE};
+use crate::{EngineError, Life, Load, LoadOptions, QUEUE_LIMIT, Request, SlotError, SlotReport};
+
+const FIRST_STAGE: &str = "starting its process";
+/// The monitor is asked on a thread that serves connections.
+const MONITOR_DEADLINE: Duration = Duration::from_millis(250);
+
+pub struct Supervision {
+    /// Makes the command for a process that calls [`Parent::connect`].
+    pub command: Box<dyn Fn() -> io::Result<Command> + Send>,
+    /// The options that it loads with, which tell what the user has already switched off.
+    pub load: LoadOptions,
+    /// The file that remembers fallbacks.
+    pub record: Option<PathBuf>,
+    /// How long any stage or step may show no progress, in place of the defaults.
+    pub silence: Option<Duration>,
+    pub idle_unload: Option<Duration>,
+}
+
+struct Shared {
+    state: Mutex<State>,
+    changed: Condvar,
+}
+
+impl Shared {
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(crate) struct Supervised {
+    shared: Arc<Shared>,
+    tickets: AtomicU64,
+}
+
+impl Supervised {
+    pub fn start(options: Supervision) -> io::Result<Self> {
+        let shared = Arc::new(Shared { state: Mutex::new(State::new()), changed: Condvar::new() });
+        let keeper = Keeper::new(shared.clone(), options);
+        std::thread::Builder::new().name("keeper".into()).spawn(move || keeper.run())?;
+        Ok(Self { shared, tickets: AtomicU64::new(0) })
+    }
+
+    fn ticket(&self) -> u64 {
+        self.tickets.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// `None` if there is no process, or it ends or takes too long.
+    fn ask(&self, order: impl FnOnce(u64) -> Order, patience: Duration) -> Option<Reply> {
+        let (ticket, (sender, reply)) = (self.ticket(), channel());
+        let mut state = self.shared.lock();
+        state.link.as_ref()?.send(&order(ticket));
+        state.replies.insert(ticket, sender);
+        drop(state);
+        let reply = reply.recv_timeout(patience).ok();
+        self.shared.lock().replies.remove(&ticket);
+        reply
+    }
+}
+
+impl Service for Supervised {
+    fn limits(&self) -> Limits {
+        let none = Limits { sequences: 0, context: 0, rows: 0, outputs: 0, vocabulary: 0 };
+        self.shared.lock().about.as_ref().map_or(none, |about| about.limits)
+    }
+
+    fn device_name(&self) -> String {
+        self.shared.lock().about.as_ref().map_or_else(String::new, |about| about.device_name.clone())
+    }
+
+    fn counters(&self) -> Counters {
+        self.shared.lock().counters()
+    }
+
+    fn load(&self) -> Load {
+        let (sequences, state) = (self.limits().sequences, self.shared.lock());
+        let slots = (0..sequences).map(|slot| state.pulse.slots.get(slot).copied().unwrap_or_default()).collect();
+        Load { slots, queued: state.queued(), cache: state.pulse.cache }
+    }
+
+    fn report(&self) -> serde_json::Value {
+        match self.ask(|ticket| Order::Monitor { ticket }, MONITOR_DEADLINE) {
+            Some(Reply::Monitor(json)) => serde_json::from_str(&json).unwrap_or_default(),
+            _ => crate::watch::Watch::default().report(),
+        }
+    }
+
+    fn health(&self) -> Result<(), EngineError> {
+        self.shared.lock().health()
+    }
+
+    fn life(&self) -> Life {
+        self.shared.lock().life.clone()
+    }
+
+    fn submit(&self, mut request: Request, outlet: Outlet) -> Result<u64, EngineError> {
+        request.check(&self.limits())?;
+        let lacks_recipe = || EngineError::Step("a guide without a recipe cannot reach the engine's process".into());
+        let recipe =
+            request.guidance.take().map(|guidance| guidance.recipe().map(String::from).ok_or_else(lacks_recipe));
+        let (ticket, prompt_tokens) = (self.ticket(), request.prompt.len());
+        let frame =
+            Arc::new(wire::frame(&Order::Submit { ticket, request: Box::new(request), recipe: recipe.transpose()? }));
+        let mut state = self.shared.lock();
+        state.health()?;
+        if state.queued() >= QUEUE_LIMIT {
+            return Err(EngineError::QueueFull(QUEUE_LIMIT));
+        }
+        match &state.link {
+            Some(link) => link.send_frame(frame.clone()),
+            None => {
+                state.wake();
+                self.shared.changed.notify_all();
+            }
+        }
+        state.requests.insert(ticket, Pending { outlet, prompt_tokens, frame: Some(frame), suspected: false });
+        Ok(ticket)
+    }
+
+    fn cancel(&self, ticket: u64, abandoned: bool) {
+        let mut state = self.shared.lock();
+        state.link.as_ref().inspect(|link| link.send(&Order::Cancel { ticket, abandoned }));
+        if abandoned {
+            state.forget(ticket);
+        }
+    }
+
+    fn act_on_slot(&self, slot: usize, action: SlotAction, path: &Path) -> Result<SlotReport, SlotError> {
+        self.shared.lock().slot_actions += 1;
+        let order = |ticket| Order::Slot { ticket, slot, action, path: path.into() };
+        let reply = self.await_ready().map(|()| self.ask(order, STEP_DEADLINE));
+        let mut state = self.shared.lock();
+        (state.slot_actions, state.used) = (state.slot_actions - 1, Instant::now());
+        match reply.map_err(SlotError::Stopped)? {
+            Some(Reply::Slot(outcome)) => Ok(outcome?),
+            _ => Err(SlotError::Stopped("the engine failed, or did not answer; try again".into())),
+        }
+    }
+
+    fn wake(&self) {
+        self.shared.lock().wake();
+        self.shared.changed.notify_all();
+    }
+
+    /// The keeper's deadlines bound the wait.
+    fn await_ready(&self) -> Result<(), String> {
+        self.wake();
+        let mut state = self.shared.lock();
+        loop {
+            match &state.life {
+                Life::Ready => return Ok(()),
+                Life::Ended(reason) | Life::Unloaded(Some(reason)) => return Err(reason.clone()),
+                Life::Unloaded(None) => return Err("the model was unloaded again".into()),
+                Life::Starting { .. } | Life::Unloading => {}
+            }
+            state = self.shared.changed.wait_timeout(state, HEALTH_INTERVAL).unwrap_or_else(PoisonError::into_inner).0;
+        }
+    }
+
+    fn unload(&self) -> Result<(), &'static str> {
+        self.shared.lock().unload().then_some(()).ok_or("the model is in use or loading; try again when it is idle")
+    }
+
+    fn stop(&self, reason: &str) {
+        self.shared.lock().end(reason.into());
+        self.shared.changed.notify_all();
+    }
+}
+
+impl Drop for Supervised {
+    fn drop(&mut self) {
+        self.stop("it is shutting down");
+        let deadline = EXIT_DEADLINE + KILL_DEADLINE;
+        drop(self.shared.changed.wait_timeout_while(self.shared.lock(), deadline, |state| !state.exited));
+    }
+}

@@ -1,0 +1,204 @@
+//! The engine's process: loads a model, and carries out the server's orders on an engine of its own.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::{self, BufReader, Write};
+use std::path::Path;
+use std::sync::mpsc::{Receiver, channel};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use cuesta_model::{Backend, Span};
+
+use super::system;
+use super::wire::{self, About, Order, Pulse, Reply, Report, Stage};
+use crate::generation::{Outlet, Wishes};
+use crate::handle::Service;
+use crate::local::{Local, Observer};
+use crate::{CacheOptions, Drafting, EngineError, Event, Guidance, LoadOptions, LoadProgress, LoadStage};
+
+/// How often the process tells what it is doing, if that is nothing new.
+const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+
+/// Any thread may report, and does so itself: a token costs one write.
+#[derive(Clone)]
+struct Reporter(Arc<Mutex<File>>);
+
+impl Reporter {
+    fn send(&self, report: &Report) {
+        let frame = wire::frame(report);
+        if self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame).is_err() {
+            system::exit(1);
+        }
+    }
+
+    fn stage(&self, stage: Stage, name: impl ToString, progress: Option<f32>) {
+        self.send(&Report::Stage { stage, name: name.to_string(), progress });
+    }
+
+    fn fail(&self, reason: &str) -> ! {
+        self.send(&Report::Failed(reason.into()));
+        system::exit(1)
+    }
+}
+
+/// The engine's end of the pipes to the server. The process exits as soon as they close.
+pub struct Parent {
+    reporter: Reporter,
+    orders: Receiver<Order>,
+}
+
+impl Parent {
+    /// Takes over standard input and output. `driver_call` names the driver's function that is running.
+    pub fn connect(driver_call: fn() -> Option<&'static str>) -> io::Result<Self> {
+        let reporter = Reporter(Arc::new(Mutex::new(system::become_child()?)));
+        let (sender, orders) = channel();
+        thread::Builder::new().name("orders".into()).spawn(move || {
+            let mut pipe = BufReader::with_capacity(1 << 16, io::stdin().lock());
+            while wire::receive(&mut pipe).is_ok_and(|order| sender.send(order).is_ok()) {}
+            system::exit(1)
+        })?;
+        let watcher = reporter.clone();
+        thread::Builder::new().name("watch".into()).spawn(move || watch(&watcher, driver_call))?;
+        reporter.stage(Stage::Opening, "looking for the card", None);
+        Ok(Self { reporter, orders })
+    }
+
+    /// Names the card and its driver, switches off what has failed on them, and has the load report its progress.
+    pub fn agree(&self, card: Option<String>, options: &mut LoadOptions) {
+        self.reporter.send(&Report::Card(card));
+        match self.orders.recv() {
+            Ok(Order::Load { version, remedies }) if version == wire::VERSION => {
+                remedies.into_iter().for_each(|remedy| remedy.apply(options));
+            }
+            _ => self.fail("cuesta was updated while the server ran; restart the server"),
+        }
+        let reporter = self.reporter.clone();
+        options.observer = options.observer.clone().and(move |LoadProgress { stage, done, total }| {
+            let kind = match stage {
+                // It also follows a failure, which belongs to the stage before.
+                LoadStage::Done => return,
+                LoadStage::Card => Stage::Opening,
+                _ => Stage::Loading,
+            };
+            reporter.stage(kind, stage, (total > 0).then(|| done as f32 / total as f32));
+        });
+    }
+
+    pub fn fail(&self, reason: &str) -> ! {
+        self.reporter.fail(reason)
+    }
+
+    /// Serves until the server says to stop. `guidance` follows a [recipe](Guidance::with_recipe).
+    pub fn serve(
+        self,
+        mut backend: Box<dyn Backend>,
+        drafting: Drafting,
+        cache: &CacheOptions,
+        guidance: impl FnMut(&str) -> Result<Guidance, String>,
+    ) -> ! {
+        let on_card = backend.counters().peak_vram_bytes > 0;
+        if on_card {
+            // Graphs are captured at their first use, and a start that cannot do that has not succeeded.
+            self.reporter.stage(Stage::Trial, "running a first token", None);
+            if let Err(error) = backend.step(&[Span { sequence: 0, tokens: &[0], outputs: 1 }]) {
+                self.fail(&error.to_string());
+            }
+            backend.truncate(0, 0);
+        }
+        let about = About { limits: backend.limits(), device_name: backend.device_name(), on_card };
+        let pulses = Pulses { reporter: self.reporter.clone(), last: Mutex::new(None) };
+        let engine = Local::start(backend, drafting, cache, Some(Box::new(pulses)));
+        self.reporter.send(&Report::Ready(about));
+        thread::scope(|scope| {
+            self.obey(&engine, guidance, scope);
+            engine.stop("it is shutting down");
+        });
+        drop(engine);
+        system::exit(0)
+    }
+
+    fn obey<'a>(
+        &self,
+        engine: &'a Local,
+        mut guidance: impl FnMut(&str) -> Result<Guidance, String>,
+        scope: &'a thread::Scope<'a, '_>,
+    ) {
+        let mut open: HashMap<u64, Weak<Wishes>> = HashMap::new();
+        for order in &self.orders {
+            let reporter = self.reporter.clone();
+            match order {
+                Order::Submit { ticket, mut request, recipe } => {
+                    let (outlet, wishes) = Outlet::new(move |event| reporter.send(&Report::Event(ticket, event)));
+                    open.retain(|_, wishes| wishes.strong_count() > 0);
+                    open.insert(ticket, Arc::downgrade(&wishes));
+                    let guided = recipe.map(|recipe| guidance(&recipe)).transpose().map_err(EngineError::Step);
+                    let submitted = guided.and_then(|guidance| {
+                        request.guidance = guidance;
+                        engine.submit(*request, outlet)
+                    });
+                    match submitted {
+                        // The server keeps the request for the next process.
+                        Ok(_) | Err(EngineError::Stopped(_)) => {}
+                        Err(error) => self.reporter.send(&Report::Event(ticket, Event::Failed(error))),
+                    }
+                }
+                Order::Cancel { ticket, abandoned } => {
+                    open.get(&ticket).and_then(Weak::upgrade).inspect(|wishes| wishes.cancel(abandoned));
+                }
+                Order::Slot { ticket, slot, action, path } => {
+                    scope.spawn(move || {
+                        let outcome = engine.act_on_slot(slot, action, Path::new(&path));
+                        reporter.send(&Report::Reply(ticket, Reply::Slot(outcome.map_err(Into::into))));
+                    });
+                }
+                Order::Monitor { ticket } => {
+                    reporter.send(&Report::Reply(ticket, Reply::Monitor(engine.report().to_string())));
+                }
+                Order::Load { .. } => {}
+                Order::Stop => return,
+            }
+        }
+    }
+}
+
+/// Tells what a thread that is blocked cannot: whether it waits for the disk or for the driver.
+fn watch(reporter: &Reporter, driver_call: fn() -> Option<&'static str>) {
+    let (mut reads, mut call) = (system::disk_reads(), None);
+    loop {
+        thread::sleep(2 * REPORT_INTERVAL);
+        if std::mem::replace(&mut reads, system::disk_reads()) != reads {
+            reporter.send(&Report::Disk);
+        }
+        if std::mem::replace(&mut call, driver_call()) != call {
+            reporter.send(&Report::Call(call.map(Into::into)));
+        }
+    }
+}
+
+/// Passes the engine's state on: at once if more than the counts of tokens has changed, and otherwise now and then.
+struct Pulses {
+    reporter: Reporter,
+    last: Mutex<Option<(Instant, Pulse)>>,
+}
+
+impl Observer for Pulses {
+    fn pulse(&self, pulse: Pulse) {
+        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_old_news = last.as_ref().is_some_and(|(sent, last)| {
+            let mut slots = last.slots.iter().zip(&pulse.slots);
+            sent.elapsed() < REPORT_INTERVAL
+                && (last.asleep, last.cache, last.counters) == (pulse.asleep, pulse.cache, pulse.counters)
+                && slots.all(|(a, b)| (a.busy, a.reading) == (b.busy, b.reading) && (a.busy || a.tokens == b.tokens))
+        });
+        if !is_old_news {
+            self.reporter.send(&Report::Pulse(pulse.clone()));
+            *last = Some((Instant::now(), pulse));
+        }
+    }
+
+    fn fail(&self, reason: &str) {
+        self.reporter.fail(reason)
+    }
+}

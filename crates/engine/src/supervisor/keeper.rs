@@ -1,0 +1,244 @@
+//! The thread that starts the engine's process, holds it to its deadlines, and starts the next.
+
+use std::sync::mpsc::RecvTimeoutError;
+use std::sync::{Arc, PoisonError};
+use std::time::{Duration, Instant};
+
+use tracing::{debug, info, warn};
+
+use super::ladder::{Cause, Fault, Ladder, Verdict, switches};
+use super::process::Process;
+use super::wire::{Order, Report, Stage, VERSION};
+use super::{PLAIN_CPU, Remedy, Shared, Supervision, record};
+use crate::local::{EXIT_DEADLINE, STEP_DEADLINE};
+use crate::{EngineError, Life};
+
+const TICK: Duration = Duration::from_millis(50);
+/// The longest silence of a start, and of a step on a card. The latter is over the card's own deadline.
+const START_SILENCE: Duration = Duration::from_secs(120);
+const CARD_SILENCE: Duration = Duration::from_secs(300);
+/// How long a killed process may take to give its memory back.
+pub(super) const KILL_DEADLINE: Duration = Duration::from_secs(30);
+/// How often a start that stands still says so.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+pub(super) struct Keeper {
+    shared: Arc<Shared>,
+    options: Supervision,
+    ladder: Ladder,
+    /// The card and driver, once one has been seen, and what was remembered of them then.
+    card: Option<(String, Vec<Remedy>)>,
+    on_card: bool,
+    stage: Stage,
+    doing: String,
+    call: Option<String>,
+    /// When the start last advanced, or was logged.
+    shown: Instant,
+}
+
+enum End {
+    /// The server wants it gone.
+    Dismissed,
+    Failed(Cause),
+    /// Its exit status will say why.
+    Closed,
+}
+
+impl Keeper {
+    pub fn new(shared: Arc<Shared>, options: Supervision) -> Self {
+        let mut ladder = Ladder::default();
+        ladder.given = Remedy::ALL.into_iter().filter(|remedy| remedy.is_on(&options.load)).collect();
+        let (stage, doing) = (Stage::Opening, String::new());
+        Self { shared, options, ladder, card: None, on_card: false, stage, doing, call: None, shown: Instant::now() }
+    }
+
+    pub fn run(mut self) {
+        while self.await_demand() {
+            if let Err(diagnosis) = self.run_process() {
+                self.shared.lock().end(diagnosis);
+            }
+        }
+        self.shared.lock().exited = true;
+        self.shared.changed.notify_all();
+    }
+
+    /// False once nothing more will be served.
+    fn await_demand(&self) -> bool {
+        let state = self.shared.changed.wait_while(self.shared.lock(), |state| matches!(state.life, Life::Unloaded(_)));
+        !matches!(state.unwrap_or_else(PoisonError::into_inner).life, Life::Ended(_))
+    }
+
+    fn run_process(&mut self) -> Result<(), String> {
+        (self.stage, self.doing, self.call) = (Stage::Opening, super::FIRST_STAGE.into(), None);
+        (self.shared.lock().heard, self.shown) = (Instant::now(), Instant::now());
+        let process = (self.options.command)().and_then(|mut command| {
+            command.envs(self.ladder.taken.contains(&Remedy::PlainCpu).then_some(PLAIN_CPU));
+            Process::spawn(command, &self.shared)
+        });
+        let mut process = process.map_err(|error| format!("cannot start the engine's process: {error}"))?;
+        let end = self.watch(&process);
+        let end = if self.shared.lock().is_dismissed() { End::Dismissed } else { end };
+        self.shared.lock().lose_process(match &end {
+            End::Failed(cause) => cause.to_string(),
+            End::Dismissed | End::Closed => "its process ended".into(),
+        });
+        let patience = match end {
+            End::Dismissed if self.stage == Stage::Serving => EXIT_DEADLINE + Duration::from_secs(1),
+            End::Closed => KILL_DEADLINE,
+            _ => Duration::ZERO,
+        };
+        let status = process.wait(patience).or_else(|| {
+            if !patience.is_zero() {
+                warn!("the engine's process is still there after {patience:?}; killing it");
+            }
+            process.kill();
+            let stopping = matches!(self.shared.lock().life, Life::Ended(_));
+            process.wait(if stopping { Duration::from_secs(2) } else { KILL_DEADLINE })
+        });
+        let Some(status) = status else {
+            let call = self.call.as_deref().unwrap_or("the system");
+            return Err(format!(
+                "the engine's process {} is stuck in {call} while {}, and cannot be killed. Reload the graphics driver \
+                 or restart the machine. See docs/troubleshooting.md",
+                process.id(),
+                self.doing
+            ));
+        };
+        match end {
+            End::Dismissed => {
+                if self.stage == Stage::Serving && !status.success() {
+                    warn!("the engine ended with {status}, so some conversations may not have been saved");
+                }
+                self.shared.lock().note_unloaded();
+                Ok(())
+            }
+            End::Failed(cause) => self.recover(cause),
+            End::Closed => self.recover(super::system::cause_of(status)),
+        }
+    }
+
+    fn recover(&mut self, cause: Cause) -> Result<(), String> {
+        let fault = Fault { stage: self.stage, doing: self.doing.clone(), cause };
+        match self.ladder.after(&fault, self.on_card, Instant::now()) {
+            Verdict::Restart => warn!("{fault}. Restarting it"),
+            Verdict::StepDown(remedy) => {
+                self.remember();
+                warn!("{fault}. Restarting it with {}: {}", remedy.switch(), remedy.cost());
+            }
+            Verdict::GiveUp(diagnosis) => {
+                // The steps did not help, so the next run is not to pay for them.
+                self.ladder.taken = self.card.as_ref().map_or_else(Vec::new, |(_, known)| known.clone());
+                self.remember();
+                let mut state = self.shared.lock();
+                // Another program may hold the VRAM that the model gave up, and only for a while.
+                if !(state.was_unloaded && fault.is_refusal() && matches!(state.life, Life::Starting { .. })) {
+                    return Err(diagnosis);
+                }
+                warn!("the model stays unloaded: {diagnosis}");
+                state.fail_all(&EngineError::Stopped(diagnosis.clone()));
+                state.life = Life::Unloaded(Some(diagnosis));
+            }
+        }
+        Ok(())
+    }
+
+    /// The processor's kernels are chosen before the card is known, so that step is not kept.
+    fn remember(&self) {
+        let remedies: Vec<_> = self.ladder.taken.iter().copied().filter(|&remedy| remedy != Remedy::PlainCpu).collect();
+        if let (Some(path), Some((card, _))) = (&self.options.record, &self.card) {
+            record::remember(path, card, &remedies);
+        }
+    }
+
+    fn watch(&mut self, process: &Process) -> End {
+        let (began, mut looked) = (Instant::now(), Instant::now());
+        loop {
+            match process.reports.recv_timeout(TICK).map(|report| self.take_in(report, process, began)) {
+                Ok(Err(cause)) => return End::Failed(cause),
+                Err(RecvTimeoutError::Disconnected) => return End::Closed,
+                Ok(Ok(())) | Err(RecvTimeoutError::Timeout) => {}
+            }
+            let mut state = self.shared.lock();
+            // Time in which the server itself did not run, as after Ctrl-Z, is not the engine's silence.
+            let gap = std::mem::replace(&mut looked, Instant::now()).elapsed();
+            state.heard = (state.heard + gap.saturating_sub(2 * TICK)).min(looked);
+            if self.options.idle_unload.is_some_and(|limit| state.used.elapsed() >= limit)
+                && state.life == Life::Ready
+                && state.unload()
+            {
+                info!("unloading the model, as it has been idle; the next request loads it again");
+            }
+            if state.is_dismissed() {
+                return End::Dismissed;
+            }
+            let (silence, life) = (state.silence(), state.life.clone());
+            drop(state);
+            if silence > self.longest_silence() {
+                return End::Failed(Cause::Silent { time: self.longest_silence(), call: self.call.clone() });
+            }
+            // A load that advances shows that by itself.
+            if let Life::Starting { stage, progress } = life
+                && self.shown.elapsed() > LOG_INTERVAL
+            {
+                let progress = progress.map_or(String::new(), |share| format!(", {:.0}%", 100.0 * share));
+                let call = self.call.as_ref().map_or(String::new(), |call| format!(", in {call}"));
+                info!("still {stage}{progress}{call}, {} s after the start", began.elapsed().as_secs());
+                self.shown = Instant::now();
+            }
+        }
+    }
+
+    fn longest_silence(&self) -> Duration {
+        self.options.silence.unwrap_or(match self.stage {
+            Stage::Serving if self.on_card => CARD_SILENCE,
+            Stage::Serving => STEP_DEADLINE,
+            _ => START_SILENCE,
+        })
+    }
+
+    fn take_in(&mut self, report: Report, process: &Process, began: Instant) -> Result<(), Cause> {
+        match report {
+            Report::Failed(message) => return Err(Cause::Reported(message)),
+            Report::Card(None) if self.card.is_some() => return Err(Cause::CardGone),
+            Report::Card(card) => {
+                self.on_card = card.is_some();
+                card.into_iter().for_each(|card| self.meet(card));
+                process.link.send(&Order::Load { version: VERSION.into(), remedies: self.ladder.taken.clone() });
+            }
+            Report::Stage { stage, name, progress } => {
+                if name != self.doing {
+                    debug!("the engine is {name}");
+                }
+                let mut state = self.shared.lock();
+                if let Life::Starting { .. } = state.life {
+                    state.life = Life::Starting { stage: name.clone(), progress };
+                }
+                // Until it has named a card, the engine is talking to a driver.
+                self.on_card |= self.doing == super::FIRST_STAGE;
+                (self.stage, self.doing, self.shown) = (stage, name, Instant::now());
+            }
+            Report::Call(call) => self.call = call,
+            Report::Ready(about) => {
+                (self.stage, self.doing, self.on_card) = (Stage::Serving, "serving".into(), about.on_card);
+                self.ladder.started();
+                info!("the engine is up after {:.1} s, as process {}", began.elapsed().as_secs_f32(), process.id());
+                self.shared.lock().connect(process.link.clone(), about);
+                self.shared.changed.notify_all();
+            }
+            Report::Disk | Report::Pulse(_) | Report::Event(..) | Report::Reply(..) => {}
+        }
+        Ok(())
+    }
+
+    fn meet(&mut self, card: String) {
+        if self.card.as_ref().is_some_and(|(known, _)| *known == card) {
+            return;
+        }
+        self.ladder.taken = self.options.record.as_ref().map_or_else(Vec::new, |path| record::recall(path, &card));
+        if let Some(path) = self.options.record.as_ref().filter(|_| !self.ladder.taken.is_empty()) {
+            let (switches, path) = (switches(&self.ladder.taken), path.display());
+            warn!("starting with {switches}, as the engine has failed without on {card}; delete {path} to try again");
+        }
+        self.card = Some((card, self.ladder.taken.clone()));
+    }
+}

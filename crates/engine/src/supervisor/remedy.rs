@@ -1,0 +1,81 @@
+//! The fast paths that can be switched off, and what each switch costs.
+
+use serde::{Deserialize, Serialize};
+
+use crate::LoadOptions;
+
+/// The variable and its value that choose the processor's plain kernels.
+pub const PLAIN_CPU: (&str, &str) = ("CUESTA_CPU", "plain");
+/// What users of AMD cards on Windows have needed.
+const LARGE_RESERVE_MIB: usize = 2560;
+
+/// The names are stored in the record of fallbacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Remedy {
+    NoGraphs,
+    NoOverlap,
+    NoFetch,
+    NoPinning,
+    MoreReserve,
+    PlainCpu,
+}
+
+impl Remedy {
+    pub(super) const ALL: [Self; 6] =
+        [Self::NoGraphs, Self::NoOverlap, Self::NoFetch, Self::NoPinning, Self::MoreReserve, Self::PlainCpu];
+
+    /// How a user asks for the same.
+    pub fn switch(self) -> &'static str {
+        match self {
+            Self::NoGraphs => "--no-graphs",
+            Self::NoOverlap => "--no-overlap",
+            Self::NoFetch => "--pcie-frac 0",
+            Self::NoPinning => "--no-pinning",
+            Self::MoreReserve => "--vram-reserve-mib 2560",
+            Self::PlainCpu => "CUESTA_CPU=plain",
+        }
+    }
+
+    pub(super) fn cost(self) -> &'static str {
+        match self {
+            Self::NoGraphs => "kernels are launched one by one, so answers are slower",
+            Self::NoOverlap => "each kernel waits for the last, so answers are a little slower",
+            Self::NoFetch => "the processor computes every missed expert",
+            Self::NoPinning => "experts reach the card more slowly, so prompts are slower",
+            Self::MoreReserve => "the card holds fewer experts",
+            Self::PlainCpu => "the processor's part is many times slower",
+        }
+    }
+
+    pub(super) fn is_on(self, options: &LoadOptions) -> bool {
+        let card = &options.card;
+        match self {
+            Self::NoGraphs => card.no_graphs,
+            Self::NoOverlap => card.no_overlap,
+            Self::NoFetch => card.pcie_frac == Some(0.0),
+            Self::NoPinning => options.memory.no_pinning,
+            Self::MoreReserve => card.vram_reserve_mib >= Some(LARGE_RESERVE_MIB),
+            Self::PlainCpu => std::env::var_os(PLAIN_CPU.0).is_some_and(|set| set.eq_ignore_ascii_case(PLAIN_CPU.1)),
+        }
+    }
+
+    pub(super) fn apply(self, options: &mut LoadOptions) {
+        let card = &mut options.card;
+        match self {
+            Self::NoGraphs => card.no_graphs = true,
+            Self::NoOverlap => card.no_overlap = true,
+            Self::NoFetch => card.pcie_frac = Some(0.0),
+            Self::NoPinning => options.memory.no_pinning = true,
+            Self::MoreReserve => card.vram_reserve_mib = card.vram_reserve_mib.max(Some(LARGE_RESERVE_MIB)),
+            // The kernels are chosen by the process's environment.
+            Self::PlainCpu => {}
+        }
+    }
+}
+
+/// Switches off every fast path but the processor's kernels, which need [`PLAIN_CPU`]. The reserve stays as it is.
+pub fn make_safe(options: &mut LoadOptions) {
+    Remedy::ALL.into_iter().filter(|&remedy| remedy != Remedy::MoreReserve).for_each(|remedy| remedy.apply(options));
+    options.card.no_read_ahead = true;
+}

@@ -1,0 +1,236 @@
+//! What the server knows of its engine, and the requests that it has given to it or holds for the next process.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::sync::mpsc::Sender;
+use std::time::{Duration, Instant};
+
+use cuesta_model::Counters;
+
+use super::FIRST_STAGE;
+use super::process::Link;
+use super::wire::{About, Order, Pulse, Reply, Report};
+use crate::generation::Outlet;
+use crate::{EngineError, Event, Life};
+
+pub(super) struct Pending {
+    pub outlet: Outlet,
+    pub prompt_tokens: usize,
+    /// The order, until the engine has begun on it.
+    pub frame: Option<Arc<Vec<u8>>>,
+    /// Whether an engine has failed with nothing to do but begin on it.
+    pub suspected: bool,
+}
+
+pub(super) struct State {
+    pub life: Life,
+    /// Of the latest process that came up.
+    pub about: Option<About>,
+    /// Present while the engine is ready.
+    pub link: Option<Link>,
+    /// Numbers the processes, so that the late words of one are not taken for the next one's.
+    pub run: u64,
+    /// By ticket, and so in the order of arrival.
+    pub requests: BTreeMap<u64, Pending>,
+    pub replies: HashMap<u64, Sender<Reply>>,
+    pub slot_actions: usize,
+    pub pulse: Pulse,
+    /// The last sign of life, or when the engine was given something to do.
+    pub heard: Instant,
+    pub used: Instant,
+    /// Whether the coming start follows an unload.
+    pub was_unloaded: bool,
+    pub exited: bool,
+    /// Whether the model was asked for while it was being unloaded.
+    wanted: bool,
+    /// What earlier processes counted.
+    earlier: Counters,
+}
+
+fn starting() -> Life {
+    Life::Starting { stage: FIRST_STAGE.into(), progress: None }
+}
+
+impl State {
+    pub fn new() -> Self {
+        Self {
+            life: starting(),
+            about: None,
+            link: None,
+            run: 0,
+            requests: BTreeMap::new(),
+            replies: HashMap::new(),
+            slot_actions: 0,
+            pulse: Pulse::default(),
+            heard: Instant::now(),
+            used: Instant::now(),
+            was_unloaded: false,
+            exited: false,
+            wanted: false,
+            earlier: Counters::default(),
+        }
+    }
+
+    pub fn health(&self) -> Result<(), EngineError> {
+        if let Life::Ended(reason) = &self.life { Err(EngineError::Stopped(reason.clone())) } else { Ok(()) }
+    }
+
+    pub fn is_dismissed(&self) -> bool {
+        matches!(self.life, Life::Unloading | Life::Ended(_))
+    }
+
+    pub fn queued(&self) -> usize {
+        self.requests.values().filter(|pending| pending.frame.is_some()).count()
+    }
+
+    pub fn counters(&self) -> Counters {
+        let (earlier, now) = (self.earlier, self.pulse.counters);
+        Counters {
+            experts_cached: earlier.experts_cached + now.experts_cached,
+            experts_fetched: earlier.experts_fetched + now.experts_fetched,
+            experts_on_cpu: earlier.experts_on_cpu + now.experts_on_cpu,
+            uploads: earlier.uploads + now.uploads,
+            peak_vram_bytes: earlier.peak_vram_bytes.max(now.peak_vram_bytes),
+        }
+    }
+
+    /// Whether the engine may be silent. It also sleeps while the requests wait for a slot that is being saved.
+    fn is_at_rest(&self) -> bool {
+        self.life == Life::Ready && self.pulse.asleep && (self.requests.is_empty() || self.slot_actions > 0)
+    }
+
+    pub fn silence(&mut self) -> Duration {
+        if self.is_at_rest() {
+            self.heard = Instant::now();
+        }
+        self.heard.elapsed()
+    }
+
+    /// Deals with a report about requests, and gives any other back.
+    pub fn take_in(&mut self, report: Report) -> Option<Report> {
+        if !matches!(report, Report::Call(_) | Report::Reply(_, Reply::Monitor(_))) {
+            self.heard = Instant::now();
+        }
+        match report {
+            Report::Event(ticket, event) => {
+                let ended = matches!(event, Event::Finished(_) | Event::Failed(_));
+                let pending = self.requests.get_mut(&ticket)?;
+                pending.frame = None;
+                pending.outlet.send(event);
+                if ended {
+                    self.forget(ticket);
+                }
+            }
+            Report::Reply(ticket, reply) => drop(self.replies.remove(&ticket)?.send(reply)),
+            Report::Pulse(pulse) => self.pulse = pulse,
+            other => return Some(other),
+        }
+        None
+    }
+
+    pub fn forget(&mut self, ticket: u64) {
+        self.requests.remove(&ticket);
+        self.used = Instant::now();
+    }
+
+    /// Hands the waiting requests to a process that has come up. Its context may be shorter than the last one's.
+    pub fn connect(&mut self, link: Link, about: About) {
+        if self.is_dismissed() {
+            return link.send(&Order::Stop);
+        }
+        let context = about.limits.context;
+        self.requests.retain(|&ticket, Pending { outlet, prompt_tokens, frame, .. }| {
+            if *prompt_tokens >= context {
+                outlet.send(Event::Failed(EngineError::ContextOverflow { prompt: *prompt_tokens, context }));
+                return false;
+            }
+            frame.iter().for_each(|frame| link.send_frame(frame.clone()));
+            if outlet.is_cancelled() {
+                link.send(&Order::Cancel { ticket, abandoned: false });
+            }
+            true
+        });
+        (self.life, self.link, self.about) = (Life::Ready, Some(link), Some(about));
+        (self.used, self.was_unloaded) = (Instant::now(), false);
+    }
+
+    /// Fails the requests that were running. The others wait for the next process, unless one seems to be the cause.
+    pub fn lose_process(&mut self, cause: String) {
+        let error = EngineError::Stopped(format!("{cause}; it is being restarted, so send the request again"));
+        let none_ran = self.life == Life::Ready && self.queued() == self.requests.len();
+        if let Some(oldest) = self.requests.values_mut().next().filter(|_| none_ran)
+            && std::mem::replace(&mut oldest.suspected, true)
+        {
+            oldest.frame = None;
+        }
+        for (_, running) in self.requests.extract_if(.., |_, pending| pending.frame.is_none()) {
+            running.outlet.send(Event::Failed(error.clone()));
+        }
+        self.replies.clear();
+        self.earlier = self.counters();
+        (self.link, self.pulse, self.run) = (None, Pulse::default(), self.run + 1);
+        if !self.is_dismissed() {
+            self.life = starting();
+        }
+    }
+
+    pub fn fail_all(&mut self, error: &EngineError) {
+        for pending in std::mem::take(&mut self.requests).into_values() {
+            pending.outlet.send(Event::Failed(error.clone()));
+        }
+    }
+
+    /// The first reason stands.
+    pub fn end(&mut self, reason: String) {
+        if self.health().is_ok() {
+            self.fail_all(&EngineError::Stopped(reason.clone()));
+            self.link.take().inspect(|link| link.send(&Order::Stop));
+            self.life = Life::Ended(reason);
+        }
+    }
+
+    pub fn wake(&mut self) {
+        self.used = Instant::now();
+        match self.life {
+            Life::Unloaded(_) => self.life = starting(),
+            Life::Unloading => self.wanted = true,
+            _ => {}
+        }
+    }
+
+    /// False if the engine has work, or is starting.
+    pub fn unload(&mut self) -> bool {
+        let is_free = self.requests.is_empty() && self.slot_actions == 0;
+        if let Some(link) = self.link.take_if(|_| is_free) {
+            link.send(&Order::Stop);
+            (self.life, self.wanted, self.was_unloaded) = (Life::Unloading, false, true);
+        }
+        is_free && matches!(self.life, Life::Unloading | Life::Unloaded(_))
+    }
+
+    pub fn note_unloaded(&mut self) {
+        if self.life == Life::Unloading {
+            self.life = if self.wanted { starting() } else { Life::Unloaded(None) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_request_that_twice_ends_an_engine_before_it_runs_is_not_sent_again() {
+        let mut state = State::new();
+        for ticket in 0..2 {
+            let (outlet, frame) = (Outlet::new(drop).0, Some(Arc::default()));
+            state.requests.insert(ticket, Pending { outlet, prompt_tokens: 1, frame, suspected: false });
+        }
+        let left = [starting(), starting(), Life::Ready, Life::Ready].map(|life| {
+            state.life = life;
+            state.lose_process(String::new());
+            Vec::from_iter(state.requests.keys().copied())
+        });
+        assert_eq!(left, [vec![0, 1], vec![0, 1], vec![0, 1], vec![1]]);
+    }
+}

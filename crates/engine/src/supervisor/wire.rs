@@ -1,0 +1,226 @@
+//! What the server and its engine's process say to each other, over a pipe in each direction.
+//!
+//! A frame is a length and a message. Both ends are the same build, which the first order checks.
+
+use std::ffi::OsString;
+use std::io::{self, Read};
+
+use cuesta_model::{Counters, Limits, StepError};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::Remedy;
+use crate::handle::SlotAction;
+use crate::{Event, Request, Slot, SlotError, SlotReport, Usage};
+
+pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
+/// Far above any request that the server accepts.
+const LONGEST_FRAME: usize = 1 << 30;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Order {
+    /// The answer to [`Report::Card`].
+    Load {
+        version: String,
+        remedies: Vec<Remedy>,
+    },
+    Submit {
+        ticket: u64,
+        request: Box<Request>,
+        recipe: Option<String>,
+    },
+    Cancel {
+        ticket: u64,
+        abandoned: bool,
+    },
+    Slot {
+        ticket: u64,
+        slot: usize,
+        action: SlotAction,
+        path: OsString,
+    },
+    Monitor {
+        ticket: u64,
+    },
+    /// Save the conversations and exit.
+    Stop,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    /// The card and its driver, if there is one to use.
+    Card(Option<String>),
+    Stage {
+        stage: Stage,
+        name: String,
+        progress: Option<f32>,
+    },
+    /// The process has read from a disk, so it is slow and not stuck.
+    Disk,
+    /// The driver's function that is running. This is no sign of life.
+    Call(Option<String>),
+    Ready(About),
+    Pulse(Pulse),
+    Event(u64, Event),
+    Reply(u64, Reply),
+    /// Its last words.
+    Failed(String),
+}
+
+/// How far the engine has come, as far as that decides which switches could matter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Stage {
+    Opening,
+    Loading,
+    Trial,
+    Serving,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct About {
+    #[serde(with = "LimitsFields")]
+    pub limits: Limits,
+    pub device_name: String,
+    pub on_card: bool,
+}
+
+/// The engine's state between two steps.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    /// Whether it waits for work, so that silence means nothing.
+    pub asleep: bool,
+    pub slots: Vec<Slot>,
+    pub cache: Usage,
+    #[serde(with = "CountersFields")]
+    pub counters: Counters,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Reply {
+    Slot(Result<SlotReport, SlotFailure>),
+    /// JSON.
+    Monitor(String),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Limits")]
+struct LimitsFields {
+    sequences: usize,
+    context: usize,
+    rows: usize,
+    outputs: usize,
+    vocabulary: usize,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Counters")]
+pub(crate) struct CountersFields {
+    experts_cached: u64,
+    experts_fetched: u64,
+    experts_on_cpu: u64,
+    uploads: u64,
+    peak_vram_bytes: u64,
+}
+
+/// A [`SlotError`], with its causes as text.
+#[derive(Serialize, Deserialize)]
+pub(super) enum SlotFailure {
+    Unknown { slot: usize, last: usize },
+    Busy(usize),
+    Unsupported,
+    TooLong { tokens: usize, context: usize },
+    Write(String),
+    Read(String),
+    Step(String),
+    Stopped(String),
+}
+
+impl From<SlotError> for SlotFailure {
+    fn from(error: SlotError) -> Self {
+        match error {
+            SlotError::Unknown { slot, last } => Self::Unknown { slot, last },
+            SlotError::Busy(slot) => Self::Busy(slot),
+            SlotError::Unsupported => Self::Unsupported,
+            SlotError::TooLong { tokens, context } => Self::TooLong { tokens, context },
+            SlotError::Write(error) => Self::Write(error.to_string()),
+            SlotError::Read(error) => Self::Read(error.to_string()),
+            SlotError::Step(error) => Self::Step(error.to_string()),
+            SlotError::Stopped(reason) => Self::Stopped(reason),
+        }
+    }
+}
+
+impl From<SlotFailure> for SlotError {
+    fn from(failure: SlotFailure) -> Self {
+        match failure {
+            SlotFailure::Unknown { slot, last } => Self::Unknown { slot, last },
+            SlotFailure::Busy(slot) => Self::Busy(slot),
+            SlotFailure::Unsupported => Self::Unsupported,
+            SlotFailure::TooLong { tokens, context } => Self::TooLong { tokens, context },
+            SlotFailure::Write(cause) => Self::Write(io::Error::other(cause)),
+            SlotFailure::Read(cause) => Self::Read(io::Error::other(cause)),
+            SlotFailure::Step(cause) => Self::Step(StepError::Failed(cause)),
+            SlotFailure::Stopped(reason) => Self::Stopped(reason),
+        }
+    }
+}
+
+/// A request is checked before it is sent, so any error that comes back is that of a step.
+pub(crate) mod step_error {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use crate::EngineError;
+
+    pub fn serialize<S: Serializer>(error: &EngineError, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&error.to_string())
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<EngineError, D::Error> {
+        String::deserialize(deserializer).map(EngineError::Step)
+    }
+}
+
+pub(super) fn frame(message: &impl Serialize) -> Vec<u8> {
+    let mut frame = postcard::to_extend(message, vec![0; 4]).expect("every sequence in a message knows its length");
+    let length = u32::try_from(frame.len() - 4).unwrap_or(u32::MAX);
+    frame[..4].copy_from_slice(&length.to_le_bytes());
+    frame
+}
+
+pub(super) fn receive<T: DeserializeOwned>(pipe: &mut impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    pipe.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length) as usize;
+    if length > LONGEST_FRAME {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, format!("a message of {length} bytes")));
+    }
+    let mut bytes = vec![0; length];
+    pipe.read_exact(&mut bytes)?;
+    postcard::from_bytes(&bytes).map_err(|error| io::Error::new(io::ErrorKind::InvalidData, error.to_string()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Hints, Sampling, Section, Subject};
+
+    #[test]
+    fn a_request_arrives_whole_and_a_damaged_one_is_no_panic() {
+        let logit_bias = [(7, f32::NEG_INFINITY)].into();
+        let sampling = Sampling { logit_bias, seed: Some(u64::MAX), penalty_last_n: usize::MAX, ..Sampling::default() };
+        let outline = vec![Section { start: 3, subject: Subject::ToolResult(2) }];
+        let hints = Hints { outline, pin: Some(9), ..Hints::default() };
+        let sent = Request { sampling, hints, logprobs: Some(5), ..Request::new(vec![0, 248_319, u32::MAX], 12) };
+        let frame = frame(&Order::Submit { ticket: 1, request: Box::new(sent.clone()), recipe: None });
+        let Ok(Order::Submit { request, .. }) = receive(&mut &frame[..]) else { panic!("not a request") };
+        assert_eq!(format!("{request:?}"), format!("{sent:?}"));
+
+        let mut random = fastrand::Rng::with_seed(6);
+        for cut in 0..frame.len() {
+            assert!(receive::<Order>(&mut &frame[..cut]).is_err());
+            let mut damaged = frame.clone();
+            damaged[random.usize(4..frame.len())] = random.u8(..);
+            let _ = receive::<Order>(&mut &damaged[..]);
+        }
+    }
+}

@@ -1,0 +1,96 @@
+//! `/health`, `/load` and `/unload`: whether the model is there, and what is being done about it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::{Request, State};
+use axum::response::Response;
+use cuesta_engine::{Engine, Life};
+use serde_json::json;
+
+use crate::error::{Cause, Refusal};
+use crate::exchange::{Dialect, json_response};
+use crate::routes::App;
+use crate::{about, body};
+
+const POLL: Duration = Duration::from_millis(20);
+
+/// Before it has an engine, the server opens the model's files, and downloads them if need be.
+pub(crate) fn loading(engine: Option<&Engine>) -> (Refusal, String, Option<f32>) {
+    let (stage, progress) = match engine.map(Engine::life) {
+        Some(Life::Starting { stage, progress }) => (stage, progress),
+        _ => ("opening the model".into(), None),
+    };
+    (Refusal::new(Cause::Unavailable, format!("the model is loading: {stage}")), stage, progress)
+}
+
+/// A model that is unloaded is healthy, as a request loads it.
+pub(crate) async fn health(State(app): State<Arc<App>>, request: Request) -> Response {
+    let dialect = Dialect::of(&request);
+    let engine = match app.loaded.get() {
+        Some(model) => match model.engine.health() {
+            Err(error) => return dialect.spell(&error.into()),
+            Ok(()) if matches!(model.engine.life(), Life::Starting { .. }) => Some(&model.engine),
+            Ok(()) => return json_response(&about::health(&app, model)),
+        },
+        None => app.starting.get(),
+    };
+    let (refusal, stage, progress) = loading(engine);
+    dialect.spell_with(&refusal, [("status", "loading".into()), ("stage", stage.into()), ("progress", progress.into())])
+}
+
+pub(crate) async fn load(State(app): State<Arc<App>>, request: Request) -> Response {
+    change(&app, request, async |engine| {
+        engine.wake();
+        match settled(engine, |life| matches!(life, Life::Starting { .. } | Life::Unloading)).await {
+            Life::Ended(reason) | Life::Unloaded(Some(reason)) => Err(Refusal::new(Cause::Unavailable, reason)),
+            _ => Ok("loaded"),
+        }
+    })
+    .await
+}
+
+pub(crate) async fn unload(State(app): State<Arc<App>>, request: Request) -> Response {
+    change(&app, request, async |engine| {
+        engine.unload().map_err(|reason| Refusal::new(Cause::Conflict, reason))?;
+        settled(engine, |life| *life == Life::Unloading).await;
+        engine.health()?;
+        tracing::info!("unloaded the model; the next request loads it again");
+        Ok("unloaded")
+    })
+    .await
+}
+
+async fn change(
+    app: &App,
+    request: Request,
+    change: impl AsyncFnOnce(&Engine) -> Result<&'static str, Refusal>,
+) -> Response {
+    let dialect = Dialect::of(&request);
+    body::drain(request.into_body().into_data_stream());
+    let outcome = match app.model() {
+        Ok(model) => change(&model.engine).await,
+        Err(refusal) => Err(refusal),
+    };
+    outcome.map_or_else(|refusal| app.refuse(&refusal, dialect), |status| json_response(&json!({"status": status})))
+}
+
+/// The engine's own deadlines bound the wait.
+async fn settled(engine: &Engine, is_passing: fn(&Life) -> bool) -> Life {
+    loop {
+        match engine.life() {
+            life if is_passing(&life) => tokio::time::sleep(POLL).await,
+            life => return life,
+        }
+    }
+}
+
+/// Gives the diagnosis, once an engine has failed for good.
+pub(crate) async fn ended(engine: &Engine) -> String {
+    loop {
+        match engine.life() {
+            Life::Ended(reason) => return reason,
+            _ => tokio::time::sleep(5 * POLL).await,
+        }
+    }
+}

@@ -74,9 +74,13 @@ impl Resolved {
             // SAFETY: the caller's promise.
             unsafe { std::env::set_var(name, value) };
         }
+        FLAGS_FOR_CHILD.get_or_init(|| self.for_child());
+    }
+
+    fn for_child(&self) -> Vec<OsString> {
         let secret = |word: &&OsString| word.as_encoded_bytes().starts_with(b"--api-key");
         let flags = self.words.iter().skip(1).filter(|word| !secret(word)).cloned();
-        FLAGS_FOR_CHILD.get_or_init(|| flags.chain([RESOLVED.into()]).collect());
+        flags.chain([RESOLVED.into()]).collect()
     }
 }
 

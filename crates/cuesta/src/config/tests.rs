@@ -154,6 +154,13 @@ fn our_own_spellings_are_untouched() {
 }
 
 #[test]
+fn keys_stay_out_of_the_childs_flags() {
+    let words = "serve --api-key secret --api-key-file keys -c 64".split(' ').map(Into::into).collect();
+    let resolved = resolve(&crate::program(), words, &Variables::default()).unwrap();
+    assert_eq!(resolved.for_child(), ["--max-context=64", RESOLVED]);
+}
+
+#[test]
 fn mistakes_are_refused_with_a_suggestion() {
     let folder = Folder::with(&[]);
     folder.refuses("serve --max-contxt 5", &["'--max-contxt'", "did you mean --max-context?"]);

@@ -44,7 +44,7 @@ mod emulated {
     use crate::common::fixture;
 
     fn run(scratch: &Scratch, line: &str) -> Outcome {
-        with_driver(scratch, cuesta_emulator::library_path().as_ref(), line)
+        with_driver(scratch, cuesta_emulator::library_path(), line)
     }
 
     #[test]

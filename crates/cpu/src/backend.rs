@@ -196,6 +196,7 @@ impl Backend for CpuBackend {
             tracing::warn!("the routing trace ends here, as it cannot be written: {error}");
             self.step.trace = None;
         }
+        self.step.file.check_intact().map_err(|error| StepError::Unreadable(error.to_string()))?;
         Ok(self.step.buffers.get(self.logits))
     }
 
@@ -270,6 +271,9 @@ impl Backend for CpuBackend {
             inputs.try_for_each(|input| input.fill(file, &state.tokens, place.start, buffers.get_mut(input.out)));
         state.tokens.truncate(length);
         filled?;
-        Ok(draft.draft(&mut self.step, pending))
+        let file = self.step.file.clone();
+        let logits = draft.draft(&mut self.step, pending);
+        file.check_intact().map_err(|error| StepError::Unreadable(error.to_string()))?;
+        Ok(logits)
     }
 }

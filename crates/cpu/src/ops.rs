@@ -9,6 +9,7 @@ mod experts;
 mod hyper;
 mod indexer;
 mod ngram_mix;
+mod rounding;
 mod softmax;
 
 use cuesta_formats::Gguf;

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use cuesta_driver::{Device, Driver, Function, Module, Stream, Vendor};
+use cuesta_driver::{Device, DeviceInfo, Driver, Function, Module, Stream, Vendor};
 use cuesta_kernels::abi;
 
 use crate::command::Launch;
@@ -19,13 +19,17 @@ pub struct Card {
 }
 
 impl Card {
-    /// Opens card `ordinal`, or else the largest discrete one. `library` replaces the vendor's driver library.
+    /// Opens card `ordinal`, or else the discrete one with the most free memory.
+    /// `library` replaces the vendor's driver library.
     pub fn open(vendor: Vendor, library: Option<&Path>, ordinal: Option<usize>) -> Result<Card> {
         let driver = Driver::load(vendor, library)?;
-        let cards = driver.devices()?;
+        let has_kernels = |card: &DeviceInfo| cuesta_kernels::code_objects(&card.architecture).is_some();
         let card = match ordinal {
-            Some(wanted) => cards.get(wanted).ok_or(Error::NoSuchCard { wanted, count: cards.len() })?,
-            None => cards.iter().rev().max_by_key(|card| (!card.integrated, card.total_bytes)).ok_or(Error::NoCard)?,
+            Some(wanted) => {
+                let cards = driver.devices()?;
+                cards.get(wanted).cloned().ok_or(Error::NoSuchCard { wanted, count: cards.len() })?
+            }
+            None => driver.default_card(has_kernels)?.ok_or(Error::NoCard)?,
         };
         let code = cuesta_kernels::code_objects(&card.architecture)
             .ok_or_else(|| Error::NoKernels { name: card.name.clone(), architecture: card.architecture.clone() })?;

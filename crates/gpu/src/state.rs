@@ -1,7 +1,7 @@
 //! Where each operation keeps what it remembers about a sequence.
 
 use cuesta_kernels::abi::{self, History};
-use cuesta_model::{MAX_WINDOW, Op, Program};
+use cuesta_model::{KV_GROUP, MAX_WINDOW, Op, Program};
 
 use crate::carve::Carver;
 
@@ -13,6 +13,7 @@ pub struct OpState {
     pub log: u64,
     pub key_offset: u32,
     pub value_offset: u32,
+    pub cell_bytes: u32,
     pub block_key_offset: u32,
 }
 
@@ -25,6 +26,12 @@ pub struct State {
     parts: Vec<(u64, usize)>,
     pub page_bytes: u64,
     sequences: usize,
+}
+
+/// Of one head of a key or a value, so that the next starts on a word.
+fn stored_bytes(size: usize, bits: usize) -> usize {
+    let scales = if bits < 16 { size / KV_GROUP * size_of::<u16>() } else { 0 };
+    (size * bits / 8 + scales).next_multiple_of(4)
 }
 
 impl State {
@@ -45,8 +52,11 @@ impl State {
                 }
                 Op::Attention(attention) => {
                     let tokens = abi::PAGE_TOKENS as usize;
-                    own.key_offset = page.array::<u16>(tokens * attention.key.width) as u32;
-                    own.value_offset = page.array::<u16>(tokens * attention.value.width) as u32;
+                    let [key_bytes, value_bytes] =
+                        attention.kv.bits().map(|bits| stored_bytes(attention.head_size, bits));
+                    own.cell_bytes = (key_bytes + value_bytes) as u32;
+                    own.key_offset = page.bytes(tokens * attention.kv_heads * own.cell_bytes as usize) as u32;
+                    own.value_offset = own.key_offset + key_bytes as u32;
                     if let Some(indexer) = &attention.indexer {
                         own.history = state.history(indexer.block_tokens - 1, indexer.key.width, carver);
                         let blocks = tokens.div_ceil(indexer.block_tokens);

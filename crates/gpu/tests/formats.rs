@@ -18,6 +18,8 @@ const USED: usize = 2;
 const VOCABULARY: usize = 75;
 /// The expected values round activations as the kernels do, but a value near a step may round the other way.
 const USUAL_LIMIT: f32 = 1e-4;
+/// A prompt rounds float matrices, here at least the router, and their inputs to f16.
+const F16_LIMIT: f32 = 4e-3;
 const LIMIT: f32 = 0.03;
 
 /// Any bytes are a valid block; those whose values are huge, tiny or not finite are drawn again.
@@ -109,7 +111,8 @@ fn rounded(group: &[f32]) -> impl Iterator<Item = f32> {
     group.iter().map(move |value| (value / step).round_ties_even() * step)
 }
 
-fn expected_logits(model: &Model, tokens: &[u32]) -> Vec<Vec<f32>> {
+/// `None` where the choice of experts is so close that rounding may change it.
+fn expected_logits(model: &Model, tokens: &[u32]) -> Vec<Option<Vec<f32>>> {
     let apply = |weights: &Weights, input: &[f32]| -> Vec<f32> {
         let input =
             if weights.format.is_float() { input.to_vec() } else { input.chunks(32).flat_map(rounded).collect() };
@@ -135,7 +138,7 @@ fn expected_logits(model: &Model, tokens: &[u32]) -> Vec<Vec<f32>> {
             let hidden: Vec<_> = gate.iter().zip(up).map(|(&gate, up)| gate * sigmoid(gate) * up).collect();
             mixed.iter_mut().zip(apply(&layer.down.expert(expert), &hidden)).for_each(|(sum, out)| *sum += share * out);
         }
-        apply(&head[0].weights, &mixed)
+        (ranked[USED - 1].1 > 1.01 * ranked[USED].1).then(|| apply(&head[0].weights, &mixed))
     };
     inputs.chunks(WIDTH).map(logits).collect()
 }
@@ -148,7 +151,8 @@ fn relative_error(got: &[f32], want: &[f32]) -> f32 {
 #[test]
 fn every_format_matches_its_dequantised_weights() {
     let library = std::env::var_os("CUESTA_TEST_CARD").is_none().then(cuesta_emulator::library_path);
-    let tokens: Vec<u32> = (0..19).map(|index| index * 7 % VOCABULARY as u32).collect();
+    // As one step they are a prompt, with a whole tile of tokens and a part of one.
+    let tokens: Vec<u32> = (0..70).map(|index| index * 7 % VOCABULARY as u32).collect();
     for &format in Format::ALL.iter().filter(|&&format| format != Format::Fp8) {
         let model = model(format);
         let expected = expected_logits(&model, &tokens);
@@ -160,11 +164,15 @@ fn every_format_matches_its_dequantised_weights() {
         for rows in [1, 5, tokens.len()] {
             let mut errors = Vec::new();
             for (tokens, expected) in tokens.chunks(rows).zip(expected.chunks(rows)).take(5) {
-                let logits = backend.step(&[Span { sequence: 0, tokens, outputs: tokens.len() }]).unwrap();
-                errors.extend(logits.chunks(VOCABULARY).zip(expected).map(|(got, want)| relative_error(got, want)));
+                let outputs = tokens.len().min(backend.limits().outputs);
+                let logits = backend.step(&[Span { sequence: 0, tokens, outputs }]).unwrap();
+                let expected = &expected[tokens.len() - outputs..];
+                let pairs = logits.chunks(VOCABULARY).zip(expected);
+                errors.extend(pairs.filter_map(|(got, want)| Some(relative_error(got, want.as_ref()?))));
             }
             errors.sort_by(f32::total_cmp);
-            let within = errors[errors.len() / 2] <= USUAL_LIMIT && errors.iter().all(|&error| error <= LIMIT);
+            let usual = if rows > 5 { F16_LIMIT } else { USUAL_LIMIT };
+            let within = errors[errors.len() / 2] <= usual && errors.iter().all(|&error| error <= LIMIT);
             assert!(within, "{format}, {rows} rows a step: {errors:?}");
         }
     }

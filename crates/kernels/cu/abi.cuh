@@ -398,9 +398,13 @@ struct AttentionArgs {
     u32 rotated;
     u32 adjacent_pairs;
     u32 sequence_pages;
-    // Where a page holds this layer's f16 keys and values, by head and token.
+    // A page holds a cell for each of this layer's heads and tokens: the key, then the value. These are where the first
+    // cell's lie. Each is f16 or, with fewer bits, its codes and then an f16 scale for every 32.
     u32 key_offset;
     u32 value_offset;
+    u32 cell_bytes;
+    u32 key_bits;
+    u32 value_bits;
     u32 splits;
     // Dense attention sees this many of the latest tokens.
     u32 reach;

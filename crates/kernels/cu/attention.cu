@@ -1,4 +1,4 @@
-// Attention over f16 keys and values: all earlier tokens, or the blocks that the indexer selected.
+// Attention over stored keys and values: all earlier tokens, or the blocks that the indexer selected.
 #include "pages.cuh"
 
 constexpr u32 HEAD_TURNS = MAX_HEAD / 32;
@@ -64,15 +64,16 @@ KERNEL(attention_prepare, 128, AttentionArgs) {
         load_head(query, size, head);
         norm_and_rotate(a, head, size, a.query_norm, rotation, [&](u32 i, f32 value) { query[i] = value; });
     } else if ((task -= a.heads) < a.kv_heads) {
-        u16 *key = (u16 *)(cell_of(a, info.sequence, task, info.position) + a.key_offset);
+        u8 *key = cell_of(a, info.sequence, task, info.position) + a.key_offset;
         load_head(a.key + ((u64)row * a.kv_heads + task) * size, size, head);
-        norm_and_rotate(a, head, size, a.key_norm, rotation, [&](u32 i, f32 value) { key[i] = to_half(value); });
+        norm_and_rotate(a, head, size, a.key_norm, rotation,
+                        [&](u32 i, f32 value) { store_in_cell(key, size, a.key_bits, i, value); });
     } else if ((task -= a.kv_heads) < a.kv_heads) {
-        u16 *value = (u16 *)(cell_of(a, info.sequence, task, info.position) + a.value_offset);
+        u8 *value = cell_of(a, info.sequence, task, info.position) + a.value_offset;
         load_head(a.value + ((u64)row * a.kv_heads + task) * size, size, head);
 #pragma unroll
         for (u32 k = 0; k < HEAD_TURNS; k++)
-            if (k * 32 + lane_id() < size) value[k * 32 + lane_id()] = to_half(head[k]);
+            if (k * 32 + lane_id() < size) store_in_cell(value, size, a.value_bits, k * 32 + lane_id(), head[k]);
     } else if ((task -= a.kv_heads) < indexer.heads) {
         f32 *query = indexer.query + ((u64)row * indexer.heads + task) * indexer.size;
         load_head(query, indexer.size, head);
@@ -124,8 +125,7 @@ DEVICE f32 output_gate(const AttentionArgs &a, u32 row, u32 head, u32 i) {
 // A block takes up to 12 query heads that share keys, and every `splits`-th tile of 32 cells, with a running softmax.
 // For the scores a wave takes four cells and a lane eight of their values; for the output a thread takes one value.
 // Grid: x splits, y groups of query heads, z rows.
-RESIDENT_BLOCKS(attend, 2, 2)
-KERNEL(attend, 256, AttentionArgs) {
+template <bool CODES> DEVICE void attend(const AttentionArgs &a) {
     SHARED f32 queries[ATTENTION_HEADS][MAX_HEAD], weights[ATTENTION_HEADS][ATTENTION_CELLS];
     SHARED f32 highest[ATTENTION_HEADS], totals[ATTENTION_HEADS], rescale[ATTENTION_HEADS];
     u32 row = block_z(), size = a.head_size, sharing = a.heads / a.kv_heads, i = thread_id(), lane = lane_id();
@@ -152,20 +152,33 @@ KERNEL(attend, 256, AttentionArgs) {
 
     for (u32 first = block_x() * ATTENTION_CELLS; first < cells.count; first += a.splits * ATTENTION_CELLS) {
         auto cell = [&](u32 c) { return (const u8 *)((u64)shuffle(own_cell >> 32, c) << 32 | shuffle((u32)own_cell, c)); };
+        // With codes, a key's two words are followed by its scale, and lane c has the scale of cell c's values.
         Words packed_keys[4];
-        u16 values[ATTENTION_CELLS];
+        u16 values[ATTENTION_CELLS], value_scale = 0;
+        u32 key_at = min_u32(lane * 8, size - 8), value_at = min_u32(i, size - 1);
 #pragma unroll
-        for (u32 c = 0; c < 4; c++)
-            packed_keys[c] = load<Words>(cell(wave_id() * 4 + c) + a.key_offset + 2 * min_u32(lane * 8, size - 8));
+        for (u32 c = 0; c < 4; c++) {
+            const u8 *key = cell(wave_id() * 4 + c) + a.key_offset, *codes = key + key_at * a.key_bits / 8;
+            if (!CODES) packed_keys[c] = load<Words>(key + 2 * key_at);
+            else packed_keys[c] = {{load<u32>(codes), load<u32>(codes + a.key_bits / 8 * 4), load<u16>(key + scale_offset(size, a.key_bits, key_at))}};
+        }
 #pragma unroll
-        for (u32 c = 0; c < ATTENTION_CELLS; c++)
-            values[c] = load<u16>(cell(c) + a.value_offset + 2 * min_u32(i, size - 1));
+        for (u32 c = 0; c < ATTENTION_CELLS; c++) {
+            const u8 *value = cell(c) + a.value_offset;
+            values[c] = CODES ? value[value_at * a.value_bits / 8] : load<u16>(value + 2 * value_at);
+        }
+        if (CODES) value_scale = load<u16>((const u8 *)own_cell + a.value_offset + scale_offset(size, a.value_bits, value_at));
         if (first + a.splits * ATTENTION_CELLS < cells.count) own_cell = find_cell(first + a.splits * ATTENTION_CELLS);
         barrier();
 
         f32 keys[4][8];
 #pragma unroll
-        for (u32 c = 0; c < 4; c++) unpack_halves(packed_keys[c], keys[c]);
+        for (u32 c = 0; c < 4; c++) {
+            if (!CODES) unpack_halves(packed_keys[c], keys[c]);
+#pragma unroll
+            for (u32 k = 0; CODES && k < 8; k++)
+                keys[c][k] = code_of(packed_keys[c].at[k / 4], a.key_bits, a.key_bits == 8 ? k % 4 : k) * from_half((u16)packed_keys[c].at[2]);
+        }
         for (u32 h = 0; h < heads; h += 2) {
             f32 query[8], scores[8];
 #pragma unroll
@@ -188,6 +201,11 @@ KERNEL(attend, 256, AttentionArgs) {
         }
         barrier();
 
+        f32 unpacked[ATTENTION_CELLS];
+#pragma unroll
+        for (u32 c = 0; c < ATTENTION_CELLS; c++)
+            unpacked[c] = CODES ? code_of(values[c], a.value_bits, a.value_bits == 4 ? i % 2 : 0) * from_half((u16)shuffle(value_scale, c))
+                                : from_half(values[c]);
 #pragma unroll
         for (u32 h = 0; h < ATTENTION_HEADS; h++) {
             if (h >= heads) continue;
@@ -196,7 +214,7 @@ KERNEL(attend, 256, AttentionArgs) {
             for (u32 c = 0; c < ATTENTION_CELLS; c += 4) {
                 Floats four = load<Floats>(&weights[h][c]);
 #pragma unroll
-                for (u32 j = 0; j < 4; j++) sums[h] = mul_add(four.at[j], from_half(values[c + j]), sums[h]);
+                for (u32 j = 0; j < 4; j++) sums[h] = mul_add(four.at[j], unpacked[c + j], sums[h]);
             }
         }
     }
@@ -215,6 +233,11 @@ KERNEL(attend, 256, AttentionArgs) {
         }
     }
 }
+
+RESIDENT_BLOCKS(attend_halves, 2, 2)
+KERNEL(attend_halves, 256, AttentionArgs) { attend<false>(a); }
+RESIDENT_BLOCKS(attend_codes, 2, 2)
+KERNEL(attend_codes, 256, AttentionArgs) { attend<true>(a); }
 
 // Joins the splits, each wave taking every eighth. Grid: x groups of 32 values, y heads, z rows.
 KERNEL(attention_merge, 256, AttentionArgs) {

@@ -5,6 +5,8 @@ use cuesta_formats::{MetadataError, quoted};
 /// A header that describes no model that can be run, or options that make no sense for it.
 #[derive(Debug, thiserror::Error)]
 pub enum ModelError {
+    #[error("--kv needs attention heads of a multiple of 32 values, and these have {0}; use --kv fp16")]
+    KvGroups(usize),
     #[error("the architecture {0} is not supported; the supported ones are qwen4exp, qwen35moe and granitemoe")]
     Architecture(String),
     #[error("this file is {0}, not a language model; give the main model's file instead")]

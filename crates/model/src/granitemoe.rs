@@ -32,6 +32,7 @@ fn attention(b: &mut Builder<'_>, x: Buffer) -> Result<Buffer, ModelError> {
     let [query, key, value] = b.project(x, [("query", query), ("key", key), ("value", value)]);
     let out = b.buffer("heads", heads * size);
     let op = Attention {
+        kv: Default::default(),
         query,
         key,
         value,

@@ -10,6 +10,7 @@ mod granitemoe;
 mod input;
 mod insight;
 mod keys;
+mod kv;
 mod limits;
 mod logits;
 mod ngrams;
@@ -27,6 +28,7 @@ use cuesta_formats::{Header, quoted};
 
 pub use backend::*;
 pub use error::ModelError;
+pub use kv::{KV_GROUP, KvType};
 pub use insight::{ExpertState, Insight, MemoryUse, Tier};
 pub use logits::{Logits, PEAK_RUN};
 pub use program::*;
@@ -52,7 +54,8 @@ pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelEr
             return Err(ModelError::Sidecar(format!("the architecture {architecture} has no draft layer")));
         }
     }
-    describe(builder::Builder::new(header, keys::Keys::new(header.metadata(), architecture), options)?)
+    describe(builder::Builder::new(header, keys::Keys::new(header.metadata(), architecture), options)?)?
+        .with_kv(options.kv)
 }
 
 /// What a file is, if it is one of those published beside a model.

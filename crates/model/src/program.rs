@@ -285,6 +285,7 @@ pub struct Attention {
     pub head_size: usize,
     /// Multiplies the scores.
     pub scale: f32,
+    pub kv: crate::KvType,
     /// Without one, attention is dense.
     pub indexer: Option<Indexer>,
     pub out: Buffer,

@@ -60,6 +60,7 @@ pub(crate) fn gated_attention<'a>(
     let indexer = indexer(b, rotated, &mut products)?;
     let out = b.buffer("heads", heads * size);
     let op = Attention {
+        kv: Default::default(),
         query: products[0].out,
         key: products[1].out,
         value: products[2].out,

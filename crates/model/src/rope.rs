@@ -34,6 +34,8 @@ impl FromStr for RopeScaling {
 pub struct ModelOptions {
     /// Use a draft layer inside the model's own files. An attached sidecar is always used, and comes first.
     pub own_draft_layer: bool,
+    /// How keys and values are stored.
+    pub kv: crate::KvType,
     pub rope_scaling: Option<RopeScaling>,
     /// The factor by which the context grows.
     pub rope_scale: Option<f32>,

@@ -237,6 +237,10 @@ kernels!(
             } else {
                 head[..op.head_size].copy_from_slice(source);
             }
+            let bits = op.kv.bits()[plane / op.kv_heads];
+            if bits < 16 {
+                crate::ops::rounding::round_groups(&mut head[..op.head_size], bits);
+            }
             if C::HALF {
                 // A value beyond f16 would become infinite, and spoil every later token.
                 head.iter_mut().for_each(|value| *value = value.clamp(-65_504.0, 65_504.0));

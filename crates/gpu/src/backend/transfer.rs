@@ -8,7 +8,7 @@ use cuesta_model::{PAGE_TOKENS, StateLayout, StepError};
 use super::GpuBackend;
 
 /// Changes whenever kernels give other meaning to the bytes of a page or a checkpoint.
-const STORAGE: &str = "card 1";
+const STORAGE: &str = "card 2";
 
 const _: () = assert!(PAGE_TOKENS == abi::PAGE_TOKENS as usize);
 

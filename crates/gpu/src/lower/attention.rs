@@ -1,9 +1,10 @@
 //! Launches for attention and its indexer.
 
 use cuesta_kernels::abi;
-use cuesta_model::{Attention, Indexer, MAX_WINDOW, Pairing};
+use cuesta_model::{Attention, Indexer, KvType, MAX_WINDOW, Pairing};
 
 use super::Lowering;
+use crate::command::Launch;
 use crate::scratch::WINDOW_SPLITS;
 use crate::state::OpState;
 
@@ -40,6 +41,9 @@ impl Lowering<'_> {
             sequence_pages: layout.sequence_pages as u32,
             key_offset: state.key_offset,
             value_offset: state.value_offset,
+            cell_bytes: state.cell_bytes,
+            key_bits: attention.kv.bits()[0] as u32,
+            value_bits: attention.kv.bits()[1] as u32,
             splits: splits as u32,
             reach: self.reach,
             scale: attention.scale,
@@ -57,7 +61,8 @@ impl Lowering<'_> {
             self.select_blocks(args);
         }
         let groups = (attention.heads / attention.kv_heads).div_ceil(abi::ATTENTION_HEADS as usize);
-        self.launch(abi::ATTEND, [splits, attention.kv_heads * groups, rows], args);
+        let kernel = if attention.kv == KvType::Fp16 { abi::ATTEND_HALVES } else { abi::ATTEND_CODES };
+        self.push(Launch::new(kernel, [splits, attention.kv_heads * groups, rows], args).labelled("attend", 0));
         if splits > 1 {
             self.launch(abi::ATTENTION_MERGE, [attention.head_size.div_ceil(32), attention.heads, rows], args);
         }

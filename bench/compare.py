@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("model", nargs="?", type=Path, help="a GGUF file, or the first of its shards")
-    model.add_argument("--synthetic", type=str.lower, choices=["q2_0", "iq3_s"], help="have cuesta make the model")
+    model.add_argument("--synthetic", type=str.lower, choices=["q2_0", "iq3_s", "qwen3.6"], help="a model to make")
     add = parser.add_argument
     add("--synthetic-file", type=Path, metavar="PATH", help="where to write it")
     add("--layers", type=integer(1, 999), metavar="N", help="how many of its layers to keep")

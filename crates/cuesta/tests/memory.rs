@@ -55,6 +55,7 @@ fn scratch_does_not_grow_with_depth_and_a_stretched_context_needs_its_flags() {
         plan(&scratch, "q2_0", &format!("{flags} {context}"))["vram_bytes"]["scratch"].as_u64().unwrap()
     });
     assert_eq!(sizes, [sizes[0]; 3]);
+    assert!(sizes[0] < 2560 * MIB, "{sizes:?}");
     let log = |more: &str| scratch.run(format!("plan q2_0 {flags} 1048576 {more}").split_whitespace()).stderr;
     let advice = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 262144";
     assert!(log("").contains(advice) && !log(advice).contains("past the model's"));

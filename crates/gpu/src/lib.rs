@@ -24,6 +24,7 @@ mod profile;
 mod progress;
 mod prompt;
 mod scratch;
+mod sharing;
 mod sizing;
 mod state;
 mod support;

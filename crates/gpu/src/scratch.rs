@@ -1,17 +1,18 @@
 //! The buffers of one step. None of them grows with the depth of the conversation.
 
 use cuesta_kernels::abi::{self, Activations, ExpertJob, GroupScale, RowInfo, StepInfo, TileJob};
-use cuesta_model::{HyperRead, MAX_WINDOW, Op, Program};
+use cuesta_model::{Buffer, HyperRead, MAX_WINDOW, Op, Program};
 
 use crate::carve::{ALIGNMENT, Carver};
+use crate::sharing::{self, WORK_AREAS, Work};
 
 /// Blocks of the attention kernel for one row of a window: a tile each for the 2,051 cells of sparse attention.
 pub const WINDOW_SPLITS: usize = 66;
 /// Room for indexer scores: a window of rows at a million tokens. A prompt's rows take turns in it.
 const LEAST_SCORES: usize = MAX_WINDOW << 18;
 
-/// Room to align the parts of the work area.
-const WORK_PADDING: usize = 8 * 2 * ALIGNMENT as usize;
+/// Room to align the five parts that a work area may have.
+const WORK_PADDING: usize = 5 * 2 * ALIGNMENT as usize;
 
 /// The largest that any operation of a program needs of each buffer, for one row.
 #[derive(Default)]
@@ -27,8 +28,8 @@ pub struct Widths {
     pub expert_width: usize,
     pub hidden: usize,
     pub expert_layers: usize,
-    /// Bytes of the `work` area.
-    work: usize,
+    /// Bytes of each work area.
+    work: [usize; WORK_AREAS],
 }
 
 /// The parts that each stream of a read is cut into, and the floats that each part gives.
@@ -53,12 +54,18 @@ impl Widths {
                 }
                 Op::HyperRead(read) => {
                     let (parts, floats) = hyper_partials(read);
-                    raise(&mut widths.work, (2 * read.streams.width + read.up.columns) * size_of::<f32>());
-                    raise(&mut widths.work, read.streams.width / read.out.width * parts * floats * size_of::<f32>());
+                    raise(
+                        &mut widths.work[Work::Hyper as usize],
+                        (2 * read.streams.width + read.up.columns) * size_of::<f32>(),
+                    );
+                    raise(
+                        &mut widths.work[Work::Hyper as usize],
+                        read.streams.width / read.out.width * parts * floats * size_of::<f32>(),
+                    );
                 }
                 Op::DeltaNet(net) => {
                     let floats = (2 * net.key_heads + net.value_heads) * abi::DELTA_HEAD as usize + 4 * net.value_heads;
-                    raise(&mut widths.work, floats * size_of::<f32>());
+                    raise(&mut widths.work[Work::DeltaNet as usize], floats * size_of::<f32>());
                 }
                 Op::Attention(attention) => {
                     raise(&mut widths.attention_partials, attention.heads * (attention.head_size + 2));
@@ -86,7 +93,7 @@ impl Widths {
         }
         // A use has its gate, which becomes its hidden values, with their codes; its up; and its output.
         let each_use = (2 * widths.hidden + widths.expert_width) * size_of::<f32>() + widths.hidden * 5 / 4;
-        widths.work = widths.work.max((widths.used + 1) * each_use);
+        widths.work[Work::Experts as usize] = (widths.used + 1) * each_use;
         widths
     }
 
@@ -120,11 +127,54 @@ pub struct Scratch {
     pub expert_times: u64,
     /// A prompt's list of each expert's uses.
     pub uses: u64,
-    /// What one operation needs between its launches; each carves it anew.
-    pub work: u64,
+    work: [u64; WORK_AREAS],
+}
+
+/// The program's buffers, and the work areas. A window's launches overlap, so only a prompt's share memory.
+fn lay_out_buffers(
+    program: &Program,
+    widths: &Widths,
+    prompt_rows: Option<usize>,
+    carver: &mut Carver,
+) -> (Vec<Activations>, [u64; WORK_AREAS]) {
+    let aligned = |bytes: usize| bytes.next_multiple_of(ALIGNMENT as usize);
+    // For one row: values, codes and scales.
+    let parts = |buffer: &Buffer| {
+        let codes = if widths.coded[buffer.index] { buffer.width } else { 0 };
+        [buffer.width * size_of::<f32>(), codes, codes / 32 * size_of::<GroupScale>()].map(aligned)
+    };
+    let (rows, outputs) = prompt_rows.map_or((MAX_WINDOW, MAX_WINDOW), |rows| (rows, abi::MAX_OUTPUTS as usize));
+    let size = |buffer: &Buffer| if *buffer == program.logits { 0 } else { parts(buffer).iter().sum() };
+    let sizes: Vec<_> =
+        program.buffers.iter().map(size).chain(widths.work.map(|bytes| aligned(bytes + WORK_PADDING))).collect();
+    let offsets = match prompt_rows {
+        Some(_) => sharing::offsets(program, &sizes),
+        None => (0..sizes.len()).map(|index| sizes[..index].iter().sum()).collect(),
+    };
+    let end = offsets.iter().zip(&sizes).map(|(offset, size)| offset + size).max().unwrap_or(0);
+    let (start, logits) = (carver.bytes(rows * end), carver.array::<f32>(outputs * program.logits.width));
+    let address = |offset: usize| start + (rows * offset) as u64;
+    let activations = |buffer: &Buffer| {
+        let (offset, [values, codes, _]) = (offsets[buffer.index], parts(buffer));
+        Activations {
+            values: if *buffer == program.logits { logits } else { address(offset) },
+            codes: if codes > 0 { address(offset + values) } else { 0 },
+            scales: address(offset + values + codes),
+            width: buffer.width as u32,
+        }
+    };
+    (
+        program.buffers.iter().map(activations).collect(),
+        std::array::from_fn(|area| address(offsets[program.buffers.len() + area])),
+    )
 }
 
 impl Scratch {
+    /// What one operation needs between its launches; each carves it anew.
+    pub fn work(&self, area: Work) -> Carver {
+        Carver::new(self.work[area as usize])
+    }
+
     pub fn lay_out(
         program: &Program,
         widths: &Widths,
@@ -133,18 +183,7 @@ impl Scratch {
         carver: &mut Carver,
     ) -> Scratch {
         let (window, rows) = (prompt_rows.is_none(), prompt_rows.unwrap_or(MAX_WINDOW));
-        let outputs = if window { MAX_WINDOW } else { abi::MAX_OUTPUTS as usize };
-        let mut activations = |rows: usize, width: usize, coded: bool| Activations {
-            values: carver.array::<f32>(rows * width),
-            codes: if coded { carver.bytes(rows * width) } else { 0 },
-            scales: if coded { carver.array::<GroupScale>(rows * width / 32) } else { 0 },
-            width: width as u32,
-        };
-        let buffers = program.buffers.iter().map(|buffer| {
-            let rows = if *buffer == program.logits { outputs } else { rows };
-            activations(rows, buffer.width, widths.coded[buffer.index])
-        });
-        let buffers = buffers.collect();
+        let (buffers, work) = lay_out_buffers(program, widths, prompt_rows, carver);
         let score_count = context.checked_div(widths.block_tokens).map_or(0, |blocks| match blocks < 1 << 12 {
             true => blocks << 9,
             false => LEAST_SCORES.max(blocks * MAX_WINDOW),
@@ -168,7 +207,7 @@ impl Scratch {
                 carver.array::<TileJob>(widths.prompt_jobs(rows))
             },
             uses: carver.array::<u32>(widths.prompt_uses(rows)),
-            work: carver.bytes(rows * widths.work + WORK_PADDING),
+            work,
         }
     }
 }

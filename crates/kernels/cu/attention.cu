@@ -124,11 +124,11 @@ DEVICE f32 output_gate(const AttentionArgs &a, u32 row, u32 head, u32 i) {
 
 // A block takes up to 12 query heads that share keys, and every `splits`-th tile of 32 cells, with a running softmax.
 // For the scores a wave takes four cells and a lane eight of their values; for the output a thread takes one value.
-// Grid: x splits, y groups of query heads, z rows.
+// Grid: x splits, y groups of query heads, z rows from `first_row` on.
 template <bool CODES> DEVICE void attend(const AttentionArgs &a) {
     SHARED f32 queries[ATTENTION_HEADS][MAX_HEAD], weights[ATTENTION_HEADS][ATTENTION_CELLS];
     SHARED f32 highest[ATTENTION_HEADS], totals[ATTENTION_HEADS], rescale[ATTENTION_HEADS];
-    u32 row = block_z(), size = a.head_size, sharing = a.heads / a.kv_heads, i = thread_id(), lane = lane_id();
+    u32 row = a.indexer.first_row + block_z(), size = a.head_size, sharing = a.heads / a.kv_heads, i = thread_id(), lane = lane_id();
     u32 groups = div_ceil(sharing, ATTENTION_HEADS), kv_head = block_y() / groups;
     u32 first_head = kv_head * sharing + block_y() % groups * ATTENTION_HEADS;
     u32 heads = min_u32(ATTENTION_HEADS, (kv_head + 1) * sharing - first_head);

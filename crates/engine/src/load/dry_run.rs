@@ -2,7 +2,7 @@
 
 use cuesta_formats::{Header, TableIo};
 use cuesta_gpu::{Sizing, Vram};
-use cuesta_model::{MAX_WINDOW, Program};
+use cuesta_model::{KvType, MAX_WINDOW, Program};
 use cuesta_plan::{Parts, Plan, Refusal, Residents, Room, Size, Wishes};
 use tracing::warn;
 
@@ -104,6 +104,13 @@ fn remedies(refusal: &Refusal, program: &Program, options: &LoadOptions, vram: V
     }
     let mut fewer = (1..options.parallel.unwrap_or(1)).rev();
     found.push(fewer.find_map(|count| with(format!("--parallel {count}"), &|options| options.parallel = Some(count))));
+    let smaller_kv = [("int8", KvType::Int8), ("k8v4", KvType::K8V4)].into_iter();
+    found.push(smaller_kv.filter_map(|(name, kv)| Some((name, program.clone().with_kv(kv).ok()?))).find_map(
+        |(name, program)| {
+            let sizing = Sizing::new(&program, &gpu_options(options, ram), vram);
+            sizing.is_ok_and(|sizing| sizing.plan().is_ok()).then(|| format!("--kv {name}"))
+        },
+    ));
     found.push(with("--hyper-q8".into(), &|options| options.card.hyper_q8 = true));
     found.push(with("--ple-io mmap".into(), &|options| options.memory.table_io = TableIo::Mmap));
     if let (Refusal::Model { needed, .. } | Refusal::Context { needed, .. }, Ok(sizing)) =

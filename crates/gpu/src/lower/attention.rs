@@ -10,6 +10,8 @@ use crate::state::OpState;
 
 /// Blocks of the scoring kernel that keep a large card busy.
 const SCORING_BLOCKS: usize = 512;
+/// Rows in one launch, so that a slow card stays far under the time at which Windows resets its driver.
+const MOST_ATTENDING_ROWS: usize = 4096;
 
 impl Lowering<'_> {
     /// Rotates the queries too, and returns the arguments of the later launches.
@@ -62,7 +64,11 @@ impl Lowering<'_> {
         }
         let groups = (attention.heads / attention.kv_heads).div_ceil(abi::ATTENTION_HEADS as usize);
         let kernel = if attention.kv == KvType::Fp16 { abi::ATTEND_HALVES } else { abi::ATTEND_CODES };
-        self.push(Launch::new(kernel, [splits, attention.kv_heads * groups, rows], args).labelled("attend", 0));
+        for first in (0..rows).step_by(MOST_ATTENDING_ROWS) {
+            let indexer = abi::IndexerArgs { first_row: first as u32, ..args.indexer };
+            let grid = [splits, attention.kv_heads * groups, MOST_ATTENDING_ROWS.min(rows - first)];
+            self.push(Launch::new(kernel, grid, abi::AttentionArgs { indexer, ..args }).labelled("attend", 0));
+        }
         if splits > 1 {
             self.launch(abi::ATTENTION_MERGE, [attention.head_size.div_ceil(32), attention.heads, rows], args);
         }

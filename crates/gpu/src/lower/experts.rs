@@ -5,9 +5,9 @@ use cuesta_model::{Experts, MAX_WINDOW};
 
 use super::blocks::expert_blocks;
 use super::{Lowering, PromptExperts};
-use crate::carve::Carver;
 use crate::command::{Command, Launch};
 use crate::experts::Slab;
+use crate::sharing::Work;
 
 /// The two launches that run the shared expert's jobs and `listed` more.
 fn expert_launches(args: ExpertArgs, listed: usize) -> [Launch; 2] {
@@ -60,7 +60,7 @@ impl Lowering<'_> {
             (Slab::new([&shared.gate, &shared.up, &shared.down]).layout, layout.dense.address(&shared.gate))
         });
         let (mut work, uses, hidden_width) =
-            (Carver::new(scratch.work), tokens * (experts.used + 1), layout.widths.hidden);
+            (scratch.work(Work::Experts), tokens * (experts.used + 1), layout.widths.hidden);
         let (outputs, hidden) = (work.array::<f32>(uses * shape.width), work.array::<f32>(uses * hidden_width));
         let input = self.consume(experts.input);
         if self.window {

@@ -5,9 +5,9 @@ use cuesta_model::{Buffer, HyperRead};
 
 use super::Lowering;
 use super::tiles::{dense_tiles, tile_product};
-use crate::carve::Carver;
 use crate::command::Launch;
 use crate::scratch::hyper_partials;
+use crate::sharing::Work;
 
 impl Lowering<'_> {
     /// `write` is the update and gains of the write just before, which the same launches apply.
@@ -27,7 +27,7 @@ impl Lowering<'_> {
             down: dense.matrix(&read.down),
             inject: read.inject.as_ref().map(|inject| dense.matrix(&inject.0)).unwrap_or_default(),
             up: dense.matrix(&read.up),
-            partials: self.scratch.work,
+            partials: self.scratch.work(Work::Hyper).end(),
             gains: read.inject.as_ref().map_or(0, |inject| self.overwrite(inject.1)),
             out: self.produce(read.out, true),
             stream_count: streams as u32,
@@ -48,7 +48,7 @@ impl Lowering<'_> {
 
     fn hyper_read_prompt(&mut self, read: &HyperRead, write: Option<(Buffer, Buffer)>) {
         let (dense, rows, rank) = (&self.target.layout.dense, self.rows, read.up.columns);
-        let (mut work, streams) = (Carver::new(self.scratch.work), read.streams.width / read.out.width);
+        let (mut work, streams) = (self.scratch.work(Work::Hyper), read.streams.width / read.out.width);
         let args = abi::HyperPromptArgs {
             link: Default::default(),
             streams: self.overwrite(read.streams),

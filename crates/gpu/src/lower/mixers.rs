@@ -4,7 +4,7 @@ use cuesta_kernels::abi;
 use cuesta_model::{Activation, Buffer, DeltaNet, NgramMix};
 
 use super::Lowering;
-use crate::carve::Carver;
+use crate::sharing::Work;
 use crate::state::OpState;
 
 impl Lowering<'_> {
@@ -41,7 +41,7 @@ impl Lowering<'_> {
 
     pub(super) fn delta_net(&mut self, net: &DeltaNet, state: &OpState) {
         let dense = &self.target.layout.dense;
-        let (mut work, heads) = (Carver::new(self.scratch.work), 2 * net.key_heads + net.value_heads);
+        let (mut work, heads) = (self.scratch.work(Work::DeltaNet), 2 * net.key_heads + net.value_heads);
         let args = abi::DeltaNetArgs {
             link: Default::default(),
             step: self.scratch.step,

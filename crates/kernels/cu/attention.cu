@@ -128,7 +128,8 @@ DEVICE f32 output_gate(const AttentionArgs &a, u32 row, u32 head, u32 i) {
 template <bool CODES> DEVICE void attend(const AttentionArgs &a) {
     SHARED f32 queries[ATTENTION_HEADS][MAX_HEAD], weights[ATTENTION_HEADS][ATTENTION_CELLS];
     SHARED f32 highest[ATTENTION_HEADS], totals[ATTENTION_HEADS], rescale[ATTENTION_HEADS];
-    u32 row = a.indexer.first_row + block_z(), size = a.head_size, sharing = a.heads / a.kv_heads, i = thread_id(), lane = lane_id();
+    u32 row = a.indexer.first_row + block_z(), size = a.head_size, sharing = a.heads / a.kv_heads, i = thread_id(),
+        lane = lane_id();
     u32 groups = div_ceil(sharing, ATTENTION_HEADS), kv_head = block_y() / groups;
     u32 first_head = kv_head * sharing + block_y() % groups * ATTENTION_HEADS;
     u32 heads = min_u32(ATTENTION_HEADS, (kv_head + 1) * sharing - first_head);
@@ -151,7 +152,9 @@ template <bool CODES> DEVICE void attend(const AttentionArgs &a) {
     if (i < ATTENTION_HEADS) highest[i] = lowest_f32(), totals[i] = 0;
 
     for (u32 first = block_x() * ATTENTION_CELLS; first < cells.count; first += a.splits * ATTENTION_CELLS) {
-        auto cell = [&](u32 c) { return (const u8 *)((u64)shuffle(own_cell >> 32, c) << 32 | shuffle((u32)own_cell, c)); };
+        auto cell = [&](u32 c) {
+            return (const u8 *)((u64)shuffle(own_cell >> 32, c) << 32 | shuffle((u32)own_cell, c));
+        };
         // With codes, a key's two words are followed by its scale, and lane c has the scale of cell c's values.
         Words packed_keys[4];
         u16 values[ATTENTION_CELLS], value_scale = 0;
@@ -160,14 +163,17 @@ template <bool CODES> DEVICE void attend(const AttentionArgs &a) {
         for (u32 c = 0; c < 4; c++) {
             const u8 *key = cell(wave_id() * 4 + c) + a.key_offset, *codes = key + key_at * a.key_bits / 8;
             if (!CODES) packed_keys[c] = load<Words>(key + 2 * key_at);
-            else packed_keys[c] = {{load<u32>(codes), load<u32>(codes + a.key_bits / 8 * 4), load<u16>(key + scale_offset(size, a.key_bits, key_at))}};
+            else
+                packed_keys[c] = {{load<u32>(codes), load<u32>(codes + a.key_bits / 8 * 4),
+                                   load<u16>(key + scale_offset(size, a.key_bits, key_at))}};
         }
 #pragma unroll
         for (u32 c = 0; c < ATTENTION_CELLS; c++) {
             const u8 *value = cell(c) + a.value_offset;
             values[c] = CODES ? value[value_at * a.value_bits / 8] : load<u16>(value + 2 * value_at);
         }
-        if (CODES) value_scale = load<u16>((const u8 *)own_cell + a.value_offset + scale_offset(size, a.value_bits, value_at));
+        if (CODES)
+            value_scale = load<u16>((const u8 *)own_cell + a.value_offset + scale_offset(size, a.value_bits, value_at));
         if (first + a.splits * ATTENTION_CELLS < cells.count) own_cell = find_cell(first + a.splits * ATTENTION_CELLS);
         barrier();
 
@@ -177,7 +183,8 @@ template <bool CODES> DEVICE void attend(const AttentionArgs &a) {
             if (!CODES) unpack_halves(packed_keys[c], keys[c]);
 #pragma unroll
             for (u32 k = 0; CODES && k < 8; k++)
-                keys[c][k] = code_of(packed_keys[c].at[k / 4], a.key_bits, a.key_bits == 8 ? k % 4 : k) * from_half((u16)packed_keys[c].at[2]);
+                keys[c][k] = code_of(packed_keys[c].at[k / 4], a.key_bits, a.key_bits == 8 ? k % 4 : k) *
+                             from_half((u16)packed_keys[c].at[2]);
         }
         for (u32 h = 0; h < heads; h += 2) {
             f32 query[8], scores[8];
@@ -204,7 +211,8 @@ template <bool CODES> DEVICE void attend(const AttentionArgs &a) {
         f32 unpacked[ATTENTION_CELLS];
 #pragma unroll
         for (u32 c = 0; c < ATTENTION_CELLS; c++)
-            unpacked[c] = CODES ? code_of(values[c], a.value_bits, a.value_bits == 4 ? i % 2 : 0) * from_half((u16)shuffle(value_scale, c))
+            unpacked[c] = CODES ? code_of(values[c], a.value_bits, a.value_bits == 4 ? i % 2 : 0) *
+                                      from_half((u16)shuffle(value_scale, c))
                                 : from_half(values[c]);
 #pragma unroll
         for (u32 h = 0; h < ATTENTION_HEADS; h++) {
@@ -252,7 +260,8 @@ KERNEL(attention_merge, 256, AttentionArgs) {
 #pragma unroll
         for (u32 k = 0; k < BATCH; k++) {
             const f32 *partials = split_partials(a, row, head, min_u32(first + 8 * k, splits - 1));
-            own_tops[k] = partials[size], own_totals[k] = partials[size + 1], values[k] = partials[min_u32(i, size - 1)];
+            own_tops[k] = partials[size], own_totals[k] = partials[size + 1],
+            values[k] = partials[min_u32(i, size - 1)];
         }
 #pragma unroll
         for (u32 k = 0; k < BATCH; k++) {

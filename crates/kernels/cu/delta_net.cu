@@ -60,7 +60,8 @@ DEVICE void normalise(const DeltaNetArgs &a, u32 count, Tile &tile) {
     Floats values = load<Floats>(head);
 #pragma unroll
     for (u32 j = 0; j < 4; j++) squares = mul_add(values.at[j], values.at[j], squares);
-    f32 factor = rsqrt_f32(wave_sum(squares) + a.epsilon) * (wave_id() % 2 == QUERY ? rsqrt_f32((f32)a.key_size) : 1.0f);
+    f32 factor =
+        rsqrt_f32(wave_sum(squares) + a.epsilon) * (wave_id() % 2 == QUERY ? rsqrt_f32((f32)a.key_size) : 1.0f);
 #pragma unroll
     for (u32 j = 0; j < 4; j++) values.at[j] *= factor;
     store(head, values);
@@ -84,7 +85,8 @@ KERNEL(delta_net, 512, DeltaNetArgs) {
 #pragma unroll
     for (u32 turn = 0; turn < 2; turn++) {
         u32 t = thread_id() / DELTA_HEAD + 4 * turn;
-        gates[turn] = t < count && i < a.value_size ? a.gate[(u64)(span.first_row + t) * a.out.width + out_column] : 0.0f;
+        gates[turn] =
+            t < count && i < a.value_size ? a.gate[(u64)(span.first_row + t) * a.out.width + out_column] : 0.0f;
     }
     if (thread_id() < 3 * DELTA_HEAD) a.taps <= 4 ? convolve<4>(a, span, tile) : convolve<MAX_TAPS>(a, span, tile);
     else if (i < count) tile.rates[i] = decay_and_beta(a, span.first_row + i, head);

@@ -52,7 +52,8 @@ DEVICE Floats &stored_run(const DeltaNetArgs &a, u32 slot, u32 column, u32 half)
 // `slot` counts the heads of all sequences, and `column` is the first of the four.
 DEVICE void read_state(const DeltaNetArgs &a, const SpanInfo &span, u32 slot, u32 column, State &state) {
 #pragma unroll
-    for (u32 i = 0; i < 8; i++) state[i / 2][i % 2] = span.position ? stored_run(a, slot, column + i / 2, i % 2) : Floats{};
+    for (u32 i = 0; i < 8; i++)
+        state[i / 2][i % 2] = span.position ? stored_run(a, slot, column + i / 2, i % 2) : Floats{};
 }
 
 DEVICE void write_state(const DeltaNetArgs &a, u32 slot, u32 column, const State &state) {

@@ -46,7 +46,9 @@ struct Token {
 DEVICE void request_tokens(const DeltaNetArgs &a, u32 first_row, u32 count, Token *tokens) {
     u32 head = block_x() / 4, t = thread_id() / 16, lane = thread_id() % 16, row = first_row + t;
     if (t >= count) return;
-    auto copy = [&](f32 *to, const f32 *from, u32 run) { copy_async((u8 *)(to + run * 4), (const u8 *)(from + run * 4)); };
+    auto copy = [&](f32 *to, const f32 *from, u32 run) {
+        copy_async((u8 *)(to + run * 4), (const u8 *)(from + run * 4));
+    };
 #pragma unroll
     for (u32 h = 0; h < 2; h++) {
         copy(tokens[t].query, mixed_head(a, row, head % a.key_heads), h * 16 + lane);
@@ -73,7 +75,8 @@ KERNEL(delta_net_recur, 128, DeltaNetArgs) {
     for (u32 first = 0, turn = 0; first < span.rows; first += TOKENS, turn ^= 1) {
         await_copies();
         barrier();
-        if (first + TOKENS < span.rows) request_tokens(a, span.first_row + first + TOKENS, span.rows - first - TOKENS, tokens[turn ^ 1]);
+        if (first + TOKENS < span.rows)
+            request_tokens(a, span.first_row + first + TOKENS, span.rows - first - TOKENS, tokens[turn ^ 1]);
         for (u32 t = 0; t < min_u32(TOKENS, span.rows - first); t++, out += a.out.width) {
             const Token &token = tokens[turn][t];
             Floats values = load<Floats>(token.value + own);

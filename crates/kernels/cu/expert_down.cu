@@ -25,7 +25,8 @@ template <u32 W> DEVICE void down(const ExpertArgs &a) {
     if (job.count == 0) return await_previous(a.link);
     u32 lanes = a.down.lanes, shift = popcount(2 * PRODUCT_THREADS - 1) - popcount(lanes - 1);
     u32 first_row = block_x() << shift, count = W == 1 ? 1 : job.count;
-    RowPair pair = request_rows(matrix, job.weights + (u64)matrix.data, nullptr, first_row, lanes, 0, thread_id(), PRODUCT_THREADS);
+    RowPair pair = request_rows(matrix, job.weights + (u64)matrix.data, nullptr, first_row, lanes, 0, thread_id(),
+                                PRODUCT_THREADS);
     await_previous(a.link);
 
     i8 *codes = (i8 *)sized_shared() + a.down.second_offset;
@@ -44,7 +45,8 @@ template <u32 W> DEVICE void down(const ExpertArgs &a) {
     }
     for (u32 i = thread_id(); i - lane_id() < count << shift; i += PRODUCT_THREADS) {
         u32 t = i >> shift, row = i - (t << shift), use = shuffle(job.own_use, t % WINDOW);
-        if (t < count && first_row + row < matrix.rows) a.outputs[(u64)use * matrix.rows + first_row + row] = sums.of_row(t, row);
+        if (t < count && first_row + row < matrix.rows)
+            a.outputs[(u64)use * matrix.rows + first_row + row] = sums.of_row(t, row);
     }
 }
 

@@ -7,7 +7,8 @@ template <u32 W> DEVICE void gate_up(const ExpertArgs &a) {
     if (!is_shared(a)) await_previous(a.link);
     const ExpertLayout &layout = block_layout(a);
     BlockJob job = block_job(a, false);
-    u32 lanes = a.gate_up.lanes, shift = popcount(PRODUCT_THREADS - 1) - popcount(lanes - 1), first_row = block_x() << shift;
+    u32 lanes = a.gate_up.lanes, shift = popcount(PRODUCT_THREADS - 1) - popcount(lanes - 1),
+        first_row = block_x() << shift;
     if (job.count == 0 || first_row >= layout.gate.rows) return;
     u32 side = thread_id() / HALF, count = W == 1 ? 1 : job.count, own_token = job.own_use / (a.used + 1);
     const Matrix &matrix = side ? layout.up : layout.gate;
@@ -29,7 +30,8 @@ template <u32 W> DEVICE void gate_up(const ExpertArgs &a) {
     for (u32 i = thread_id(); i - lane_id() < count << shift; i += PRODUCT_THREADS) {
         u32 t = i >> shift, row = i - (t << shift), use = shuffle(job.own_use, t % WINDOW);
         if (t < count && first_row + row < layout.gate.rows)
-            a.hidden[(u64)use * a.hidden_width + first_row + row] = silu(sums.of_row(t, row)) * sums.of_row(t, (1 << shift) + row);
+            a.hidden[(u64)use * a.hidden_width + first_row + row] =
+                silu(sums.of_row(t, row)) * sums.of_row(t, (1 << shift) + row);
     }
 }
 

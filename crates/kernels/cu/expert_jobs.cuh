@@ -18,7 +18,8 @@ DEVICE BlockJob block_job(const ExpertArgs &a, bool fresh) {
     u32 t = lane_id() % WINDOW;
     if (is_shared(a)) return {a.shared_weights, a.tokens, t * (a.used + 1) + a.used, false};
     // A word a lane: thousands of waves ask for the same few bytes, and the L2 cache answers them one by one.
-    const u32 *address = (const u32 *)&a.jobs[block_y() - a.shared_jobs] + min_u32(lane_id(), sizeof(ExpertJob) / 4 - 1);
+    const u32 *address =
+        (const u32 *)&a.jobs[block_y() - a.shared_jobs] + min_u32(lane_id(), sizeof(ExpertJob) / 4 - 1);
     u32 word = fresh ? load_fresh(address) : *address;
     u64 weights = (u64)shuffle(word, 1) << 32 | shuffle(word, 0);
     return {(const u8 *)weights, shuffle(word, 3), shuffle(word, 4 + t), shuffle(word, 2) != 0};

@@ -301,7 +301,8 @@ struct IQ1_M : BlockFormat<true, false, 9> {
             u32 entry = (u32)(IQ1_GRID[(low >> 8 * l & 255) | (extra & 7) << 8] >> 32 * (i % 2));
             group.codes[i] = (((entry & 3 * ONES) + ONES) & 3 * ONES) * 8 + (extra & 8 ? 0 : 2 * ONES);
         }
-        u32 d = (scales[0] >> 12 & 15) | (scales[0] >> 24 & 0xf0) | (scales[1] >> 4 & 0xf00) | (scales[1] >> 16 & 0xf000);
+        u32 d =
+            (scales[0] >> 12 & 15) | (scales[0] >> 24 & 0xf0) | (scales[1] >> 4 & 0xf00) | (scales[1] >> 16 & 0xf000);
         u32 own = (g < 4 ? scales[0] : scales[1]) >> (g / 2 % 2 * 16 + g % 2 * 6);
         group.scale[0] = from_half((u16)d) * (f32)(1 + 2 * (own & 7)) * 0.125f;
         group.scale[1] = from_half((u16)d) * (f32)(1 + 2 * (own >> 3 & 7)) * 0.125f;

@@ -13,7 +13,8 @@ struct Fragment {
 
 DEVICE Fragment load_fragment(const u8 *start, u32 stride) { return {start, stride}; }
 
-template <class Visit> DEVICE void each_result(const Fragment &left, const Fragment &right, u32 part, u32 half, Visit visit) {
+template <class Visit>
+DEVICE void each_result(const Fragment &left, const Fragment &right, u32 part, u32 half, Visit visit) {
 #pragma unroll
     for (u32 i = 0; i < 4; i++)
         visit(i, load<Words>(left.start + (lane_id() / 4 + i / 2 * 8) * left.stride + half * 16),

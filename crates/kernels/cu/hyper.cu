@@ -122,7 +122,8 @@ DEVICE void finish_low_rank(const HyperArgs &a, u32 token, u32 r, f32 *low_rank)
     for (u32 i = 0; i < 4; i++) {
         f32 value = sum.at[i] / (f32)a.stream_count;
         sum.at[i] = (r < rank ? value : 2.0f) * sigmoid(value);
-        if (block_x() == 0 && r >= rank && r + i < rank + a.inject.rows) a.gains[token * a.stream_count + r + i - rank] = sum.at[i];
+        if (block_x() == 0 && r >= rank && r + i < rank + a.inject.rows)
+            a.gains[token * a.stream_count + r + i - rank] = sum.at[i];
     }
     if (r < rank) store(low_rank + banked(r), sum);
 }
@@ -173,7 +174,8 @@ template <class F> DEVICE void gate_streams(const HyperArgs &a, const UpTile &ti
             typename F::Raw raw[TURNS][2];
 #pragma unroll
             for (u32 i = 0; i < TURNS * 2; i++) {
-                const u8 *row = a.up.data + (min_u32(first + i % 2, a.stream_count - 1) * width + column) * a.up.row_bytes;
+                const u8 *row =
+                    a.up.data + (min_u32(first + i % 2, a.stream_count - 1) * width + column) * a.up.row_bytes;
                 raw[i / 2][i % 2] = F::fetch(row, rank, min_u32(start + i / 2 * 64 + lane * 8, rank - 8));
             }
             // Here, so that the first weights are on their way meanwhile.

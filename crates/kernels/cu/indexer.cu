@@ -94,7 +94,8 @@ KERNEL(indexer_select, 1024, AttentionArgs) {
 
     u32 each = div_ceil(blocks, 1024), start = min_u32(own * each, blocks), end = min_u32(start + each, blocks);
     u32 higher = 0, equal = 0;
-    for (u32 block = start; block < end; block++) higher += scores[block] > threshold, equal += scores[block] == threshold;
+    for (u32 block = start; block < end; block++)
+        higher += scores[block] > threshold, equal += scores[block] == threshold;
     equal = sum_before(equal);
     u32 *selected = indexer.selected + (u64)row * indexer.budget_blocks + sum_before(higher) + min_u32(equal, wanted);
     for (u32 block = start; block < end; block++)

@@ -37,4 +37,6 @@ DEVICE void store_in_cell(u8 *head, u32 size, u32 bits, u32 i, f32 value) {
 }
 
 // Code number `index` of a word.
-DEVICE f32 code_of(u32 word, u32 bits, u32 index) { return (f32)((i32)(word << (32 - bits - index * bits)) >> (32 - bits)); }
+DEVICE f32 code_of(u32 word, u32 bits, u32 index) {
+    return (f32)((i32)(word << (32 - bits - index * bits)) >> (32 - bits));
+}

@@ -72,7 +72,8 @@ DEVICE i32 round_i32(f32 x) { return __float2int_rn(x); }
 // A hint that some bytes will be read soon, given by `threads` threads together.
 DEVICE void prefetch(const u8 *start, u32 bytes, u32 thread, u32 threads) {
 #pragma unroll 1
-    for (u32 at = thread * 128; at < bytes; at += threads * 128) asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
+    for (u32 at = thread * 128; at < bytes; at += threads * 128)
+        asm volatile("prefetch.global.L2 [%0];" ::"l"(start + at));
 }
 // Shared memory of the size that the launch asked for.
 DEVICE u8 *sized_shared() {
@@ -154,7 +155,8 @@ DEVICE void multiply_bytes(const Fragment &left, const Fragment &right, u32 part
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]), "r"(right.at[2 + part]));
+        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]),
+          "r"(right.at[2 + part]));
 #else
     multiply_half_bytes(left, right, part, 0, sums);
     multiply_half_bytes(left, right, part, 1, sums);
@@ -165,7 +167,8 @@ DEVICE void multiply_floats(const Fragment &left, const Fragment &right, u32 par
 #if __CUDA_ARCH__ >= 800
     asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]), "r"(right.at[2 + part]));
+        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]),
+          "r"(right.at[2 + part]));
 #else
 #pragma unroll
     for (u32 half = 0; half < 2; half++)

@@ -10,7 +10,8 @@ template <u32 W> DEVICE void project(const ProjectArgs &a) {
     u32 shift = popcount(2 * PRODUCT_THREADS - 1) - popcount(product.lanes - 1);
     u32 first_row = (block_x() - first_block) << shift, first_token = block_y() * WINDOW;
     u32 count = W == 1 ? 1 : min_u32(WINDOW, a.tokens - first_token);
-    RowPair pair = request_rows(matrix, matrix.data, product.row_ids, first_row, product.lanes, 0, thread_id(), PRODUCT_THREADS);
+    RowPair pair =
+        request_rows(matrix, matrix.data, product.row_ids, first_row, product.lanes, 0, thread_id(), PRODUCT_THREADS);
     await_previous(a.link);
     await_rows();
 

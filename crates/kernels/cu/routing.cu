@@ -95,7 +95,8 @@ KERNEL(route_window, MAX_CHOICES, RouteArgs) {
     u32 request = ticket(a.step, a.layer), chosen = 0;
 #pragma unroll
     for (u32 i = 0; i < MAX_EXPERTS / MAX_CHOICES; i++) {
-        residence[i * MAX_CHOICES + own] = a.residence[block_x() * a.experts + min_u32(i * MAX_CHOICES + own, a.experts - 1)];
+        residence[i * MAX_CHOICES + own] =
+            a.residence[block_x() * a.experts + min_u32(i * MAX_CHOICES + own, a.experts - 1)];
         ranks[i * MAX_CHOICES + own] = {};
     }
     barrier();

@@ -38,7 +38,8 @@ DEVICE RowPair request_rows(const Matrix &matrix, const u8 *data, const u64 *row
         pair.rows[r] = data + (u64)(row_ids ? (u32)row_ids[row] : row) * bytes;
         pair.staged[r] = start + index * bytes;
         if (!staged) prefetch(pair.rows[r], bytes, lane, lanes);
-        else if (row_ids) pair.staged[r] = stage(to + own * ((bytes + ROW_SLACK) & ~15u), pair.rows[r], bytes, lane, lanes);
+        else if (row_ids)
+            pair.staged[r] = stage(to + own * ((bytes + ROW_SLACK) & ~15u), pair.rows[r], bytes, lane, lanes);
     }
     return pair;
 }
@@ -163,7 +164,8 @@ DEVICE void accumulate_pair(F, const RowPair &pair, u32 columns, const Activatio
                 InputGroup own = input_group(input, tokens.codes[t], g);
 #pragma unroll
                 for (u32 r = 0; r < 2; r++)
-                    sums[t][r] = mul_add(own.scale, group_product<F>(groups[r], own.halves[0], own.halves[1], own.sums), sums[t][r]);
+                    sums[t][r] = mul_add(own.scale, group_product<F>(groups[r], own.halves[0], own.halves[1], own.sums),
+                                         sums[t][r]);
             }
         }
     }
@@ -175,7 +177,9 @@ struct Sums {
     u32 lanes;
 
     DEVICE u32 run_shift() const { return popcount((lanes - 1) & 31); }
-    DEVICE f32 *of_run(u32 token, u32 run) const { return values + (token * (PRODUCT_THREADS >> run_shift()) + run) * 2; }
+    DEVICE f32 *of_run(u32 token, u32 run) const {
+        return values + (token * (PRODUCT_THREADS >> run_shift()) + run) * 2;
+    }
 
     // Of the block's row number `row`, after a barrier.
     DEVICE f32 of_row(u32 token, u32 row) const {

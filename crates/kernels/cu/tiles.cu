@@ -1,8 +1,8 @@
 // Matrices applied to many tokens, for prompts. Bound by arithmetic.
 //
-// A block makes 128 rows for 64 tokens. In turns it unpacks 128 bytes of each row to shared memory, as signed bytes with
-// scales or as f16, and its waves multiply 32 rows with every other 16 tokens.
-// Grid: x counts blocks of rows through all the matrices; y counts jobs, or without a list blocks of tokens.
+// A block makes 128 rows for 64 tokens. In turns it unpacks 128 bytes of each row to shared memory, as signed bytes
+// with scales or as f16, and its waves multiply 32 rows with every other 16 tokens. Grid: x counts blocks of rows
+// through all the matrices; y counts jobs, or without a list blocks of tokens.
 #include "formats.cuh"
 #include "fragments.cuh"
 
@@ -62,7 +62,8 @@ DEVICE void multiply_group(const Tile &tile, u32 g, u32 tokens, Results &results
     Fragment left[2];
     Floats scales[2][2];
 #pragma unroll
-    for (u32 i = 0; i < 4; i++) scales[i / 2][i % 2] = tile.weight_scales[g][wave_row(i / 2) + i % 2 * 8 + lane_id() / 4];
+    for (u32 i = 0; i < 4; i++)
+        scales[i / 2][i % 2] = tile.weight_scales[g][wave_row(i / 2) + i % 2 * 8 + lane_id() / 4];
 #pragma unroll
     for (u32 m = 0; m < 2; m++) left[m] = load_fragment(&tile.weights[wave_row(m)][g * 32], STRIDE);
 #pragma unroll
@@ -93,7 +94,8 @@ DEVICE void multiply_group(const Tile &tile, u32 g, u32 tokens, Results &results
     }
 }
 
-DEVICE void multiply_quantised(const TileArgs &a, const Matrix &matrix, const Work &work, Tile &tile, Results &results) {
+DEVICE void multiply_quantised(const TileArgs &a, const Matrix &matrix, const Work &work, Tile &tile,
+                               Results &results) {
     u32 groups = matrix.columns / 32, token = thread_id() / GROUPS, slot = thread_id() % GROUPS;
 #pragma unroll 1
     for (u32 first = 0; first < groups; first += GROUPS) {
@@ -101,7 +103,8 @@ DEVICE void multiply_quantised(const TileArgs &a, const Matrix &matrix, const Wo
         GroupScale scale = a.input.scales[(u64)input_row * (a.input.width / 32) + group];
 #pragma unroll
         for (u32 half = 0; half < 2; half++)
-            copy_async(&tile.input[token][slot * 32 + half * 16], (const u8 *)code_at(a.input, input_row, group * 32 + half * 16));
+            copy_async(&tile.input[token][slot * 32 + half * 16],
+                       (const u8 *)code_at(a.input, input_row, group * 32 + half * 16));
         with_any_format(matrix.format, [&](auto format) {
             typedef decltype(format) F;
             if constexpr (!F::FLOAT) unpack_groups<F>(matrix, work, group, tile), kind = 2 * F::TWO_SCALES + F::OFFSETS;
@@ -126,11 +129,13 @@ DEVICE void multiply_quantised(const TileArgs &a, const Matrix &matrix, const Wo
 DEVICE void store_halves(u8 *to, const f32 (&values)[8], bool real) {
     Words packed = {};
 #pragma unroll
-    for (u32 i = 0; i < 8; i++) packed.at[i / 2] |= (u32)to_half(max_f32(-max_f32(-values[i], -65504.0f), -65504.0f)) << i % 2 * 16;
+    for (u32 i = 0; i < 8; i++)
+        packed.at[i / 2] |= (u32)to_half(max_f32(-max_f32(-values[i], -65504.0f), -65504.0f)) << i % 2 * 16;
     store(to, real ? packed : Words{});
 }
 
-DEVICE void multiply_unquantised(const TileArgs &a, const Matrix &matrix, const Work &work, Tile &tile, Results &results) {
+DEVICE void multiply_unquantised(const TileArgs &a, const Matrix &matrix, const Work &work, Tile &tile,
+                                 Results &results) {
     constexpr u32 LINES = THREADS / 8;
     u32 line = thread_id() / 8, slot = thread_id() % 8;
 #pragma unroll 1
@@ -147,7 +152,8 @@ DEVICE void multiply_unquantised(const TileArgs &a, const Matrix &matrix, const 
             for (u32 row = line; row < TILE_ROWS; row += BATCH * LINES) {
                 typename decltype(format)::Raw raw[BATCH];
 #pragma unroll
-                for (u32 i = 0; i < BATCH; i++) raw[i] = format.fetch(row_of(matrix, work, row + i * LINES), matrix.columns, column);
+                for (u32 i = 0; i < BATCH; i++)
+                    raw[i] = format.fetch(row_of(matrix, work, row + i * LINES), matrix.columns, column);
 #pragma unroll
                 for (u32 i = 0; i < BATCH; i++) {
                     f32 weights[8];
@@ -157,7 +163,8 @@ DEVICE void multiply_unquantised(const TileArgs &a, const Matrix &matrix, const 
             }
         });
 #pragma unroll
-        for (u32 i = 0; i < TILE_TOKENS / LINES; i++) store_halves(&tile.input[i * LINES + line][slot * 16], values[i], real);
+        for (u32 i = 0; i < TILE_TOKENS / LINES; i++)
+            store_halves(&tile.input[i * LINES + line][slot * 16], values[i], real);
         barrier();
 #pragma unroll 1
         for (u32 g = 0; g < GROUPS && first + g * 16 < matrix.columns; g++) {
@@ -188,7 +195,8 @@ KERNEL(multiply_tiles, 256, TileArgs) {
     Work work = {(const u8 *)((u64)job.weights + (u64)matrix.data), (block_x() - first_block) * TILE_ROWS, job.count};
     u32 own_use = job.first + min_u32(thread_id(), job.count - 1);
     if (a.jobs) own_use = a.uses[own_use];
-    if (thread_id() < TILE_TOKENS) tile.uses[thread_id()] = own_use, tile.input_rows[thread_id()] = own_use / a.uses_per_input;
+    if (thread_id() < TILE_TOKENS)
+        tile.uses[thread_id()] = own_use, tile.input_rows[thread_id()] = own_use / a.uses_per_input;
     barrier();
 
     Results results = {};

@@ -28,8 +28,8 @@ use cuesta_formats::{Header, quoted};
 
 pub use backend::*;
 pub use error::ModelError;
-pub use kv::{KV_GROUP, KvType};
 pub use insight::{ExpertState, Insight, MemoryUse, Tier};
+pub use kv::{KV_GROUP, KvType};
 pub use logits::{Logits, PEAK_RUN};
 pub use program::*;
 pub use rope::{ModelOptions, RopeScaling};

@@ -2,7 +2,8 @@
 
 The model is a script that takes no time, so a request's whole round trip on loopback is the server's: HTTP, JSON, the
 template, tokenizing, the trip to the engine's process, the cache's lookup and the reply. The conversation is this
-repository's source, read by an agent.
+repository's source, read by an agent. Each request also goes to a server with its engine inside, and the median
+difference is what the process adds.
 """
 
 import argparse
@@ -11,12 +12,14 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any
 
 from .process import ROOT, Server, serving, stand_in
 
-ANSWER_TOKENS = 2000
+ANSWER_TOKENS = 100
 RESULT_BYTES = 1500
 TOOLS = 25
 TURNS = 40
@@ -57,7 +60,15 @@ def responses(system: str, tools: list[Body], results: list[str]) -> Body:
     return {"instructions": system, "input": items, "tools": [{**tool, "parameters": schema()} for tool in tools]}
 
 
-def measure(server: Server, path: str, build: Callable[[str, list[Body], list[str]], Body], tokens: int) -> None:
+def round_trip(connection: HTTPConnection, path: str, request: bytes) -> tuple[float, Body]:
+    """Milliseconds, and the reply's timings."""
+    began = time.perf_counter()
+    connection.request("POST", path, request)
+    reply = connection.getresponse().read()
+    return 1e3 * (time.perf_counter() - began), json.loads(reply)["timings"]
+
+
+def measure(servers: list[Server], path: str, build: Callable[[str, list[Body], list[str]], Body], tokens: int) -> None:
     source = "".join(file.read_text() for file in sorted(ROOT.glob("crates/*/src/**/*.rs")))
     results = [source[start : start + RESULT_BYTES] for start in range(0, len(source), RESULT_BYTES)]
     system = f"{path}\n{(ROOT / 'README.md').read_text()}"
@@ -67,30 +78,27 @@ def measure(server: Server, path: str, build: Callable[[str, list[Body], list[st
         return {**build(system, tools, results[:turns]), "max_tokens": 1}
 
     first = 0
-    while server.ask(path, body(first))["timings"]["cache_n"] < tokens:
+    while min(server.ask(path, body(first))["timings"]["cache_n"] for server in servers) < tokens:
         first += 5
-    connection, times = server.connect(), []
+    connections, times, added = [server.connect() for server in servers], [], []
     for turn in range(first + 1, first + 1 + TURNS):
         request = json.dumps(body(turn)).encode()
-        began = time.perf_counter()
-        connection.request("POST", path, request)
-        reply = connection.getresponse().read()
-        times.append(1e3 * (time.perf_counter() - began))
-        timings = json.loads(reply)["timings"]
+        (took, timings), (took_in_process, _) = (round_trip(each, path, request) for each in connections)
+        times.append(took)
+        added.append(took - took_in_process)
         if timings["cache_n"] < tokens or timings["prompt_n"] > 2 * RESULT_BYTES:
             raise RuntimeError(f"the conversation was not cached: {timings}")
     size = f"{timings['cache_n']:,} tokens, {len(request) // 1024} KiB, {turn} calls"
-    print(f"| `{path}` | {size} | {statistics.median(times):.1f} | {statistics.quantiles(times, n=10)[-1]:.1f} |")
+    figures = (statistics.median(times), statistics.quantiles(times, n=10)[-1], statistics.median(added))
+    print(f"| `{path}` | {size} |", *(f"{figure:.1f} |" for figure in figures))
 
 
-def time_a_token(server: Server) -> float:
-    """Microseconds, from long answers."""
-    times = []
-    for _ in range(9):
-        began = time.perf_counter()
-        server.ask("/v1/completions", {"prompt": "a", "max_tokens": ANSWER_TOKENS, "ignore_eos": True})
-        times.append(1e6 * (time.perf_counter() - began) / ANSWER_TOKENS)
-    return statistics.median(times)
+def time_a_token(servers: list[Server]) -> None:
+    request = json.dumps({"prompt": "a", "max_tokens": ANSWER_TOKENS, "ignore_eos": True}).encode()
+    connections = [server.connect() for server in servers]
+    rounds = [[round_trip(each, "/v1/completions", request)[0] for each in connections] for _ in range(5 * TURNS)]
+    added = 1e3 * statistics.median(took - in_process for took, in_process in rounds) / ANSWER_TOKENS
+    print(f"The engine's process adds {added:.1f} microseconds to a token.")
 
 
 def main() -> None:
@@ -98,14 +106,17 @@ def main() -> None:
     parser.add_argument("vocabulary", help="a GGUF file, of which only the tokenizer is used")
     parser.add_argument("--build", type=Path, default=ROOT / "target" / "release", help="cargo's output folder")
     parser.add_argument("--tokens", type=int, default=100_000, help="the least that each timed turn has cached")
-    parser.add_argument("--in-process", action="store_true", help="run the engine inside the server, for comparison")
     args = parser.parse_args()
-    command = stand_in(args.build, answers=[["", "Hm."]], vocabulary=args.vocabulary, in_process=args.in_process)
-    with tempfile.TemporaryDirectory() as folder, serving(command, Path(folder) / "log") as server:
-        print("| Route | Last turn | Median, ms | 90th percentile, ms |\n|---|---|---:|---:|")
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
+        servers = []
+        for in_process in (False, True):
+            command = stand_in(args.build, answers=[["", "Hm."]], vocabulary=args.vocabulary, in_process=in_process)
+            servers.append(stack.enter_context(serving(command, Path(folder) / f"log-{in_process}")))
+        print("| Route | Last turn | Median, ms | 90th percentile, ms | Added by the engine's process, ms |")
+        print("|---|---|---:|---:|---:|")
         for path, build in [("/v1/chat/completions", chat), ("/v1/messages", messages), ("/v1/responses", responses)]:
-            measure(server, path, build, args.tokens)
-        print(f"A token, with the script's logits and their sampling: {time_a_token(server):.1f} microseconds")
+            measure(servers, path, build, args.tokens)
+        time_a_token(servers)
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ use crate::{Guidance, Hints, Sampling};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Request {
+    #[serde(with = "crate::supervisor::wire::tokens")]
     pub prompt: Vec<u32>,
     /// Shortened to the room left in the context.
     pub max_tokens: usize,

@@ -29,6 +29,20 @@ fn after_a_kill_the_running_request_fails_and_the_queued_one_is_answered() {
 }
 
 #[test]
+fn a_second_illegal_instruction_brings_the_plain_kernels() {
+    let scratch = Scratch::new();
+    let served = Served::start(&scratch, CPU).ready();
+    let before = served.answer();
+    let is_plain_after = |starts| {
+        signal(served.engine(), libc::SIGILL);
+        served.wait_until(|served| served.log().matches("as process").count() == starts);
+        let variables = std::fs::read(format!("/proc/{}/environ", served.engine())).unwrap();
+        variables.split(|&byte| byte == 0).any(|variable| variable == b"CUESTA_CPU=plain")
+    };
+    assert_eq!(([2, 3].map(is_plain_after), served.answer()), ([false, true], before));
+}
+
+#[test]
 fn an_idle_engine_may_be_silent_but_one_with_a_request_may_not() {
     let scratch = Scratch::new();
     let served = Served::start(&scratch, &format!("{CPU} {SILENCE}")).ready();

@@ -33,6 +33,9 @@ mod platform {
             // This also ends a process that is suspended, and so cannot see its pipe close.
             #[cfg(target_os = "linux")]
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
+            // A long prompt then crosses in one write. A refusal only leaves it to take several.
+            #[cfg(target_os = "linux")]
+            libc::fcntl(libc::STDIN_FILENO, libc::F_SETPIPE_SZ, 1 << 20);
             libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
         }
         Ok(pipe.into())

@@ -165,6 +165,22 @@ impl From<SlotFailure> for SlotError {
     }
 }
 
+/// A long prompt crosses as one run of bytes, which is quicker than number by number.
+pub(crate) mod tokens {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(tokens: &[u32], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_bytes(bytemuck::cast_slice(tokens))
+    }
+
+    pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<Vec<u32>, D::Error> {
+        let bytes = <&[u8]>::deserialize(deserializer)?;
+        let mut tokens = vec![0; bytes.len() / 4];
+        bytemuck::cast_slice_mut(&mut tokens).copy_from_slice(&bytes[..bytes.len() / 4 * 4]);
+        Ok(tokens)
+    }
+}
+
 /// A request is checked before it is sent, so any error that comes back is that of a step.
 pub(crate) mod step_error {
     use serde::{Deserialize, Deserializer, Serializer};

@@ -25,6 +25,10 @@ use std::sync::LazyLock;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
 
+/// Each turn of a long conversation makes tens of thousands of small values, for which the system's allocator is slow.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 static VERSION: LazyLock<String> =
     LazyLock::new(|| format!("{} (GPU targets: {})", env!("CARGO_PKG_VERSION"), cards::targets()));
 

@@ -64,7 +64,8 @@ impl Request {
         }
         let biased: Vec<u32> = self.sampling.logit_bias.keys().copied().collect();
         for (field, ids) in [("prompt", &self.prompt), ("forced", &self.forced), ("logit_bias", &biased)] {
-            if let Some(id) = ids.iter().find(|&&id| id as usize >= limits.vocabulary) {
+            let id = ids.iter().copied().fold(0, u32::max);
+            if id as usize >= limits.vocabulary {
                 return invalid(field, format!("holds token {id}, but the ids end at {}", limits.vocabulary - 1));
             }
         }

@@ -22,6 +22,10 @@ use cuesta_server::{Guides, Server, ServerError, Settings};
 use script::Script;
 use serde_json::Value;
 
+/// As in the product.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const AS_ENGINE: &str = "engine";
 
 fn start_child() -> Engine {

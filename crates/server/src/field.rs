@@ -18,7 +18,8 @@ impl<'a> Field<'a> {
     }
 
     pub fn get(&self, key: &'static str) -> Self {
-        let path = if self.path.is_empty() { key.into() } else { [&self.path, key].join(".") };
+        let mut path = String::with_capacity(self.path.len() + 1 + key.len());
+        path.extend([self.path.as_str(), if self.path.is_empty() { "" } else { "." }, key]);
         Self { value: &self.value[key], path }
     }
 

@@ -44,6 +44,9 @@ impl Mask {
     /// `value` for a template, with the spellings of `literals` masked in its strings and keys.
     pub fn hide(&self, literals: &[&Literals], value: &Value) -> minijinja::Value {
         let hide_text = |text: &str| {
+            if !self.swaps.iter().any(|swap| text.contains(swap.0)) {
+                return minijinja::Value::from(text);
+            }
             let masked = literals.iter().fold(Cow::Borrowed(text), |text, literals| self.hide_text(literals, text));
             minijinja::Value::from(&*masked)
         };
@@ -94,8 +97,8 @@ impl Mask {
 }
 
 fn note_stand_ins(text: &str, taken: &mut BTreeSet<char>) {
-    // Their UTF-8 starts with one of these bytes, which hardly any text has.
-    if text.as_bytes().contains(&0xf3) || text.as_bytes().contains(&0xf4) {
+    // Their UTF-8 starts with a byte from here on, which hardly any text has.
+    if text.bytes().fold(0, u8::max) >= 0xf3 {
         taken.extend(text.chars().filter(|c| STAND_INS.contains(c)));
     }
 }

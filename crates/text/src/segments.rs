@@ -1,6 +1,6 @@
 //! Remembers the tokens of the text between control tokens, so that a conversation's earlier turns are tokenized once.
 
-use std::collections::HashMap;
+use foldhash::HashMap;
 
 /// For each of the two generations: twice the text and tokens of a million-token conversation.
 const GENERATION_BYTES: usize = 16 << 20;

@@ -201,7 +201,7 @@ impl Tokenizer {
 
     /// The text of `tokens`, control tokens spelled out. Bytes that are not UTF-8 become U+FFFD.
     pub fn decode(&self, tokens: &[u32]) -> String {
-        let mut bytes = Vec::new();
+        let mut bytes = Vec::with_capacity(4 * tokens.len());
         tokens.iter().for_each(|&id| bytes.extend_from_slice(self.token_bytes(id)));
         String::from_utf8(bytes).unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
     }

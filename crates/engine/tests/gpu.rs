@@ -62,7 +62,7 @@ checks!(
     granite[a_refused_step_changes_nothing]
 );
 checks! {
-    from_the_files_without_graphs, gpu!(cache: CacheSize::Experts(0), ram_bytes: Some(0), graphs: false),
+    from_the_files_without_graphs, gpu!(cache: CacheSize::Experts(0), resident_budget_bytes: Some(0), graphs: false),
     granite [matches_transformers]
 }
 checks! {

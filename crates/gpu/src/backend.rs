@@ -310,9 +310,9 @@ impl Backend for GpuBackend {
     }
 
     fn checkpoint_into(&mut self, sequence: usize, mut bytes: Vec<u8>) -> std::result::Result<Checkpoint, StepError> {
-        let own = self.sequences.get(sequence).ok_or_else(|| StepError::Refused(format!("no sequence {sequence}")))?;
-        let state = &self.machine.layout.state;
-        bytes.resize(8 + state.parts(sequence).map(|part| part.1).sum::<usize>(), 0);
+        self.limits.check_sequence(sequence)?;
+        let (own, state) = (&self.sequences[sequence], &self.machine.layout.state);
+        bytes.resize(8 + state.bytes(), 0);
         let (settled, mut rest) = bytes.split_at_mut(8);
         settled.copy_from_slice(&(own.settled as u64).to_le_bytes());
         for (address, size) in state.parts(sequence) {
@@ -325,10 +325,9 @@ impl Backend for GpuBackend {
 
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> std::result::Result<(), StepError> {
         let state = &self.machine.layout.state;
-        let size: usize = state.parts(0).map(|part| part.1).sum();
         let held = self.sequences.get(sequence).is_some_and(|own| own.tokens.len() >= checkpoint.length);
         let Some((settled, mut rest)) =
-            checkpoint.bytes.split_first_chunk().filter(|split| held && split.1.len() == size)
+            checkpoint.bytes.split_first_chunk().filter(|split| held && split.1.len() == state.bytes())
         else {
             return Err(StepError::Refused(format!("the checkpoint does not belong to sequence {sequence}")));
         };

@@ -90,6 +90,11 @@ impl State {
         self.parts.iter().map(move |&(address, bytes)| (address + (sequence * bytes) as u64, bytes))
     }
 
+    /// Of all one sequence's parts.
+    pub fn bytes(&self) -> usize {
+        self.parts.iter().map(|part| part.1).sum()
+    }
+
     pub fn is_recurrent(&self) -> bool {
         !self.parts.is_empty()
     }

@@ -20,7 +20,7 @@ impl GpuBackend {
             identity: self.machine.program.identity((STORAGE, self.machine.options.hyper_q8, state.page_bytes, &parts)),
             recurrent: state.is_recurrent(),
             page_bytes: state.page_bytes as usize,
-            checkpoint_bytes: size_of::<u64>() + parts.iter().sum::<usize>(),
+            checkpoint_bytes: size_of::<u64>() + state.bytes(),
         }
     }
 

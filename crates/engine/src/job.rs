@@ -182,13 +182,7 @@ impl Job {
             prompt_time: first - self.started,
             decode_time: latest - first,
             draft_time: self.draft_time,
-            experts: Counters {
-                experts_cached: counters.experts_cached.saturating_sub(before.experts_cached),
-                experts_fetched: counters.experts_fetched.saturating_sub(before.experts_fetched),
-                experts_on_cpu: counters.experts_on_cpu.saturating_sub(before.experts_on_cpu),
-                uploads: counters.uploads.saturating_sub(before.uploads),
-                peak_vram_bytes: counters.peak_vram_bytes,
-            },
+            experts: counters.since(before),
         }
     }
 }

@@ -19,11 +19,13 @@ impl fmt::Display for Summary {
             let each = generated_tokens.saturating_sub(1) as f64 / self.decode_steps as f64;
             write!(f, "; drafts {accepted_drafts} accepted of {drafted_tokens} ({each:.2} tokens a step)")?;
         }
-        let Counters { experts_cached: hits, experts_fetched, experts_on_cpu, peak_vram_bytes, .. } = self.experts;
-        let routed = hits + experts_fetched + experts_on_cpu;
-        if peak_vram_bytes > 0 && routed > 0 {
+        let Counters { experts_cached: hits, experts_fetched, experts_on_cpu, file_reads, .. } = self.experts;
+        if self.experts.has_card_figures() {
+            let routed = self.experts.experts_routed();
             let [hit, pcie, cpu] = [hits, experts_fetched, experts_on_cpu].map(|n| 100.0 * n as f64 / routed as f64);
             write!(f, "; experts {hit:.1}% cached ({hits} of {routed}), {pcie:.1}% over PCIe, {cpu:.1}% on the CPU")?;
+            write!(f, ", {file_reads} read from the files; ")?;
+            write!(f, "K/V {:.1}% in VRAM", 100.0 * self.experts.kv_share_on_card())?;
         }
         Ok(())
     }
@@ -51,12 +53,13 @@ mod tests {
             prompt_time: Duration::from_millis(250),
             decode_time: Duration::from_millis(500),
             draft_time: Duration::from_millis(50),
-            experts: Counters { peak_vram_bytes: 1, ..experts },
+            experts: Counters { file_reads: 7, kv_on_card: 600, kv_in_ram: 200, peak_vram_bytes: 1, ..experts },
         };
         let plain = "queued 0.02 s; prompt 900 reused + 100 read in 0.25 s (400.0 tok/s); first token after 0.27 s; \
                      51 generated in 0.50 s (100.0 tok/s)";
         let rest = "drafts 30 accepted of 45 (2.50 tokens a step); \
-                    experts 75.0% cached (150 of 200), 5.0% over PCIe, 20.0% on the CPU";
+                    experts 75.0% cached (150 of 200), 5.0% over PCIe, 20.0% on the CPU, 7 read from the files; \
+                    K/V 75.0% in VRAM";
         assert_eq!(summary.to_string(), format!("{plain}; {rest}"));
         assert_eq!(Summary { drafted_tokens: 0, experts, ..summary }.to_string(), plain, "on the CPU, without drafts");
     }

@@ -277,6 +277,7 @@ impl Backend for GpuBackend {
             let tokens = &mut self.sequences[span.sequence].tokens;
             tokens.extend_from_slice(span.tokens);
             self.machine.pages.resize(span.sequence, tokens.len());
+            self.machine.counters.kv_on_card += tokens.len() as u64;
             self.sequences[span.sequence].drafted = false;
         }
         if !spans.is_empty() {
@@ -353,8 +354,8 @@ impl Backend for GpuBackend {
     }
 
     fn counters(&self) -> Counters {
-        let Machine { counters, residence, .. } = &self.machine;
-        Counters { uploads: residence.uploads, ..*counters }
+        let Machine { counters, residence, store, .. } = &self.machine;
+        Counters { uploads: residence.uploads, file_reads: store.file_reads(), ..*counters }
     }
 
     fn insight(&self) -> cuesta_model::Insight {

@@ -32,7 +32,7 @@ pub struct Limits {
     pub vocabulary: usize,
 }
 
-/// Running totals of where routed experts were found while decoding, and what the card holds.
+/// Running totals of where routed experts, keys and values were found, and what the card holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
     pub experts_cached: u64,
@@ -40,8 +40,50 @@ pub struct Counters {
     pub experts_on_cpu: u64,
     /// Experts copied into the cache.
     pub uploads: u64,
+    /// Experts read from the model's files, as RAM lacked them.
+    pub file_reads: u64,
+    /// The tokens that each step's sequences held, by where their keys and values lay.
+    pub kv_on_card: u64,
+    pub kv_in_ram: u64,
     /// The highest reading of the whole card's used memory.
     pub peak_vram_bytes: u64,
+}
+
+impl Counters {
+    /// What was counted after `earlier`.
+    pub fn since(self, earlier: Self) -> Self {
+        self.combine(earlier, u64::saturating_sub)
+    }
+
+    pub fn plus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_add)
+    }
+
+    fn combine(self, other: Self, totals: fn(u64, u64) -> u64) -> Self {
+        Self {
+            experts_cached: totals(self.experts_cached, other.experts_cached),
+            experts_fetched: totals(self.experts_fetched, other.experts_fetched),
+            experts_on_cpu: totals(self.experts_on_cpu, other.experts_on_cpu),
+            uploads: totals(self.uploads, other.uploads),
+            file_reads: totals(self.file_reads, other.file_reads),
+            kv_on_card: totals(self.kv_on_card, other.kv_on_card),
+            kv_in_ram: totals(self.kv_in_ram, other.kv_in_ram),
+            peak_vram_bytes: self.peak_vram_bytes.max(other.peak_vram_bytes),
+        }
+    }
+
+    pub fn experts_routed(&self) -> u64 {
+        self.experts_cached + self.experts_fetched + self.experts_on_cpu
+    }
+
+    /// Whether a card has decoded anything.
+    pub fn has_card_figures(&self) -> bool {
+        self.peak_vram_bytes > 0 && self.experts_routed() > 0
+    }
+
+    pub fn kv_share_on_card(&self) -> f64 {
+        1.0 - self.kv_in_ram as f64 / (self.kv_on_card + self.kv_in_ram).max(1) as f64
+    }
 }
 
 /// The time that one kind of work took, over all timed steps.

@@ -84,6 +84,7 @@ impl Metrics {
             ("cuesta_experts_cached_total", experts.experts_cached as f64, "Routed experts found on the card"),
             ("cuesta_experts_fetched_total", experts.experts_fetched as f64, "Routed experts fetched over PCIe"),
             ("cuesta_experts_on_cpu_total", experts.experts_on_cpu as f64, "Routed experts computed by the CPU"),
+            ("cuesta_expert_file_reads_total", experts.file_reads as f64, "Experts read from the model's files"),
             ("cuesta_checkpoints", load.cache.checkpoints as f64, "Checkpoints held"),
             ("cuesta_conversation_ram_bytes", load.cache.ram_bytes as f64, "RAM that conversations take"),
             ("cuesta_conversation_disk_bytes", load.cache.disk_bytes as f64, "Disk that conversations take"),

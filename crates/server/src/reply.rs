@@ -6,6 +6,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use cuesta_engine::{Engine, Summary};
+use cuesta_model::Counters;
 use serde_json::{Value, json};
 
 use crate::metrics::{Metrics, Outcome};
@@ -25,6 +26,7 @@ pub(crate) struct Usage {
     pub reasoning_tokens: usize,
     pub drafted_tokens: usize,
     pub accepted_drafts: usize,
+    pub card: Counters,
 }
 
 impl Usage {
@@ -39,6 +41,7 @@ impl Usage {
         self.reasoning_tokens += other.reasoning_tokens;
         self.drafted_tokens += other.drafted_tokens;
         self.accepted_drafts += other.accepted_drafts;
+        self.card = self.card.plus(other.card);
     }
 
     pub fn prompt_rate(&self) -> f64 {
@@ -49,10 +52,10 @@ impl Usage {
         ratio(self.decoded_tokens as f64, self.decode_time.as_secs_f64())
     }
 
-    /// As llama-server reports them.
+    /// As llama-server reports them, and then a card's figures.
     pub fn timings(&self) -> Value {
         let (prompt_ms, predicted_ms) = (self.prompt_time.as_secs_f64() * 1e3, self.decode_time.as_secs_f64() * 1e3);
-        json!({
+        let mut timings = json!({
             "cache_n": self.cached_tokens,
             "prompt_n": self.read_tokens,
             "prompt_ms": prompt_ms,
@@ -64,7 +67,15 @@ impl Usage {
             "predicted_per_second": self.decode_rate(),
             "draft_n": self.drafted_tokens,
             "draft_n_accepted": self.accepted_drafts,
-        })
+        });
+        if self.card.has_card_figures() {
+            timings["expert_n"] = self.card.experts_routed().into();
+            timings["expert_n_cached"] = self.card.experts_cached.into();
+            timings["expert_n_fetched"] = self.card.experts_fetched.into();
+            timings["expert_file_reads"] = self.card.file_reads.into();
+            timings["kv_vram_share"] = self.card.kv_share_on_card().into();
+        }
+        timings
     }
 }
 
@@ -139,6 +150,7 @@ impl Reply {
         self.usage.reasoning_tokens += self.answers[index].reasoning_tokens();
         self.usage.drafted_tokens += summary.drafted_tokens;
         self.usage.accepted_drafts += summary.accepted_drafts;
+        self.usage.card = self.usage.card.plus(summary.experts);
         self.finished.push((ending, summary));
     }
 }

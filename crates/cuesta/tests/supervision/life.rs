@@ -143,3 +143,16 @@ fn safe_uses_no_graph_and_pins_no_expert() {
     let calls = std::fs::read_to_string(scratch.path().join(crate::served::FAULT_FILE)).unwrap();
     assert!(calls.contains("cuLaunchKernel") && !calls.contains("cuGraph") && !calls.contains("HostRegister"));
 }
+
+#[test]
+fn timings_and_the_log_count_reads_from_the_files() {
+    let scratch = Scratch::new();
+    for (flags, reads_misses) in [("", false), ("--resident-budget-gib 0 --adapt-every 0", true)] {
+        let served = Served::start(&scratch, flags).ready();
+        let timings = served.post(COMPLETIONS, question()).1["timings"].clone();
+        let [routed, hits] = ["expert_n", "expert_n_cached"].map(|name| timings[name].as_u64().unwrap());
+        let reads = if reads_misses { routed - hits } else { 0 };
+        assert!(routed > hits && timings["expert_file_reads"] == reads && timings["kv_vram_share"] == 1.0, "{timings}");
+        served.wait_until(|served| served.log().contains(&format!("{reads} read from the files; K/V 100.0% in VRAM")));
+    }
+}

@@ -84,14 +84,7 @@ impl State {
     }
 
     pub fn counters(&self) -> Counters {
-        let (earlier, now) = (self.earlier, self.pulse.counters);
-        Counters {
-            experts_cached: earlier.experts_cached + now.experts_cached,
-            experts_fetched: earlier.experts_fetched + now.experts_fetched,
-            experts_on_cpu: earlier.experts_on_cpu + now.experts_on_cpu,
-            uploads: earlier.uploads + now.uploads,
-            peak_vram_bytes: earlier.peak_vram_bytes.max(now.peak_vram_bytes),
-        }
+        self.earlier.plus(self.pulse.counters)
     }
 
     /// Whether the engine may be silent. It also sleeps while the requests wait for a slot that is being saved.

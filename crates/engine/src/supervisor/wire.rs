@@ -119,6 +119,9 @@ pub(crate) struct CountersFields {
     experts_fetched: u64,
     experts_on_cpu: u64,
     uploads: u64,
+    file_reads: u64,
+    kv_on_card: u64,
+    kv_in_ram: u64,
     peak_vram_bytes: u64,
 }
 

@@ -3,7 +3,7 @@
 //! Each layer has its share of the slots. An expert that the CPU needs takes the slot of the coldest. What goes to the
 //! card passes through two pinned buffers and takes no slot, so a prompt, which reads every expert, evicts none.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::sync::Arc;
 
 use cuesta_driver::{Device, Event, Stream};
@@ -39,6 +39,7 @@ pub struct Partial {
     spare: usize,
     guests: Vec<usize>,
     staging: RefCell<Staging>,
+    pub file_reads: Cell<u64>,
 }
 
 fn round_bytes(layers: &Layers) -> usize {
@@ -67,7 +68,7 @@ impl Partial {
         let _ = memory.advise(memmap2::Advice::HugePage);
         let buffer = || Ok::<_, Error>((Pinned::new(device, round_bytes(&layers))?, device.untimed_event()?));
         let staging = RefCell::new(Staging { buffers: [buffer()?, buffer()?], turn: 0 });
-        Ok(Partial { file, layers, shelves, memory, spare, guests: Vec::new(), staging })
+        Ok(Partial { file, layers, shelves, memory, spare, guests: Vec::new(), staging, file_reads: Cell::new(0) })
     }
 
     /// Fills the slots with the experts of the highest worth.
@@ -84,6 +85,7 @@ impl Partial {
                 meter.advance((round.len() * slab.bytes) as u64);
             }
         }
+        self.file_reads.set(0);
         Ok(())
     }
 
@@ -125,6 +127,7 @@ impl Partial {
             passed = place + shape.slab.bytes;
             reads.extend(reads_of(shape, expert, slab));
         }
+        self.file_reads.update(|count| count + places.len() as u64);
         let read = self.file.read_uncached(reads);
         Ok(read.inspect_err(|_| places.iter().for_each(|&(_, expert)| shelf.remove(expert)))?)
     }
@@ -143,7 +146,10 @@ impl Partial {
                 (slab, rest) = rest.split_at_mut(bytes(layer));
                 match self.held(layer, expert) {
                     Some(held) => slab.copy_from_slice(held),
-                    None => reads.extend(reads_of(&self.layers.0[layer], expert, slab)),
+                    None => {
+                        self.file_reads.update(|count| count + 1);
+                        reads.extend(reads_of(&self.layers.0[layer], expert, slab));
+                    }
                 }
                 count += 1;
             }

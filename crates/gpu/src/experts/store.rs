@@ -84,6 +84,14 @@ impl Store {
         self.matrices(layer, expert).is_some()
     }
 
+    /// Experts read from the files since the load.
+    pub fn file_reads(&self) -> u64 {
+        match &self.held {
+            Held::All(_) => 0,
+            Held::Hottest(partial) => partial.file_reads.get(),
+        }
+    }
+
     /// The most experts that one [`Store::bring`] takes.
     pub fn round(&self) -> usize {
         if matches!(self.held, Held::All(_)) { usize::MAX } else { ROUND }

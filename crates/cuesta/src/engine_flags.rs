@@ -75,6 +75,15 @@ pub struct EngineFlags {
     /// Do not have idle threads read the experts that the next layer will probably miss
     #[arg(long)]
     no_read_ahead: bool,
+    /// Multiply a prompt's tiles with dot products, not with the card's matrix instructions
+    #[arg(long)]
+    no_matrix_instructions: bool,
+    /// Run a prompt's attention row by row, as decoding does
+    #[arg(long)]
+    no_tiled_attention: bool,
+    /// Read prompts with the decoding kernels, 8 tokens at a time
+    #[arg(long)]
+    no_prompt_kernels: bool,
     /// Turn every fast path off, the processor's too: slow, for finding what fails
     #[arg(long)]
     safe: bool,
@@ -172,6 +181,9 @@ impl EngineFlags {
                 no_graphs: self.no_graphs,
                 no_overlap: self.no_overlap,
                 no_read_ahead: self.no_read_ahead,
+                no_matrix_instructions: self.no_matrix_instructions,
+                no_tiled_attention: self.no_tiled_attention,
+                no_prompt_kernels: self.no_prompt_kernels,
             },
             model: ModelOptions {
                 own_draft_layer: false,

@@ -69,6 +69,9 @@ pub struct CardOptions {
     pub no_graphs: bool,
     pub no_overlap: bool,
     pub no_read_ahead: bool,
+    pub no_matrix_instructions: bool,
+    pub no_tiled_attention: bool,
+    pub no_prompt_kernels: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -207,6 +210,9 @@ fn gpu_options(options: &LoadOptions, ram_bytes: Option<u64>) -> GpuOptions {
         graphs: !card.no_graphs,
         overlap: !card.no_overlap,
         read_ahead: !card.no_read_ahead,
+        matrix_instructions: !card.no_matrix_instructions,
+        tiled_attention: !card.no_tiled_attention,
+        prompt_kernels: !card.no_prompt_kernels,
         ..defaults
     }
 }

@@ -55,6 +55,7 @@ checks! {
     qwen_fused [checkpoints_bring_back_the_state, drafts_change_no_answer]
 }
 checks!(hyper_q8, gpu!(hyper_q8: true), qwen_sharded[a_refused_step_changes_nothing]);
+checks!(prompts_as_windows, gpu!(prompt_kernels: false), qwen_fused[matches_transformers]);
 checks!(none_cached, gpu!(cache: CacheSize::Experts(0)), qwen_odd[a_refused_step_changes_nothing]);
 checks!(
     all_fetched,

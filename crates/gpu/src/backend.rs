@@ -162,7 +162,7 @@ impl GpuBackend {
         let GpuBackend { windows, prompts, machine, sequences, .. } = self;
         let total: usize = spans.iter().map(|span| span.tokens.len()).sum();
         let room = machine.layout.needs.rows_within(machine.arena.end - machine.pages.end());
-        let in_windows = total <= MOST_ROWS_IN_WINDOWS;
+        let in_windows = total <= MOST_ROWS_IN_WINDOWS || !machine.options.prompt_kernels;
         let steps = total.div_ceil(if in_windows { MAX_WINDOW } else { room.max(1) });
         let mut logits = Vec::new();
         let mut first_output = 0;

@@ -57,6 +57,12 @@ pub struct GpuOptions {
     pub overlap: bool,
     /// Whether idle workers read the experts that the next layer will probably miss into their caches.
     pub read_ahead: bool,
+    /// Whether a prompt's tiles use the card's matrix instructions. Their twin uses dot products.
+    pub matrix_instructions: bool,
+    /// Whether a prompt's attention runs in tiles. Its twin is decoding's, which takes one row at a time.
+    pub tiled_attention: bool,
+    /// Whether prompts have kernels of their own. Without, they run as windows.
+    pub prompt_kernels: bool,
     /// Whether the hyper-connections' matrices are rounded to Q8_0, which changes results a little.
     pub hyper_q8: bool,
     /// How long a kernel waits for the host. Windows resets a driver whose kernel runs for 2 s.
@@ -87,6 +93,9 @@ impl Default for GpuOptions {
             hyper_q8: false,
             read_ahead: true,
             overlap: true,
+            matrix_instructions: true,
+            tiled_attention: true,
+            prompt_kernels: true,
             patience: Duration::from_millis(250),
         }
     }

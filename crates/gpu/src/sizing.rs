@@ -9,6 +9,9 @@ use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::options::{CacheSize, GpuOptions};
 
+/// Windows read a prompt no faster in larger chunks, and a step must end within its deadline.
+const MOST_ROWS_WITHOUT_PROMPT_KERNELS: usize = 256;
+
 /// A card's memory before the load, in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Vram {
@@ -44,8 +47,9 @@ impl Sizing {
         let free = options.vram_limit_bytes.unwrap_or(u64::MAX).min(vram.total).saturating_sub(vram.used);
         // The card maps pinned experts with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
         let overhead_bytes = needs.experts / 512 + (4 << 20);
+        let ceiling = if options.prompt_kernels { MOST_ROWS } else { MOST_ROWS_WITHOUT_PROMPT_KERNELS };
         let most_rows =
-            MOST_ROWS.min((u16::MAX as usize - widths.experts) * abi::TILE_TOKENS as usize / (widths.used + 2));
+            ceiling.min((u16::MAX as usize - widths.experts) * abi::TILE_TOKENS as usize / (widths.used + 2));
         let wishes = Wishes {
             context: options.context,
             rows: options.rows.map(|rows| rows.clamp(1, most_rows)),

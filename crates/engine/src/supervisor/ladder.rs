@@ -3,7 +3,10 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::Remedy::{self, MoreReserve, NoFetch, NoGraphs, NoOverlap, NoPinning, PlainCpu};
+use super::Remedy::{
+    self, MoreReserve, NoFetch, NoGraphs, NoMatrixInstructions, NoOverlap, NoPinning, NoPromptKernels,
+    NoTiledAttention, PlainCpu,
+};
 use super::wire::Stage;
 
 /// Failures while serving count together when they are this close.
@@ -89,6 +92,16 @@ impl Fault {
             _ if self.mentions(&["cuLaunchKernelEx"]) => &[NoOverlap, NoGraphs],
             Stage::Opening if !self.is_of_graphs() => &[],
             Stage::Loading if !self.is_of_graphs() => &[NoPinning, MoreReserve],
+            Stage::Serving => &[
+                NoGraphs,
+                NoOverlap,
+                NoMatrixInstructions,
+                NoTiledAttention,
+                NoFetch,
+                NoPinning,
+                MoreReserve,
+                NoPromptKernels,
+            ],
             _ => &[NoGraphs, NoOverlap, NoFetch, NoPinning, MoreReserve],
         }
     }

@@ -18,12 +18,24 @@ pub enum Remedy {
     NoFetch,
     NoPinning,
     MoreReserve,
+    NoMatrixInstructions,
+    NoTiledAttention,
+    NoPromptKernels,
     PlainCpu,
 }
 
 impl Remedy {
-    pub(super) const ALL: [Self; 6] =
-        [Self::NoGraphs, Self::NoOverlap, Self::NoFetch, Self::NoPinning, Self::MoreReserve, Self::PlainCpu];
+    pub(super) const ALL: [Self; 9] = [
+        Self::NoGraphs,
+        Self::NoOverlap,
+        Self::NoFetch,
+        Self::NoPinning,
+        Self::MoreReserve,
+        Self::NoMatrixInstructions,
+        Self::NoTiledAttention,
+        Self::NoPromptKernels,
+        Self::PlainCpu,
+    ];
 
     /// How a user asks for the same.
     pub fn switch(self) -> &'static str {
@@ -33,6 +45,9 @@ impl Remedy {
             Self::NoFetch => "--pcie-frac 0",
             Self::NoPinning => "--no-pinning",
             Self::MoreReserve => "--vram-reserve-mib 2560",
+            Self::NoMatrixInstructions => "--no-matrix-instructions",
+            Self::NoTiledAttention => "--no-tiled-attention",
+            Self::NoPromptKernels => "--no-prompt-kernels",
             Self::PlainCpu => "CUESTA_CPU=plain",
         }
     }
@@ -44,6 +59,9 @@ impl Remedy {
             Self::NoFetch => "the processor computes every missed expert",
             Self::NoPinning => "experts reach the card more slowly, so prompts are slower",
             Self::MoreReserve => "the card holds fewer experts",
+            Self::NoMatrixInstructions => "prompts are multiplied with dot products, so they are slower",
+            Self::NoTiledAttention => "attention takes a prompt row by row, so long prompts are slower",
+            Self::NoPromptKernels => "prompts are read 8 tokens at a time, so they are many times slower",
             Self::PlainCpu => "the processor's part is many times slower",
         }
     }
@@ -56,6 +74,9 @@ impl Remedy {
             Self::NoFetch => card.pcie_frac == Some(0.0),
             Self::NoPinning => options.memory.no_pinning,
             Self::MoreReserve => card.vram_reserve_mib >= Some(LARGE_RESERVE_MIB),
+            Self::NoMatrixInstructions => card.no_matrix_instructions,
+            Self::NoTiledAttention => card.no_tiled_attention,
+            Self::NoPromptKernels => card.no_prompt_kernels,
             Self::PlainCpu => std::env::var_os(PLAIN_CPU.0).is_some_and(|set| set.eq_ignore_ascii_case(PLAIN_CPU.1)),
         }
     }
@@ -68,6 +89,9 @@ impl Remedy {
             Self::NoFetch => card.pcie_frac = Some(0.0),
             Self::NoPinning => options.memory.no_pinning = true,
             Self::MoreReserve => card.vram_reserve_mib = card.vram_reserve_mib.max(Some(LARGE_RESERVE_MIB)),
+            Self::NoMatrixInstructions => card.no_matrix_instructions = true,
+            Self::NoTiledAttention => card.no_tiled_attention = true,
+            Self::NoPromptKernels => card.no_prompt_kernels = true,
             // The kernels are chosen by the process's environment.
             Self::PlainCpu => {}
         }

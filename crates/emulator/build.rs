@@ -1,4 +1,4 @@
-//! Builds the emulator's library, and beside it a library for each kernel file, with the host's C++ compiler.
+//! Builds the emulator's two libraries, and beside them one for each kernel file, with the host's C++ compiler.
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
@@ -13,6 +13,18 @@ const RUNTIME: &str = "-c -O2 -Wall -Wextra -pthread";
 /// A card faults on a misaligned address and the host does not, so the compiler checks. The prelude has the handlers.
 const KERNELS: &str = "-xc++ -shared -O2 -DCUESTA_EMULATOR -ffp-contract=off -fno-strict-aliasing -fno-math-errno \
     -fno-exceptions -fno-rtti -fsanitize=alignment,bounds -fno-sanitize-recover=all -nodefaultlibs";
+
+/// HIP's entry points that do just what one of CUDA's does, as `hipNAME=cuNAME`. cpp/hip_entries.cpp has the others.
+const HIP_ALIASES: &str = "DeviceGetPCIBusId=DeviceGetPCIBusId DeviceTotalMem=DeviceTotalMem_v2 \
+    CtxDestroy=CtxDestroy_v2 CtxSetCurrent=CtxSetCurrent Malloc=MemAlloc_v2 Free=MemFree_v2 HostFree=MemFreeHost \
+    HostGetDevicePointer=MemHostGetDevicePointer_v2 HostUnregister=MemHostUnregister ModuleLoadData=ModuleLoadData \
+    ModuleUnload=ModuleUnload ModuleGetFunction=ModuleGetFunction StreamCreateWithFlags=StreamCreate \
+    StreamDestroy=StreamDestroy_v2 StreamQuery=StreamQuery StreamWaitEvent=StreamWaitEvent \
+    EventCreateWithFlags=EventCreate EventDestroy=EventDestroy_v2 EventRecord=EventRecord EventQuery=EventQuery \
+    EventElapsedTime=EventElapsedTime MemcpyHtoDAsync=MemcpyHtoDAsync_v2 MemcpyDtoHAsync=MemcpyDtoHAsync_v2 \
+    MemcpyDtoDAsync=MemcpyDtoDAsync_v2 MemsetD8Async=MemsetD8Async StreamBeginCapture=StreamBeginCapture_v2 \
+    StreamEndCapture=StreamEndCapture GraphDestroy=GraphDestroy GraphInstantiateWithFlags=GraphInstantiateWithFlags \
+    GraphUpload=GraphUpload GraphLaunch=GraphLaunch GraphExecDestroy=GraphExecDestroy";
 
 struct HostCompiler {
     program: String,
@@ -79,17 +91,19 @@ fn build(out: &Path) -> Result<()> {
     let (modules, objects) = compiled.split_at(kernel_files.len());
     install_modules(&out.join("modules"), &kernel_files, modules)?;
 
-    let mut link = Command::new(&runtime.program);
-    for (unit, object) in runtime_files.iter().zip(objects) {
-        let path = out.join(format!("{}.o", unit.stem()));
-        write_file(&path, &object.code)?;
-        link.arg(path);
+    let paths: Vec<_> = runtime_files.iter().map(|unit| out.join(format!("{}.o", unit.stem()))).collect();
+    paths.iter().zip(objects).try_for_each(|(path, object)| write_file(path, &object.code))?;
+    for (name, prefix, aliases) in [("libcuesta_emulator.so", "cu", ""), ("libamdhip64.so.7", "hip", HIP_ALIASES)] {
+        // Each library shows one vendor's names. It is linked aside and renamed, as earlier tests may be running.
+        write_file(&out.join("exports"), format!("{{ global: {prefix}*; local: *; }};"))?;
+        let mut link = Command::new(&runtime.program);
+        link.current_dir(out).args(&paths).args(["-shared", "-pthread", "-ldl", "-Wl,--version-script=exports"]);
+        link.args(aliases.split_whitespace().map(|alias| format!("-Wl,--defsym=hip{}", alias.replace('=', "=cu"))));
+        link.args(["-o", "linked"]);
+        run(link, Duration::from_secs(600))?;
+        std::fs::rename(out.join("linked"), out.join(name)).map_err(|error| error.to_string())?;
     }
-    // Linked aside and renamed, as tests of an earlier build may be running.
-    let linked = out.join("linked");
-    link.args(["-shared", "-pthread", "-ldl", "-o"]).arg(&linked);
-    run(link, Duration::from_secs(600))?;
-    std::fs::rename(linked, out.join("libcuesta_emulator.so")).map_err(|error| error.to_string())
+    Ok(())
 }
 
 fn install_modules(folder: &Path, units: &[Unit], compiled: &[Compiled]) -> Result<()> {

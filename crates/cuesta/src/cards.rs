@@ -81,9 +81,8 @@ fn ask(vendor: Vendor, device: &'static str) -> Result<DriverReport, Error> {
     let default = driver.default_card(has_kernels)?.map(|card| card.ordinal);
     let describe = |card: DeviceInfo| {
         let memory = driver.open(card.ordinal).and_then(|open| open.memory());
-        let no_kernels = (!has_kernels(&card)).then(|| {
-            format!("this build has no kernels for it; build again with CUESTA_GPU_TARGETS={}", card.architecture)
-        });
+        let no_kernels = (!has_kernels(&card))
+            .then(|| format!("this build has no kernels for it; {}", cuesta_kernels::advice(&card.architecture)));
         let problem = problem.clone().or(no_kernels).or(memory.as_ref().err().map(ToString::to_string));
         CardReport {
             gpu: card.ordinal,

@@ -11,7 +11,16 @@ impl Driver {
             let memory = memory.inspect_err(|error| tracing::warn!("passing over card {}: {error}", card.ordinal));
             memory.ok().map(|(free, _)| free)
         };
-        Ok(best(self.devices()?, usable, free_bytes))
+        let cards = self.devices()?;
+        let chosen = best(cards.clone(), &usable, free_bytes);
+        if chosen.as_ref().is_some_and(&usable) {
+            for DeviceInfo { ordinal, name, architecture, .. } in cards.iter().filter(|card| !usable(card)) {
+                tracing::info!(
+                    "passing over card {ordinal}, {name} ({architecture}): this build has no kernels for it"
+                );
+            }
+        }
+        Ok(chosen)
     }
 }
 
@@ -46,6 +55,7 @@ mod tests {
             name: name.to_string(),
             architecture: String::new(),
             total_bytes: 24 << 30,
+            own_bytes: 24 << 30,
             multiprocessors: 1,
             integrated: *name == "integrated",
         };

@@ -59,7 +59,8 @@ impl Device {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { call!(self.enter()?, memory_info(&mut free, &mut total)) }?;
-        Ok((free as u64, total as u64))
+        // On an integrated card, HIP may count free RAM that is beyond the card's total.
+        Ok((free.min(total) as u64, total as u64))
     }
 
     /// Makes the context current on this thread, and gives the functions to call in it.

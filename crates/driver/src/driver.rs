@@ -5,51 +5,25 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::table::{Table, call};
-use crate::{Device, Error, Result};
+use crate::{Device, Result, hip};
 
 /// The environment variable that names a library to load in place of the system's driver.
 pub const LIBRARY_VARIABLE: &str = "CUESTA_DRIVER_LIBRARY";
-/// The architecture of the emulator, which reports compute capability 0.0.
+/// The architecture of the emulator, which through CUDA reports compute capability 0.0.
 pub const EMULATED: &str = "emulated";
 
 const CUDA_MULTIPROCESSORS: c_int = 16;
 const CUDA_INTEGRATED: c_int = 18;
 const CUDA_CAPABILITY_MAJOR: c_int = 75;
 const CUDA_CAPABILITY_MINOR: c_int = 76;
-const HIP_INTEGRATED: c_int = 16;
-const HIP_MULTIPROCESSORS: c_int = 63;
-
-/// `hipDeviceProp_tR0600`, whose layout is fixed since HIP 6.
-#[repr(C, align(8))]
-struct HipProperties([u8; 1472]);
-const HIP_ARCHITECTURE_OFFSET: usize = 1160;
 
 /// Whose driver to load.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Vendor {
-    /// CUDA's driver API. The emulator has it too.
+    /// CUDA's driver API.
     Nvidia,
     /// The HIP runtime, version 6 or later.
     Amd,
-}
-
-impl Vendor {
-    /// The names that the system's library may have, the newest first.
-    fn system_libraries(self) -> &'static [&'static str] {
-        match (self, cfg!(windows)) {
-            (Self::Nvidia, false) => &["libcuda.so.1"],
-            (Self::Nvidia, true) => &["nvcuda.dll"],
-            (Self::Amd, false) => &["libamdhip64.so.7", "libamdhip64.so.6", "/opt/rocm/lib/libamdhip64.so"],
-            (Self::Amd, true) => &["amdhip64_7.dll", "amdhip64_6.dll"],
-        }
-    }
-
-    fn load_from_system(self) -> Result<Table> {
-        let mut attempts = self.system_libraries().iter().map(|name| Table::load(self, Path::new(name)));
-        let first = attempts.next().expect("every vendor has a library");
-        first
-            .or_else(|error| attempts.find(|attempt| !matches!(attempt, Err(Error::Load { .. }))).unwrap_or(Err(error)))
-    }
 }
 
 /// What can be learnt of a card without opening it.
@@ -60,6 +34,8 @@ pub struct DeviceInfo {
     /// Such as `sm_90` or `gfx1100`, or [`EMULATED`].
     pub architecture: String,
     pub total_bytes: u64,
+    /// The part of the total that is not taken from the RAM that the system counts.
+    pub own_bytes: u64,
     pub multiprocessors: u32,
     /// Whether the card's memory is the host's.
     pub integrated: bool,
@@ -77,10 +53,11 @@ impl Driver {
         let named = std::env::var_os(LIBRARY_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
         let table = match library.or(named.as_deref()) {
             Some(path) => Table::load(vendor, path)?,
-            None => vendor.load_from_system()?,
+            None => crate::library::load(vendor)?,
         };
         // SAFETY: takes no pointer.
-        unsafe { call!(&table, init(0)) }?;
+        let started = unsafe { call!(&table, init(0)) };
+        started.map_err(|error| if vendor == Vendor::Amd { hip::explain_start(error) } else { error })?;
         Ok(Self { table: Arc::new(table) })
     }
 
@@ -88,7 +65,7 @@ impl Driver {
         self.table.vendor
     }
 
-    /// The newest API version that the driver has: 12090 is CUDA 12.9.
+    /// The newest API version that the driver has: 12090 is CUDA 12.9, and 60443483 is HIP 6.4.
     pub fn version(&self) -> Result<u32> {
         let mut version = 0;
         // SAFETY: the pointer is to a local.
@@ -126,25 +103,24 @@ impl Driver {
         }
         let (multiprocessors, integrated) = match self.vendor() {
             Vendor::Nvidia => (CUDA_MULTIPROCESSORS, CUDA_INTEGRATED),
-            Vendor::Amd => (HIP_MULTIPROCESSORS, HIP_INTEGRATED),
+            Vendor::Amd => (hip::MULTIPROCESSORS_ATTRIBUTE, hip::INTEGRATED_ATTRIBUTE),
         };
+        let (architecture, total_bytes) = (self.architecture(card)?, total_bytes as u64);
+        let integrated = self.attribute(card, integrated)? != 0 || hip::is_integrated(&architecture);
         Ok(DeviceInfo {
             ordinal,
             name: text_before_zero(&name),
-            architecture: self.architecture(card)?,
-            total_bytes: total_bytes as u64,
+            architecture,
+            total_bytes,
+            own_bytes: if integrated { hip::carve_out(&self.table, card, total_bytes)? } else { total_bytes },
             multiprocessors: self.attribute(card, multiprocessors)?,
-            integrated: self.attribute(card, integrated)? != 0,
+            integrated,
         })
     }
 
     fn architecture(&self, card: c_int) -> Result<String> {
-        if let Some(entry) = &self.table.properties {
-            let mut properties = HipProperties([0; _]);
-            // SAFETY: the buffer has the size and alignment of the structure that this version of the call fills.
-            self.table.call(entry, |function| unsafe { function((&raw mut properties).cast(), card) })?;
-            let with_features = text_before_zero(&properties.0[HIP_ARCHITECTURE_OFFSET..]);
-            return Ok(with_features.split(':').next().unwrap_or_default().into());
+        if let Some(properties) = hip::Properties::of(&self.table, card)? {
+            return Ok(properties.architecture());
         }
         Ok(match (self.attribute(card, CUDA_CAPABILITY_MAJOR)?, self.attribute(card, CUDA_CAPABILITY_MINOR)?) {
             (0, _) => EMULATED.into(),
@@ -160,6 +136,6 @@ impl Driver {
     }
 }
 
-fn text_before_zero(bytes: &[u8]) -> String {
+pub(crate) fn text_before_zero(bytes: &[u8]) -> String {
     CStr::from_bytes_until_nul(bytes).unwrap_or_default().to_string_lossy().into_owned()
 }

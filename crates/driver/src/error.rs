@@ -17,6 +17,9 @@ pub enum Error {
     /// The library lacks a function.
     #[error("the graphics driver {library} has no function {symbol}. Update the driver")]
     MissingFunction { library: String, symbol: &'static str },
+    /// The HIP runtime is installed, and sees no card.
+    #[error("the HIP runtime finds no AMD card ({name}): {advice}")]
+    NoDevice { name: String, advice: String },
     /// The driver refused a call, or reported an earlier fault on the card.
     #[error("{call} failed with {name} ({code})")]
     Call { call: &'static str, code: i32, name: String },

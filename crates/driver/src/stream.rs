@@ -189,7 +189,9 @@ impl Stream {
     /// Queues a graph's work. The promises made in capturing it must still hold.
     pub fn launch_graph(&self, graph: &Graph) -> Result<()> {
         // SAFETY: both handles are live; the unsafe calls that made the graph vouch for its contents.
-        unsafe { call!(self.device.enter()?, graph_launch(graph.handle, self.handle)) }
+        unsafe { call!(self.device.enter()?, graph_launch(graph.handle, self.handle)) }?;
+        // Windows drivers gather work until something asks after it, and the caller may watch only mapped memory.
+        if cfg!(windows) { self.is_idle().map(drop) } else { Ok(()) }
     }
 }
 

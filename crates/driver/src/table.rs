@@ -87,6 +87,7 @@ table! {
     device_get = "cuDeviceGet" | "hipDeviceGet" (*mut c_int, c_int);
     device_name = "cuDeviceGetName" | "hipDeviceGetName" (*mut c_char, c_int, c_int);
     device_attribute = "cuDeviceGetAttribute" | "hipDeviceGetAttribute" (*mut c_int, c_int, c_int);
+    device_bus_id = "cuDeviceGetPCIBusId" | "hipDeviceGetPCIBusId" (*mut c_char, c_int, c_int);
     device_bytes = "cuDeviceTotalMem_v2" | "hipDeviceTotalMem" (*mut usize, c_int);
     context_create = "cuCtxCreate_v2" | "hipCtxCreate" (*mut Handle, c_uint, c_int);
     context_destroy = "cuCtxDestroy_v2" | "hipCtxDestroy" (Handle);

@@ -1,6 +1,5 @@
 // The driver's entry points for the card, its contexts, memory and modules.
 
-#include <cstdlib>
 #include <cstring>
 
 #include "entry.h"
@@ -9,18 +8,8 @@ using namespace emulator;
 
 namespace {
 
-constexpr size_t DEFAULT_VRAM_MIB = 4096;
 constexpr int MULTIPROCESSORS_ATTRIBUTE = 16, MULTIPROCESSORS = 4;
 constexpr unsigned REGISTER_READ_ONLY = 0x08;
-
-size_t vram_bytes() {
-    const char *text = getenv("CUESTA_EMULATOR_VRAM_MIB");
-    if (!text || !*text) return DEFAULT_VRAM_MIB << 20;
-    char *end;
-    const size_t mib = strtoull(text, &end, 10);
-    require(!*end && mib > 0 && mib <= 1 << 20, INVALID_VALUE, "CUESTA_EMULATOR_VRAM_MIB must be from 1 to 1048576");
-    return mib << 20;
-}
 
 // As in a real driver, memory is freed only after all queued work.
 template <typename Body> int when_idle(const char *call, Body body) {
@@ -82,6 +71,10 @@ ENTRY cuDeviceGetName(char *name, int bytes, int) {
 // The compute capability is thus 0.0, by which the emulator is known.
 ENTRY cuDeviceGetAttribute(int *value, int attribute, int) {
     return guarded(__func__, [&] { *value = attribute == MULTIPROCESSORS_ATTRIBUTE ? MULTIPROCESSORS : 0; });
+}
+
+ENTRY cuDeviceGetPCIBusId(char *place, int bytes, int) {
+    return guarded(__func__, [&] { snprintf(place, bytes, "ffff:ff:00.0"); });
 }
 
 ENTRY cuDeviceTotalMem_v2(size_t *bytes, int) {

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <fstream>
 
@@ -13,6 +14,7 @@
 namespace emulator {
 namespace {
 
+constexpr size_t DEFAULT_VRAM_MIB = 4096;
 constexpr size_t ALIGNMENT = 256;
 // Wide, so that a stray row is caught as well as a stray element. It costs only addresses.
 constexpr size_t GUARD_BYTES = 1 << 20;
@@ -34,6 +36,15 @@ bool is_writable(const char *address) {
 
 }  // namespace
 
+size_t vram_bytes() {
+    const char *text = getenv("CUESTA_EMULATOR_VRAM_MIB");
+    if (!text || !*text) return DEFAULT_VRAM_MIB << 20;
+    char *end;
+    const size_t mib = strtoull(text, &end, 10);
+    require(!*end && mib > 0 && mib <= 1 << 20, INVALID_VALUE, "CUESTA_EMULATOR_VRAM_MIB must be from 1 to 1048576");
+    return mib << 20;
+}
+
 size_t GuardedMemory::span(size_t bytes) { return round_up(bytes, sysconf(_SC_PAGESIZE)); }
 
 GuardedMemory::GuardedMemory(size_t bytes, int file) : bytes(bytes) {
@@ -50,6 +61,18 @@ GuardedMemory::GuardedMemory(size_t bytes, int file) : bytes(bytes) {
 }
 
 GuardedMemory::~GuardedMemory() { munmap(pages - GUARD_BYTES, span(bytes) + 2 * GUARD_BYTES); }
+
+void GuardedMemory::mirror(char *host) {
+    // Only shared pages can be mapped twice, so private ones are replaced by a shared copy.
+    const auto map_twice = [&](char *from, char *to) {
+        return mremap(from, 0, bytes, MREMAP_MAYMOVE | MREMAP_FIXED, to) != MAP_FAILED;
+    };
+    if (map_twice(host, pages)) return;
+    const void *copy = mmap(pages, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
+    require(copy != MAP_FAILED, OUT_OF_MEMORY, "the host is out of memory");
+    memcpy(pages, host, bytes);
+    require(map_twice(pages, host), OUT_OF_MEMORY, "cannot share the registered pages");
+}
 
 void GuardedMemory::poison() { memset(pages, POISON, span(bytes)); }
 
@@ -86,13 +109,19 @@ char *Memory::allocate_pinned(size_t bytes) {
     return host;
 }
 
-void Memory::register_host(char *host, size_t bytes, bool read_only) {
+void Memory::register_host(char *host, size_t bytes, bool read_only, bool elsewhere) {
     require(host && bytes > 0, INVALID_VALUE, "registering no bytes");
     require(read_only || is_writable(host), INVALID_VALUE, "registering read-only pages as writable");
     const auto next = by_host.lower_bound(host);
     const bool overlaps = containing(by_host, host) || (next != by_host.end() && next->first < host + bytes);
     require(!overlaps, HOST_MEMORY_ALREADY_REGISTERED, "part of the range is already pinned");
-    add({Kind::Registered, bytes, host, host, nullptr, nullptr});
+    std::unique_ptr<GuardedMemory> view;
+    if (elsewhere && GuardedMemory::span((size_t)host) == (size_t)host && GuardedMemory::span(bytes) == bytes) {
+        view = std::make_unique<GuardedMemory>(bytes);
+        view->mirror(host);
+    }
+    char *device = view ? view->data() : host;
+    add({Kind::Registered, bytes, host, device, nullptr, std::move(view)});
 }
 
 void Memory::free(Address address) { remove(by_device, (const char *)address, Kind::Device, INVALID_VALUE); }

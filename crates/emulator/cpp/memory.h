@@ -9,6 +9,9 @@ namespace emulator {
 
 using Address = unsigned long long;
 
+// The size of a card.
+size_t vram_bytes();
+
 // Memory between pages that fault. It is aligned as a driver aligns it, and ends as near the upper pages as it can.
 class GuardedMemory {
 public:
@@ -19,6 +22,8 @@ public:
 
     static size_t span(size_t bytes);
     char *data() const { return start; }
+    // Makes this a second view of the whole pages at `host`, which keep their contents.
+    void mirror(char *host);
     // Fills the memory and the slack around it with NaN.
     void poison();
     bool slack_is_poisoned() const;
@@ -40,7 +45,8 @@ public:
     // The host and the card see this memory at different addresses, as they may on Windows.
     char *allocate_pinned(size_t bytes);
     void free_pinned(const char *host);
-    void register_host(char *host, size_t bytes, bool read_only);
+    // With `elsewhere`, so it is for whole pages that are registered.
+    void register_host(char *host, size_t bytes, bool read_only, bool elsewhere = false);
     void unregister_host(const char *host);
 
     Address device_address(const char *host) const;

@@ -31,6 +31,7 @@ struct Context {
     std::condition_variable progress;
     Memory memory;
     std::set<Stream *> streams;
+    bool integrated = false;
     // As on a card, a fault in queued work fails every later call, and the rest of the work is dropped.
     int fault = SUCCESS;
 };

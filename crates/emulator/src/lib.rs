@@ -10,3 +10,12 @@ use std::path::Path;
 pub fn library_path() -> &'static Path {
     Path::new(concat!(env!("OUT_DIR"), "/libcuesta_emulator.so"))
 }
+
+/// The same with HIP's entry points, under the name of its runtime. Its card 0 is too old to have kernels.
+pub fn hip_library_path() -> &'static Path {
+    Path::new(concat!(env!("OUT_DIR"), "/libamdhip64.so.7"))
+}
+
+/// The HIP library's card with memory of its own, and the one that shares the RAM.
+pub const HIP_DISCRETE: usize = 1;
+pub const HIP_INTEGRATED: usize = 2;

@@ -94,6 +94,30 @@ fn the_card_describes_itself_and_accounts_for_its_memory() {
 }
 
 #[test]
+fn hip_describes_its_cards_and_reaches_registered_pages_at_another_address() {
+    let driver = Driver::load(Vendor::Amd, Some(cuesta_emulator::hip_library_path())).unwrap();
+    let cards = driver.devices().unwrap();
+    let kinds: Vec<_> = cards.iter().map(|card| (&*card.architecture, card.integrated, card.own_bytes > 0)).collect();
+    assert_eq!(kinds, [("gfx90c", true, false), ("emulated", false, true), ("emulated", true, false)]);
+    let chosen = driver.default_card(|card| card.architecture == "emulated").unwrap().unwrap();
+    assert_eq!(chosen.ordinal, cuesta_emulator::HIP_DISCRETE);
+
+    let device = driver.open(cuesta_emulator::HIP_INTEGRATED).unwrap();
+    assert_eq!(device.memory().unwrap(), (chosen.total_bytes, chosen.total_bytes));
+    assert_eq!(error_name(device.allocate(1 << 50)), "hipErrorOutOfMemory");
+    let card =
+        Card { probes: device.load_module(b"emulated probes").unwrap(), stream: device.stream().unwrap(), device };
+    let mut pages = memmap2::MmapMut::map_anon(1 << 16).unwrap();
+    pages[0] = 4;
+    // SAFETY: `pages` outlives the registration.
+    let registration = unsafe { card.device.register(pages.as_ptr(), pages.len()) }.unwrap();
+    assert_ne!(registration.address(), pages.as_ptr() as u64);
+    card.launch("add_one", [1; 3], 64, [registration.address(); 2], 2).unwrap();
+    card.stream.finish(DEADLINE).unwrap();
+    assert_eq!([pages[0], pages[4]], [5, 1]);
+}
+
+#[test]
 fn a_wrong_library_module_or_kernel_is_named() {
     let load = |path: &str| Driver::load(Vendor::Nvidia, Some(path.as_ref())).err().unwrap().to_string();
     assert!(load("/absent/libcuda.so").contains("cannot load the graphics driver /absent/libcuda.so"));

@@ -23,8 +23,8 @@ pub enum Error {
     #[error("there is no card number {wanted}; the driver reports {count}, numbered from 0")]
     NoSuchCard { wanted: usize, count: usize },
     #[error(
-        "this build has no kernels for the {name} ({architecture}); build again with \
-         CUESTA_GPU_TARGETS={architecture}, as docs/building.md describes, or use --device cpu"
+        "this build has no kernels for the {name} ({architecture}); {}, or use --device cpu",
+        cuesta_kernels::advice(architecture)
     )]
     NoKernels { name: String, architecture: String },
     #[error("the GPU kernels cannot run this model: {0}; use --device cpu")]

@@ -6,6 +6,16 @@ pub fn best_target(targets: &[&str], architecture: &str) -> Option<usize> {
     ranked.max().map(|(_, index)| index)
 }
 
+/// What to do about a card that no target of this build runs on.
+pub fn advice(architecture: &str) -> String {
+    let number = |prefix| architecture.strip_prefix(prefix).map(|number| number.parse::<u32>().unwrap_or(0));
+    match (number("sm_"), number("gfx")) {
+        (Some(..75), _) => "use a card from the RTX 20 series on".into(),
+        (_, Some(..1030)) => "use a Radeon card from the RX 6000 series (RDNA 2) on".into(),
+        _ => format!("build again with CUESTA_GPU_TARGETS={architecture}, as docs/building.md describes"),
+    }
+}
+
 /// Machine code ranks above PTX, and newer above older.
 fn rank(target: &str, architecture: &str) -> Option<(bool, u32)> {
     let number = |name: &str, prefix| name.strip_prefix(prefix)?.parse::<u32>().ok();
@@ -22,6 +32,12 @@ fn rank(target: &str, architecture: &str) -> Option<(bool, u32)> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_card_that_can_be_built_for_is_told_to_build_again() {
+        let cards = ["sm_61", "gfx90c", "gfx1010", "sm_75", "gfx1036"];
+        assert_eq!(cards.map(|card| advice(card).contains("build again")), [false, false, false, true, true]);
+    }
 
     #[test]
     fn a_card_gets_the_newest_code_that_it_can_run() {

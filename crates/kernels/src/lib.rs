@@ -7,6 +7,8 @@ mod compatibility;
 
 use std::marker::PhantomData;
 
+pub use compatibility::advice;
+
 include!(concat!(env!("OUT_DIR"), "/embedded.rs"));
 
 /// The constants and structures of `cu/abi.cuh`, which documents them, and the kernels. Pointers are `u64`.

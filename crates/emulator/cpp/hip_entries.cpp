@@ -1,0 +1,125 @@
+// The entry points in which HIP differs from CUDA. build.rs gives the others their second name.
+//
+// There are three cards: an integrated one that is too old, a discrete one, and an integrated one.
+
+#include <cstring>
+
+#include "entry.h"
+
+using namespace emulator;
+
+ENTRY cuGetErrorName(int code, const char **name);
+ENTRY cuLaunchKernel(const Function *function, unsigned x, unsigned y, unsigned z, unsigned threads, unsigned threads_y,
+                     unsigned threads_z, unsigned shared_bytes, Stream *stream, void **parameters, void **extra);
+
+namespace {
+
+struct Card {
+    const char *name, *architecture;
+    bool integrated;
+};
+constexpr Card CARDS[] = {
+    {"Emulated old graphics", "gfx90c:xnack-", true},
+    {"Emulated card", "emulated", false},
+    {"Emulated integrated card", "emulated:xnack-", true},
+};
+constexpr int CARD_COUNT = sizeof CARDS / sizeof *CARDS;
+
+constexpr int VERSION = 70051831, INVALID_CONFIGURATION = 9;
+constexpr int INTEGRATED_ATTRIBUTE = 16, MULTIPROCESSORS_ATTRIBUTE = 63, MULTIPROCESSORS = 4;
+constexpr size_t PROPERTIES_BYTES = 1472, ARCHITECTURE_OFFSET = 1160;
+constexpr unsigned COHERENT = 0x40000000, REGISTER_FLAGS = 15, REGISTER_READ_ONLY = 0x08;
+
+const Card &find_card(int card) {
+    require(card >= 0 && card < CARD_COUNT, INVALID_DEVICE, "");
+    return CARDS[card];
+}
+
+}  // namespace
+
+// CUDA_ERROR_OUT_OF_MEMORY becomes hipErrorOutOfMemory.
+ENTRY hipDrvGetErrorName(int code, const char **name) {
+    if (cuGetErrorName(code, name) != SUCCESS) return *name = "hipErrorUnknown", INVALID_VALUE;
+    static thread_local std::string text;
+    text = "hipError";
+    for (const char *letter = *name + strlen("CUDA_ERROR_"); *letter; letter++)
+        if (*letter != '_') text += letter[-1] == '_' ? *letter : tolower(*letter);
+    return *name = text.c_str(), SUCCESS;
+}
+
+ENTRY hipInit(unsigned flags) {
+    return guarded(__func__, [&] {
+        require(flags == 0, INVALID_VALUE, "the flags must be 0");
+        load_kernel_files();
+    });
+}
+
+ENTRY hipDriverGetVersion(int *version) {
+    return guarded(__func__, [&] { *version = VERSION; });
+}
+
+ENTRY hipGetDeviceCount(int *count) {
+    return guarded(__func__, [&] { *count = CARD_COUNT; });
+}
+
+ENTRY hipDeviceGet(int *card, int ordinal) {
+    return guarded(__func__, [&] { *card = &find_card(ordinal) - CARDS; });
+}
+
+ENTRY hipDeviceGetName(char *name, int bytes, int card) {
+    return guarded(__func__, [&] { snprintf(name, bytes, "%s", find_card(card).name); });
+}
+
+ENTRY hipDeviceGetAttribute(int *value, int attribute, int card) {
+    return guarded(__func__, [&] {
+        const bool known = attribute == INTEGRATED_ATTRIBUTE || attribute == MULTIPROCESSORS_ATTRIBUTE;
+        require(known, INVALID_VALUE, "HIP numbers its attributes otherwise than CUDA");
+        *value = attribute == INTEGRATED_ATTRIBUTE ? find_card(card).integrated : MULTIPROCESSORS;
+    });
+}
+
+ENTRY hipGetDevicePropertiesR0600(char *properties, int card) {
+    return guarded(__func__, [&] {
+        memset(properties, 0, PROPERTIES_BYTES);
+        strcpy(properties + ARCHITECTURE_OFFSET, find_card(card).architecture);
+    });
+}
+
+// Unlike CUDA's, it does not make the context current.
+ENTRY hipCtxCreate(Context **context, unsigned, int card) {
+    return guarded(__func__, [&] {
+        const bool integrated = find_card(card).integrated;
+        *context = new Context(vram_bytes());
+        (*context)->integrated = integrated;
+    });
+}
+
+// An integrated card reports the free RAM, which may be more than its total.
+ENTRY hipMemGetInfo(size_t *free, size_t *total) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        *total = context.memory.total_bytes();
+        *free = context.memory.free_bytes() + (context.integrated ? *total / 8 : 0);
+    });
+}
+
+ENTRY hipHostMalloc(char **host, size_t bytes, unsigned flags) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        require(flags & COHERENT, INVALID_VALUE, "a running kernel and the host can share only coherent memory");
+        *host = context.memory.allocate_pinned(bytes);
+    });
+}
+
+ENTRY hipHostRegister(char *host, size_t bytes, unsigned flags) {
+    return in_context(__func__, [&](Context &context, Lock &) {
+        require(flags <= REGISTER_FLAGS, INVALID_VALUE, "unknown flags");
+        context.memory.register_host(host, bytes, flags & REGISTER_READ_ONLY, !(flags & REGISTER_READ_ONLY));
+    });
+}
+
+// The hardware counts a grid in threads, in 32 bits.
+ENTRY hipModuleLaunchKernel(const Function *function, unsigned x, unsigned y, unsigned z, unsigned threads,
+                            unsigned threads_y, unsigned threads_z, unsigned shared_bytes, Stream *stream,
+                            void **parameters, void **extra) {
+    if ((unsigned long long)x * threads >> 32) return INVALID_CONFIGURATION;
+    return cuLaunchKernel(function, x, y, z, threads, threads_y, threads_z, shared_bytes, stream, parameters, extra);
+}

@@ -1,7 +1,7 @@
 //! Logs on standard error and perhaps in a file, at the level named by `CUESTA_LOG`.
 
 use std::fs::File;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
@@ -48,7 +48,7 @@ pub fn start(flags: &LogFlags) {
     });
     tracing_subscriber::fmt()
         .with_writer(|| Log)
-        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none() && FILE.get().is_none())
+        .with_ansi(cuesta_system::console::shows_colour() && FILE.get().is_none())
         .with_target(false)
         .log_internal_errors(false)
         .with_max_level(level.clone().and_then(Result::ok).unwrap_or(LevelFilter::INFO).max(least))

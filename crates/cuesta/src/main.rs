@@ -19,11 +19,14 @@ mod serving;
 mod sidecars;
 mod trace;
 
+use std::ffi::OsString;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use clap::{CommandFactory, FromArgMatches, Parser};
+use cuesta_system::console;
 
 /// Each turn of a long conversation makes tens of thousands of small values, for which the system's allocator is slow.
 #[global_allocator]
@@ -49,7 +52,21 @@ fn program() -> clap::Command {
 }
 
 fn main() -> ExitCode {
-    let words = std::env::args_os().skip(1).collect();
+    cuesta_system::process::keep_full_speed();
+    let words: Vec<_> = std::env::args_os().skip(1).collect();
+    if !(words.is_empty() && console::is_own_window()) {
+        return run(words);
+    }
+    // A double click can give no command, and its window would take an error with it.
+    let outcome = run(vec!["serve".into()]);
+    if outcome != ExitCode::SUCCESS {
+        let _ = writeln!(io::stderr(), "Press a key to close this window.");
+        console::input_comes_within(Duration::from_secs(3600));
+    }
+    outcome
+}
+
+fn run(words: Vec<OsString>) -> ExitCode {
     let settings = match config::resolve(&program(), words, &config::Variables::of_this_process()) {
         Ok(settings) => settings,
         Err(error) => {

@@ -3,10 +3,14 @@
 use std::io::{self, IsTerminal};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuesta_formats::{Gguf, disk};
 use cuesta_hub::{Freshness, Library, Name, Quant, Release, Settings, Size};
 use cuesta_model::ModelOptions;
+
+/// A terminal that nobody watches, as under `docker run -it`, must not hold up the start for ever.
+const ANSWER_TIME: Duration = Duration::from_secs(60);
 
 /// How a safetensors checkpoint becomes a GGUF.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -68,31 +72,9 @@ fn first_download(home: &Path, memory_bytes: u64) -> &'static Release {
 
 fn answered_yes() -> bool {
     let mut answer = String::new();
-    if !input_comes_within(ANSWER_MILLISECONDS) {
+    if !cuesta_system::console::input_comes_within(ANSWER_TIME) {
         eprintln!();
         return false;
     }
     io::stdin().read_line(&mut answer).is_ok() && matches!(&*answer.trim().to_lowercase(), "y" | "yes")
-}
-
-/// A terminal that nobody watches, as under `docker run -it`, must not hold up the start for ever.
-const ANSWER_MILLISECONDS: u16 = 60_000;
-
-#[cfg(unix)]
-fn input_comes_within(milliseconds: u16) -> bool {
-    let mut input = libc::pollfd { fd: libc::STDIN_FILENO, events: libc::POLLIN, revents: 0 };
-    // SAFETY: the list is one valid entry, which outlives the call.
-    unsafe { libc::poll(&mut input, 1, milliseconds.into()) > 0 }
-}
-
-#[cfg(windows)]
-fn input_comes_within(milliseconds: u16) -> bool {
-    use std::os::windows::io::{AsRawHandle, RawHandle};
-
-    #[link(name = "kernel32")]
-    unsafe extern "system" {
-        fn WaitForSingleObject(handle: RawHandle, milliseconds: u32) -> u32;
-    }
-    // SAFETY: the handle is this process's console input, which stays open.
-    unsafe { WaitForSingleObject(io::stdin().as_raw_handle(), milliseconds.into()) == 0 }
 }

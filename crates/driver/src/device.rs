@@ -5,6 +5,8 @@ use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
+use cuesta_system::VideoMemory;
+
 use crate::table::{Handle, Table, call};
 use crate::{DeviceInfo, Result};
 
@@ -33,17 +35,23 @@ struct Context {
     handle: Handle,
     id: u64,
     info: DeviceInfo,
+    budget: Option<VideoMemory>,
 }
 
 impl Device {
-    pub(crate) fn create(table: Arc<Table>, card: c_int, info: DeviceInfo) -> Result<Self> {
+    pub(crate) fn create(
+        table: Arc<Table>,
+        card: c_int,
+        info: DeviceInfo,
+        budget: Option<VideoMemory>,
+    ) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let mut handle = Handle::NULL;
         // Creating a context changes which one is current.
         CURRENT.set(0);
         // SAFETY: the pointer is to a local.
         unsafe { call!(&table, context_create(&mut handle, CONTEXT_MAP_HOST, card)) }?;
-        let context = Arc::new(Context { table, handle, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info });
+        let context = Arc::new(Context { table, handle, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info, budget });
         if let Ok(mut last) = LAST_OPENED.lock() {
             *last = Arc::downgrade(&context);
         }
@@ -54,13 +62,14 @@ impl Device {
         &self.0.info
     }
 
-    /// The free and the total bytes of the card's memory.
+    /// The free and the total bytes of the card's memory. On Windows, only what the system grants counts as free.
     pub fn memory(&self) -> Result<(u64, u64)> {
         let (mut free, mut total) = (0, 0);
         // SAFETY: the pointers are to locals.
         unsafe { call!(self.enter()?, memory_info(&mut free, &mut total)) }?;
+        let granted = self.0.budget.as_ref().and_then(VideoMemory::room).unwrap_or(u64::MAX);
         // On an integrated card, HIP may count free RAM that is beyond the card's total.
-        Ok((free.min(total) as u64, total as u64))
+        Ok((granted.min(free.min(total) as u64), total as u64))
     }
 
     /// Makes the context current on this thread, and gives the functions to call in it.

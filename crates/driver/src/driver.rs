@@ -4,6 +4,8 @@ use std::ffi::{CStr, c_int};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cuesta_system::VideoMemory;
+
 use crate::table::{Table, call};
 use crate::{Device, Result, hip};
 
@@ -83,7 +85,13 @@ impl Driver {
     /// Creates a context of its own on a card. It lasts until everything made from it is dropped.
     pub fn open(&self, ordinal: usize) -> Result<Device> {
         let card = self.card(ordinal)?;
-        Device::create(self.table.clone(), card, self.describe(ordinal, card)?)
+        let info = self.describe(ordinal, card)?;
+        // An integrated card has no slower memory to which its own could be moved.
+        let budget = self.video_memory(card, &info.name).filter(|_| !info.integrated);
+        if cfg!(windows) && !info.integrated && budget.is_none() {
+            tracing::warn!("Windows gives no VRAM budget for {}; going by the driver's free memory", info.name);
+        }
+        Device::create(self.table.clone(), card, info, budget)
     }
 
     fn card(&self, ordinal: usize) -> Result<c_int> {
@@ -107,15 +115,34 @@ impl Driver {
         };
         let (architecture, total_bytes) = (self.architecture(card)?, total_bytes as u64);
         let integrated = self.attribute(card, integrated)? != 0 || hip::is_integrated(&architecture);
+        let name = text_before_zero(&name);
+        let own_bytes = match integrated {
+            false => total_bytes,
+            true if cfg!(target_os = "linux") => hip::carve_out(&self.table, card, total_bytes)?,
+            true => self.video_memory(card, &name).map_or(0, |memory| memory.dedicated_bytes.min(total_bytes)),
+        };
         Ok(DeviceInfo {
             ordinal,
-            name: text_before_zero(&name),
+            name,
             architecture,
             total_bytes,
-            own_bytes: if integrated { hip::carve_out(&self.table, card, total_bytes)? } else { total_bytes },
+            own_bytes,
             multiprocessors: self.attribute(card, multiprocessors)?,
             integrated,
         })
+    }
+
+    /// The card as Windows knows it.
+    fn video_memory(&self, card: c_int, name: &str) -> Option<VideoMemory> {
+        cfg!(windows).then(|| VideoMemory::find(self.luid(card), name))?
+    }
+
+    fn luid(&self, card: c_int) -> Option<[u8; 8]> {
+        let Some(entry) = &self.table.luid else { return Some(hip::Properties::of(&self.table, card).ok()??.luid()) };
+        let (mut luid, mut nodes) = ([0u8; 8], 0);
+        // SAFETY: the pointers are to locals, and an id has 8 bytes.
+        self.table.call(entry, |function| unsafe { function(luid.as_mut_ptr().cast(), &mut nodes, card) }).ok()?;
+        Some(luid)
     }
 
     fn architecture(&self, card: c_int) -> Result<String> {

@@ -19,6 +19,7 @@ const INTEGRATED: [&str; 8] = ["gfx902", "gfx909", "gfx90c", "gfx1033", "gfx1035
 pub struct Properties([u8; 1472]);
 
 impl Properties {
+    const LUID_OFFSET: usize = 272;
     const ARCHITECTURE_OFFSET: usize = 1160;
 
     /// `None` for CUDA.
@@ -28,6 +29,10 @@ impl Properties {
         // SAFETY: the buffer has the size and alignment of the structure that this version of the call fills.
         table.call(entry, |function| unsafe { function((&raw mut properties).cast(), card) })?;
         Ok(Some(properties))
+    }
+
+    pub fn luid(&self) -> [u8; 8] {
+        std::array::from_fn(|index| self.0[Self::LUID_OFFSET + index])
     }
 
     /// Without the features that follow it, as in `gfx90c:xnack-`.
@@ -61,11 +66,8 @@ pub fn explain_start(error: Error) -> Error {
     Error::NoDevice { name: name.clone(), advice }
 }
 
-/// How much of an integrated card's `total` the firmware has set aside, so that the system does not count it as RAM.
+/// How much of an integrated card's `total` the firmware has set aside, so that Linux does not count it as RAM.
 pub fn carve_out(table: &Table, card: c_int, total: u64) -> Result<u64> {
-    if !cfg!(target_os = "linux") {
-        return Ok(0);
-    }
     let mut place = [0u8; 32];
     // SAFETY: the pointer is to a local, whose last byte stays zero.
     unsafe { call!(table, device_bus_id(place.as_mut_ptr().cast(), place.len() as c_int - 1, card)) }?;

@@ -51,6 +51,25 @@ pub struct LaunchConfig {
 
 type LaunchWith = unsafe extern "C" fn(*const LaunchConfig, Handle, *mut *mut c_void, *mut *mut c_void) -> c_int;
 
+#[cfg(not(windows))]
+fn open(path: &Path) -> std::result::Result<Library, libloading::Error> {
+    // SAFETY: the library is the system's driver or one that the user named; its initialisers are trusted.
+    unsafe { Library::new(path) }
+}
+
+/// A library with a path has the others that it needs beside it. A bare name is never sought in the working folder.
+#[cfg(windows)]
+fn open(path: &Path) -> std::result::Result<Library, libloading::Error> {
+    use libloading::os::windows::{self, LOAD_LIBRARY_SEARCH_DEFAULT_DIRS, LOAD_WITH_ALTERED_SEARCH_PATH};
+
+    let (path, flags) = match std::path::absolute(path) {
+        Ok(whole) if path.components().count() > 1 => (whole, LOAD_WITH_ALTERED_SEARCH_PATH),
+        _ => (path.to_owned(), LOAD_LIBRARY_SEARCH_DEFAULT_DIRS),
+    };
+    // SAFETY: the library is the system's driver or one that the user named; its initialisers are trusted.
+    unsafe { windows::Library::load_with_flags(&path, flags) }.map(Library::from)
+}
+
 macro_rules! table {
     ($($field:ident = $cuda:literal | $hip:literal ($($argument:ty),*);)*) => {
         pub struct Table {
@@ -60,6 +79,8 @@ macro_rules! table {
             pub properties: Option<Entry<unsafe extern "C" fn(*mut c_void, c_int) -> c_int>>,
             /// CUDA alone: a launch with attributes.
             pub launch_with: Option<Entry<LaunchWith>>,
+            /// CUDA alone: the id by which Windows knows a card.
+            pub luid: Option<Entry<unsafe extern "C" fn(*mut c_char, *mut c_uint, c_int) -> c_int>>,
             $(pub $field: Entry<unsafe extern "C" fn($($argument),*) -> c_int>,)*
         }
 
@@ -73,6 +94,7 @@ macro_rules! table {
                         Vendor::Amd => Some(symbols.named(&"hipGetDevicePropertiesR0600")?),
                     },
                     launch_with: symbols.named(&"cuLaunchKernelEx").ok(),
+                    luid: symbols.named(&"cuDeviceGetLuid").ok(),
                     $($field: symbols.entry(&$cuda, &$hip)?,)*
                 })
             }
@@ -140,8 +162,7 @@ impl Table {
     /// Opens a driver's library, which then stays loaded: its threads outlive every handle.
     pub fn load(vendor: Vendor, path: &Path) -> Result<Self> {
         let name = path.display().to_string();
-        // SAFETY: the library is the system's driver or one that the user named; its initialisers are trusted.
-        let library = unsafe { Library::new(path) }.map_err(|error| Error::Load {
+        let library = open(path).map_err(|error| Error::Load {
             library: name.clone(),
             reason: std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string),
         })?;

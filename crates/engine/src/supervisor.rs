@@ -11,7 +11,6 @@ mod process;
 mod record;
 mod remedy;
 mod state;
-mod system;
 pub(crate) mod wire;
 
 use std::io;

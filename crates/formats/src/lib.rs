@@ -6,7 +6,6 @@
 
 pub mod codebooks;
 mod dequantize;
-pub mod disk;
 mod error;
 mod foreign;
 mod format;
@@ -18,10 +17,10 @@ mod quantize;
 mod reader;
 mod scattered;
 mod shard_name;
-mod uncached;
 mod value;
 mod writer;
 
+pub use cuesta_system::disk;
 pub use dequantize::dequantize;
 pub use error::{Error, Problem, quoted};
 pub use format::Format;

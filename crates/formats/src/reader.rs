@@ -7,12 +7,12 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
+use cuesta_system::Uncached;
 use memmap2::Mmap;
 
 use crate::guard::Guard;
 use crate::parse::{Parsed, parse};
 use crate::scattered::{Read, Table};
-use crate::uncached::Uncached;
 use crate::{Error, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, disk, quoted};
 
 /// A model's files, mapped read-only. Every tensor of the header lies inside its file.
@@ -180,7 +180,7 @@ fn open_shard(path: &Path) -> Result<(Shard, Parsed, Split), Error> {
         if !path.metadata()?.is_file() {
             return Err(Problem::Foreign("it is a folder, a pipe or a device".into()));
         }
-        let file = File::open(path)?;
+        let file = disk::open_for_threads(path)?;
         // SAFETY: the mapping is read-only, and cuesta replaces model files by renaming, never in place.
         let map = unsafe { Mmap::map(&file) }?;
         // SAFETY: that is such a mapping, and both here and in `Shard` the guard is dropped first.

@@ -19,8 +19,8 @@ mod progress;
 mod settings;
 mod store;
 
-pub use capacity::memory_bytes;
 pub use catalog::{RELEASES, Release, Role, best_that_fits};
+pub use cuesta_system::memory::total_bytes as memory_bytes;
 pub use error::Error;
 pub use import::{Quant, import};
 pub use library::{Downloaded, Freshness, Library};

@@ -108,7 +108,7 @@ impl Ngrams {
             if index >= prefetched && start.elapsed() > CACHED_READ {
                 prefetched = rows.len().min(index + PREFETCH_ROWS);
                 for &(part, offset) in &rows[index + 1..prefetched] {
-                    prefetch(file.bytes(part.shard, offset, part.row_bytes()));
+                    cuesta_system::memory::prefetch(file.bytes(part.shard, offset, part.row_bytes()));
                 }
             }
             dequantize(part.format, &bytes, out);
@@ -170,19 +170,3 @@ fn stored_scale(file: &Gguf) -> f32 {
     }
     scale[0]
 }
-
-/// Starts reading just the pages under these mapped bytes, so that the disk works on many rows at once.
-#[cfg(unix)]
-fn prefetch(bytes: &[u8]) {
-    // SAFETY: sysconf has no preconditions.
-    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) }.max(1) as usize;
-    let lead = bytes.as_ptr().addr() % page;
-    // SAFETY: the range lies in pages that `bytes` touches, and this advice changes no contents. A failure only
-    // means that the rows are read one at a time.
-    unsafe {
-        libc::madvise(bytes.as_ptr().wrapping_sub(lead).cast_mut().cast(), lead + bytes.len(), libc::MADV_WILLNEED)
-    };
-}
-
-#[cfg(not(unix))]
-fn prefetch(_: &[u8]) {}

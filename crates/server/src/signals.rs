@@ -6,15 +6,25 @@ use std::pin::pin;
 use futures_util::future::select;
 
 /// Catches SIGTERM and Ctrl-C from now on, and gives a future for the first of them.
+#[cfg(unix)]
 pub(crate) fn listen() -> io::Result<impl Future<Output = ()>> {
-    #[cfg(unix)]
-    let (mut interrupt, mut terminate) = {
-        use tokio::signal::unix::{SignalKind, signal};
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?)
-    };
-    #[cfg(windows)]
-    let (mut interrupt, mut terminate) = (tokio::signal::windows::ctrl_c()?, tokio::signal::windows::ctrl_break()?);
+    use tokio::signal::unix::{SignalKind, signal};
+
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     Ok(async move {
         select(pin!(interrupt.recv()), pin!(terminate.recv())).await;
+    })
+}
+
+/// Likewise for Ctrl-C, Ctrl-Break, the closing of the window and the system's shutdown.
+#[cfg(windows)]
+pub(crate) fn listen() -> io::Result<impl Future<Output = ()>> {
+    use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close, ctrl_shutdown};
+
+    let (mut interrupt, mut pause, mut close, mut shutdown) =
+        (ctrl_c()?, ctrl_break()?, ctrl_close()?, ctrl_shutdown()?);
+    Ok(async move {
+        let (interrupt, pause) = (pin!(interrupt.recv()), pin!(pause.recv()));
+        select(select(interrupt, pause), select(pin!(close.recv()), pin!(shutdown.recv()))).await;
     })
 }

@@ -137,8 +137,7 @@ fn show(mut output: impl Write + IsTerminal, text: &str) -> io::Result<()> {
 /// The answer matters more than its reasoning, so a closed standard error is no failure.
 fn show_reasoning(text: &str) {
     let mut stderr = io::stderr();
-    let styled = cfg!(unix) && stderr.is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let (dim, plain) = if styled { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
+    let (dim, plain) = if cuesta_system::console::shows_colour() { ("\x1b[2m", "\x1b[0m") } else { ("", "") };
     let _ = write!(stderr, "{dim}").and_then(|()| show(io::stderr(), text)).and_then(|()| write!(stderr, "{plain}"));
 }
 

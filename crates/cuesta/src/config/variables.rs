@@ -24,7 +24,9 @@ impl Variables {
     /// An empty variable counts as unset.
     pub fn of_this_process() -> Variables {
         let set = std::env::vars_os().filter(|(_, value)| !value.to_string_lossy().trim().is_empty());
-        Variables(set.filter_map(|(name, value)| Some((name.into_string().ok()?, value))).collect())
+        // Windows ignores the case of a name.
+        let spell = |name: OsString| if cfg!(windows) { name.to_ascii_uppercase() } else { name }.into_string().ok();
+        Variables(set.filter_map(|(name, value)| Some((spell(name)?, value))).collect())
     }
 
     pub(super) fn config_folder(&self) -> Option<PathBuf> {

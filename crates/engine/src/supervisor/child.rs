@@ -10,8 +10,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cuesta_model::{Backend, Span};
+use cuesta_system::process;
 
-use super::system;
 use super::wire::{self, About, Order, Pulse, Reply, Report, Stage};
 use crate::generation::{Outlet, Wishes};
 use crate::handle::Service;
@@ -29,7 +29,7 @@ impl Reporter {
     fn send(&self, report: &Report) {
         let frame = wire::frame(report);
         if self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame).is_err() {
-            system::exit(1);
+            process::exit(1);
         }
     }
 
@@ -39,7 +39,7 @@ impl Reporter {
 
     fn fail(&self, reason: &str) -> ! {
         self.send(&Report::Failed(reason.into()));
-        system::exit(1)
+        process::exit(1)
     }
 }
 
@@ -52,12 +52,12 @@ pub struct Parent {
 impl Parent {
     /// Takes over standard input and output. `driver_call` names the driver's function that is running.
     pub fn connect(driver_call: fn() -> Option<&'static str>) -> io::Result<Self> {
-        let reporter = Reporter(Arc::new(Mutex::new(system::become_child()?)));
+        let reporter = Reporter(Arc::new(Mutex::new(process::become_child()?)));
         let (sender, orders) = channel();
         thread::Builder::new().name("orders".into()).spawn(move || {
             let mut pipe = BufReader::with_capacity(1 << 16, io::stdin().lock());
             while wire::receive(&mut pipe).is_ok_and(|order| sender.send(order).is_ok()) {}
-            system::exit(1)
+            process::exit(1)
         })?;
         let watcher = reporter.clone();
         thread::Builder::new().name("watch".into()).spawn(move || watch(&watcher, driver_call))?;
@@ -116,7 +116,7 @@ impl Parent {
             engine.stop("it is shutting down");
         });
         drop(engine);
-        system::exit(0)
+        process::exit(0)
     }
 
     fn obey<'a>(
@@ -165,10 +165,10 @@ impl Parent {
 
 /// Tells what a thread that is blocked cannot: whether it waits for the disk or for the driver.
 fn watch(reporter: &Reporter, driver_call: fn() -> Option<&'static str>) {
-    let (mut reads, mut call) = (system::disk_reads(), None);
+    let (mut reads, mut call) = (process::disk_reads(), None);
     loop {
         thread::sleep(2 * REPORT_INTERVAL);
-        if std::mem::replace(&mut reads, system::disk_reads()) != reads {
+        if std::mem::replace(&mut reads, process::disk_reads()) != reads {
             reporter.send(&Report::Disk);
         }
         if std::mem::replace(&mut call, driver_call()) != call {

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use tracing::{debug, info, warn};
 
 use super::ladder::{Cause, Fault, Ladder, Verdict, switches};
-use super::process::Process;
+use super::process::{Process, cause_of};
 use super::wire::{Order, Report, Stage, VERSION};
 use super::{PLAIN_CPU, Remedy, Shared, Supervision, record};
 use crate::local::{EXIT_DEADLINE, STEP_DEADLINE};
@@ -113,7 +113,7 @@ impl Keeper {
                 Ok(())
             }
             End::Failed(cause) => self.recover(cause),
-            End::Closed => self.recover(super::system::cause_of(status)),
+            End::Closed => self.recover(cause_of(status)),
         }
     }
 

@@ -7,8 +7,11 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use cuesta_system::process::{Ending, Tie, ending_of};
+
+use super::Shared;
+use super::ladder::Cause;
 use super::wire::{self, Order, Report};
-use super::{Shared, system};
 
 const EXIT_POLL: Duration = Duration::from_millis(5);
 
@@ -28,6 +31,7 @@ impl Link {
 
 pub(super) struct Process {
     child: Child,
+    _tie: Option<Tie>,
     pub link: Link,
     /// Those that are not about one request. It closes with the process.
     pub reports: Receiver<Report>,
@@ -35,8 +39,8 @@ pub(super) struct Process {
 
 impl Process {
     pub fn spawn(mut command: Command, shared: &Arc<Shared>) -> io::Result<Self> {
-        system::prepare(&mut command);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+        let tie = Tie::new(&child).inspect_err(|error| tracing::warn!("a hung engine may outlive the server: {error}"));
         let (mut input, output) = child.stdin.take().zip(child.stdout.take()).expect("both are piped");
         let ((link, frames), (sender, reports)) = (channel::<Arc<Vec<u8>>>(), channel());
         let write = move || frames.iter().try_for_each(|frame| input.write_all(&frame));
@@ -53,7 +57,7 @@ impl Process {
                 }
             }
         })?;
-        Ok(Self { child, link: Link(link), reports })
+        Ok(Self { child, _tie: tie.ok(), link: Link(link), reports })
     }
 
     pub fn id(&self) -> u32 {
@@ -74,5 +78,13 @@ impl Process {
     pub fn kill(&mut self) {
         // It may have ended already.
         let _ = self.child.kill();
+    }
+}
+
+pub(super) fn cause_of(status: ExitStatus) -> Cause {
+    match ending_of(status) {
+        Some(Ending::Killed) => Cause::Killed,
+        Some(Ending::IllegalInstruction) => Cause::IllegalInstruction,
+        None => Cause::Crashed(status.to_string()),
     }
 }

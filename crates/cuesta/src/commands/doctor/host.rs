@@ -1,6 +1,7 @@
 //! The build, the system, the processor and its memory.
 
 use cuesta_simd::{InstructionSet, Pool};
+use cuesta_system::memory;
 use sysinfo::{CpuRefreshKind, System};
 
 use super::{Finding, gib};
@@ -43,23 +44,8 @@ pub fn check(vram_bytes: u64) -> Vec<Finding> {
             .warn_if(instructions == InstructionSet::Plain, "Without AVX2, experts on the processor are slow"),
         Finding::ok("RAM", format!("{} free of {}", gib(free), gib(total)))
             .warn_if(free < LEAST_FREE_RAM.max(total / 2), "Experts that RAM lacks are read from disk; close programs"),
-        commit_limit(commit_room(&system), free, if cfg!(windows) { vram_bytes } else { 0 }),
+        commit_limit(memory::commit_room(), free, if memory::COMMITS_VRAM { vram_bytes } else { 0 }),
     ]
-}
-
-/// What may still be promised to programs, where the system refuses to promise more.
-fn commit_room(system: &System) -> Option<u64> {
-    if cfg!(windows) {
-        return Some(system.available_memory() + system.free_swap());
-    }
-    let read = |path| std::fs::read_to_string(path).ok();
-    let is_strict = read("/proc/sys/vm/overcommit_memory")?.trim() == "2";
-    let figures = read("/proc/meminfo").filter(|_| is_strict)?;
-    let bytes = |key: &str| {
-        let kib = figures.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
-        Some(kib.parse::<u64>().ok()? << 10)
-    };
-    Some(bytes("CommitLimit:")?.saturating_sub(bytes("Committed_AS:")?))
 }
 
 /// Windows charges VRAM to the limit too.

@@ -1,0 +1,135 @@
+//! File operations that differ between platforms.
+
+use std::fs::File;
+use std::io;
+use std::path::Path;
+
+pub(crate) use platform::read_some;
+use platform::write_some;
+
+/// Opens a file for [`read_at`] and for mapping. Windows serves one read at a time on a file opened the usual way, and
+/// on this one allows none of the standard library's reads.
+pub fn open_for_threads(path: &Path) -> io::Result<File> {
+    let mut options = File::options();
+    #[cfg(windows)]
+    std::os::windows::fs::OpenOptionsExt::custom_flags(&mut options, platform::FILE_FLAG_OVERLAPPED.0);
+    options.read(true).open(path)
+}
+
+/// Fills `out` from `offset`. Several threads may share the file.
+pub fn read_at(file: &File, offset: u64, out: &mut [u8]) -> io::Result<()> {
+    repeat(out.len(), io::ErrorKind::UnexpectedEof, |done| read_some(file, offset + done as u64, &mut out[done..]))
+}
+
+/// Writes `bytes` at `offset`. Several threads may share the file.
+pub fn write_at(file: &File, offset: u64, bytes: &[u8]) -> io::Result<()> {
+    repeat(bytes.len(), io::ErrorKind::WriteZero, |done| write_some(file, offset + done as u64, &bytes[done..]))
+}
+
+fn repeat(total: usize, stuck: io::ErrorKind, mut step: impl FnMut(usize) -> io::Result<usize>) -> io::Result<()> {
+    let mut done = 0;
+    while done < total {
+        match step(done) {
+            Ok(0) => return Err(stuck.into()),
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            bytes => done += bytes?,
+        }
+    }
+    Ok(())
+}
+
+/// Bytes that this user may still write on the disk of `path`, which need not exist yet.
+pub fn free_bytes(path: &Path) -> io::Result<u64> {
+    let path = std::path::absolute(path)?;
+    platform::free_bytes(path.ancestors().find(|folder| folder.is_dir()).unwrap_or(&path))
+}
+
+/// Grows a file to `bytes`, and on Linux takes the room for them at once.
+pub fn allocate(file: &File, bytes: u64) -> io::Result<()> {
+    #[cfg(target_os = "linux")]
+    {
+        // SAFETY: the descriptor is open, and no memory is passed.
+        let code = unsafe { libc::posix_fallocate(std::os::fd::AsRawFd::as_raw_fd(file), 0, bytes as libc::off_t) };
+        if code != 0 && code != libc::EOPNOTSUPP {
+            return Err(io::Error::from_raw_os_error(code));
+        }
+    }
+    file.set_len(bytes)
+}
+
+#[cfg(unix)]
+mod platform {
+    use std::os::unix::{ffi::OsStrExt, fs::FileExt};
+
+    use super::*;
+
+    pub fn read_some(file: &File, offset: u64, out: &mut [u8]) -> io::Result<usize> {
+        file.read_at(out, offset)
+    }
+
+    pub fn write_some(file: &File, offset: u64, bytes: &[u8]) -> io::Result<usize> {
+        file.write_at(bytes, offset)
+    }
+
+    #[allow(clippy::unnecessary_cast, reason = "the fields' widths differ between systems")]
+    pub fn free_bytes(folder: &Path) -> io::Result<u64> {
+        let folder = std::ffi::CString::new(folder.as_os_str().as_bytes())?;
+        // SAFETY: `statvfs` is plain integers, for which zero is valid.
+        let mut disk: libc::statvfs = unsafe { std::mem::zeroed() };
+        // SAFETY: the path ends in a zero byte, and `disk` is writable.
+        if unsafe { libc::statvfs(folder.as_ptr(), &mut disk) } != 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok((disk.f_bavail as u64).saturating_mul(disk.f_frsize as u64))
+    }
+}
+
+#[cfg(windows)]
+mod platform {
+    use std::os::windows::fs::FileExt;
+
+    use windows::Win32::Foundation::{ERROR_HANDLE_EOF, ERROR_IO_PENDING};
+    pub use windows::Win32::Storage::FileSystem::FILE_FLAG_OVERLAPPED;
+    use windows::Win32::Storage::FileSystem::{GetDiskFreeSpaceExW, ReadFile};
+    use windows::Win32::System::IO::{GetOverlappedResult, OVERLAPPED, OVERLAPPED_0_0};
+    use windows::Win32::System::Threading::CreateEventW;
+    use windows::core::{HSTRING, Owned};
+
+    use super::*;
+    use crate::{handle, io_error};
+
+    /// One read's length has 32 bits.
+    const MOST_BYTES: usize = 1 << 30;
+
+    /// Waits on an event of its own, as the file's is set by any thread's read.
+    pub fn read_some(file: &File, offset: u64, out: &mut [u8]) -> io::Result<usize> {
+        // SAFETY: the event is new, so nothing else closes it.
+        let event = unsafe { Owned::new(CreateEventW(None, true, false, None).map_err(io_error)?) };
+        let (mut request, mut bytes) = (OVERLAPPED { hEvent: *event, ..OVERLAPPED::default() }, 0);
+        request.Anonymous.Anonymous = OVERLAPPED_0_0 { Offset: offset as u32, OffsetHigh: (offset >> 32) as u32 };
+        let (len, request) = (out.len().min(MOST_BYTES), &raw mut request);
+        // SAFETY: a read that has begun is waited for, so the buffer and the request outlive it.
+        let outcome = unsafe {
+            match ReadFile(handle(file), Some(&mut out[..len]), None, Some(request)) {
+                Err(error) if error.code() != ERROR_IO_PENDING.into() => Err(error),
+                _ => GetOverlappedResult(handle(file), request, &mut bytes, true),
+            }
+        };
+        match outcome {
+            Err(error) if error.code() == ERROR_HANDLE_EOF.into() => Ok(0),
+            outcome => outcome.map(|()| bytes as usize).map_err(io_error),
+        }
+    }
+
+    pub fn write_some(file: &File, offset: u64, bytes: &[u8]) -> io::Result<usize> {
+        file.seek_write(bytes, offset)
+    }
+
+    pub fn free_bytes(folder: &Path) -> io::Result<u64> {
+        // The root of a network share is found only with a backslash at its end.
+        let (folder, mut available) = (HSTRING::from(&*folder.join("")), 0);
+        // SAFETY: the one output is a local.
+        unsafe { GetDiskFreeSpaceExW(&folder, Some(&mut available), None, None) }.map_err(io_error)?;
+        Ok(available)
+    }
+}

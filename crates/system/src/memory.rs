@@ -1,0 +1,114 @@
+//! The machine's RAM, and what the system will promise of it.
+
+/// Bytes of RAM that this process may use: the machine's, or its container's limit.
+pub fn total_bytes() -> Option<u64> {
+    platform::total_bytes()
+}
+
+/// What is left of the commit limit, where one is enforced: on Windows, and on Linux with strict overcommit. Past it
+/// an allocation fails, however much RAM is free. A page file that Windows may enlarge counts at its largest.
+pub fn commit_room() -> Option<u64> {
+    platform::commit_room()
+}
+
+/// Whether the memory that a process takes on a card counts against the commit limit too.
+pub const COMMITS_VRAM: bool = cfg!(windows);
+
+/// Starts reading just the pages under these mapped bytes, so that the disk works on many at once. A failure only
+/// means that they are read one at a time.
+pub fn prefetch(bytes: &[u8]) {
+    platform::prefetch(bytes);
+}
+
+#[cfg(unix)]
+mod platform {
+    use std::fs::read_to_string;
+
+    fn setting(name: libc::c_int) -> Option<u64> {
+        // SAFETY: `sysconf` has no preconditions.
+        unsafe { libc::sysconf(name) }.try_into().ok()
+    }
+
+    pub fn total_bytes() -> Option<u64> {
+        let installed = setting(libc::_SC_PHYS_PAGES)? * setting(libc::_SC_PAGESIZE)?;
+        let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+        let limit = |path| read_to_string(path).ok()?.trim().parse().ok();
+        Some(limits.into_iter().filter_map(limit).fold(installed, u64::min))
+    }
+
+    pub fn commit_room() -> Option<u64> {
+        let is_strict = read_to_string("/proc/sys/vm/overcommit_memory").ok()?.trim() == "2";
+        let figures = read_to_string("/proc/meminfo").ok().filter(|_| is_strict)?;
+        let bytes = |key: &str| {
+            let kib = figures.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
+            Some(kib.parse::<u64>().ok()? << 10)
+        };
+        Some(bytes("CommitLimit:")?.saturating_sub(bytes("Committed_AS:")?))
+    }
+
+    pub fn prefetch(bytes: &[u8]) {
+        let lead = bytes.as_ptr().addr() % setting(libc::_SC_PAGESIZE).unwrap_or(1).max(1) as usize;
+        let start = bytes.as_ptr().wrapping_sub(lead).cast_mut();
+        // SAFETY: the range lies in pages that `bytes` touches, and this advice changes no contents.
+        unsafe { libc::madvise(start.cast(), lead + bytes.len(), libc::MADV_WILLNEED) };
+    }
+}
+
+#[cfg(windows)]
+mod platform {
+    use windows::Win32::Storage::FileSystem::GetDiskFreeSpaceExW;
+    use windows::Win32::System::Memory::{PrefetchVirtualMemory, WIN32_MEMORY_RANGE_ENTRY};
+    use windows::Win32::System::Registry::{HKEY_LOCAL_MACHINE, RRF_RT_REG_MULTI_SZ, RegGetValueW};
+    use windows::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+    use windows::Win32::System::Threading::GetCurrentProcess;
+    use windows::core::{HSTRING, w};
+
+    fn status() -> Option<MEMORYSTATUSEX> {
+        let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..MEMORYSTATUSEX::default() };
+        // SAFETY: the structure is a local, and states its own size.
+        unsafe { GlobalMemoryStatusEx(&mut status) }.ok().map(|()| status)
+    }
+
+    pub fn total_bytes() -> Option<u64> {
+        status().map(|status| status.ullTotalPhys)
+    }
+
+    pub fn commit_room() -> Option<u64> {
+        // Despite their names, the "page file" fields are the commit limit and what is left of it.
+        let MEMORYSTATUSEX { ullTotalPhys: ram, ullTotalPageFile: limit, ullAvailPageFile: left, .. } = status()?;
+        let size = limit.saturating_sub(ram);
+        Some(left + crate::page_files::most_bytes(&page_file_settings(), ram, size, drive_bytes) - size)
+    }
+
+    fn page_file_settings() -> String {
+        let key = w!(r"SYSTEM\CurrentControlSet\Control\Session Manager\Memory Management");
+        let mut text = [0u16; 2048];
+        let (out, mut room) = (Some(text.as_mut_ptr().cast()), size_of_val(&text) as u32);
+        // SAFETY: the buffer is as large as stated.
+        let outcome = unsafe {
+            RegGetValueW(HKEY_LOCAL_MACHINE, key, w!("PagingFiles"), RRF_RT_REG_MULTI_SZ, None, out, Some(&mut room))
+        };
+        if outcome.is_ok() { String::from_utf16_lossy(&text) } else { String::new() }
+    }
+
+    fn drive_bytes(letter: char) -> Option<(u64, u64)> {
+        let drive = if letter == '?' { std::env::var("SystemDrive").ok()? } else { format!("{letter}:") };
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the outputs are locals.
+        unsafe { GetDiskFreeSpaceExW(&HSTRING::from(drive + "\\"), None, Some(&mut total), Some(&mut free)) }.ok()?;
+        Some((free, total))
+    }
+
+    pub fn prefetch(bytes: &[u8]) {
+        let range =
+            WIN32_MEMORY_RANGE_ENTRY { VirtualAddress: bytes.as_ptr().cast_mut().cast(), NumberOfBytes: bytes.len() };
+        // SAFETY: the range is live, and this advice changes no contents.
+        let _ = unsafe { PrefetchVirtualMemory(GetCurrentProcess(), &[range], 0) };
+    }
+}
+
+#[test]
+fn the_machine_has_ram_and_windows_a_commit_limit() {
+    assert!(total_bytes().unwrap() >= 256 << 20);
+    assert!(!cfg!(windows) || commit_room().unwrap() > 0);
+}

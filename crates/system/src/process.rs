@@ -1,0 +1,199 @@
+//! A child process that ends with its parent, and only then.
+
+use std::fs::File;
+use std::io;
+use std::process::{Child, ExitStatus};
+
+/// Kills a child when it is dropped or this process dies, where the child cannot see to that itself.
+pub struct Tie {
+    #[cfg(windows)]
+    _job: std::os::windows::io::OwnedHandle,
+}
+
+impl Tie {
+    pub fn new(child: &Child) -> io::Result<Tie> {
+        platform::tie(child)
+    }
+}
+
+/// Why a process ended, where its status tells.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// By a user, or by the system for want of memory.
+    Killed,
+    IllegalInstruction,
+}
+
+pub fn ending_of(status: ExitStatus) -> Option<Ending> {
+    platform::ending_of(status)
+}
+
+/// Leaves the terminal's requests to stop to the parent, and takes standard output as the pipe to it. What a library
+/// prints there goes to standard error instead.
+pub fn become_child() -> io::Result<File> {
+    platform::become_child()
+}
+
+/// A count that grows whenever this process reads from a disk. Windows does not count the reads of a mapped file for a
+/// process, so there it stays 0.
+pub fn disk_reads() -> u64 {
+    platform::disk_reads()
+}
+
+/// Exits with no clean-up, in which a driver could hang.
+pub fn exit(code: u8) -> ! {
+    platform::exit(code)
+}
+
+/// Windows 11 moves a program whose window is not in front to the efficiency cores, unless it asks otherwise.
+pub fn keep_full_speed() {
+    #[cfg(windows)]
+    platform::keep_full_speed();
+}
+
+#[cfg(unix)]
+mod platform {
+    use std::os::fd::AsFd;
+    use std::os::unix::process::ExitStatusExt;
+
+    use super::*;
+
+    pub fn tie(_: &Child) -> io::Result<Tie> {
+        Ok(Tie {})
+    }
+
+    pub fn ending_of(status: ExitStatus) -> Option<Ending> {
+        match status.signal()? {
+            libc::SIGKILL => Some(Ending::Killed),
+            libc::SIGILL => Some(Ending::IllegalInstruction),
+            _ => None,
+        }
+    }
+
+    pub fn become_child() -> io::Result<File> {
+        let pipe = io::stdout().as_fd().try_clone_to_owned()?;
+        // SAFETY: these calls take no pointers, and both descriptors are open.
+        unsafe {
+            // A terminal and a service manager signal every process, and the order of the stop is the parent's.
+            libc::signal(libc::SIGINT, libc::SIG_IGN);
+            libc::signal(libc::SIGTERM, libc::SIG_IGN);
+            // This also ends a process that is suspended, and so cannot see its pipe close.
+            #[cfg(target_os = "linux")]
+            libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);
+            // A long prompt then crosses in one write. A refusal only leaves it to take several.
+            #[cfg(target_os = "linux")]
+            libc::fcntl(libc::STDIN_FILENO, libc::F_SETPIPE_SZ, 1 << 20);
+            libc::dup2(libc::STDERR_FILENO, libc::STDOUT_FILENO);
+        }
+        Ok(pipe.into())
+    }
+
+    pub fn disk_reads() -> u64 {
+        // SAFETY: the structure holds only integers, and the pointer is to a local.
+        unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(libc::RUSAGE_SELF, &mut usage);
+            usage.ru_inblock as u64 + usage.ru_majflt as u64
+        }
+    }
+
+    pub fn exit(code: u8) -> ! {
+        // SAFETY: takes no pointer.
+        unsafe { libc::_exit(code.into()) }
+    }
+}
+
+#[cfg(windows)]
+mod platform {
+    use std::os::windows::io::{AsHandle, FromRawHandle, OwnedHandle};
+
+    use windows::Win32::Foundation::STATUS_ILLEGAL_INSTRUCTION;
+    use windows::Win32::System::Console::{CTRL_CLOSE_EVENT, STD_OUTPUT_HANDLE, SetConsoleCtrlHandler, SetStdHandle};
+    use windows::Win32::System::JobObjects::*;
+    use windows::Win32::System::Threading::*;
+    use windows::core::BOOL;
+
+    use super::*;
+    use crate::{handle, io_error};
+
+    pub fn tie(child: &Child) -> io::Result<Tie> {
+        let mut limits = JOBOBJECT_EXTENDED_LIMIT_INFORMATION::default();
+        // Without the second, a crashed child would wait for someone to close a dialog.
+        limits.BasicLimitInformation.LimitFlags =
+            JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE | JOB_OBJECT_LIMIT_DIE_ON_UNHANDLED_EXCEPTION;
+        let (kind, size) = (JobObjectExtendedLimitInformation, size_of_val(&limits) as u32);
+        // SAFETY: the job is new and has no other owner, and the limits are of the stated kind and size.
+        unsafe {
+            let job = OwnedHandle::from_raw_handle(CreateJobObjectW(None, None).map_err(io_error)?.0);
+            SetInformationJobObject(handle(&job), kind, (&raw const limits).cast(), size).map_err(io_error)?;
+            AssignProcessToJobObject(handle(&job), handle(child)).map_err(io_error)?;
+            Ok(Tie { _job: job })
+        }
+    }
+
+    pub fn ending_of(status: ExitStatus) -> Option<Ending> {
+        match status.code()? {
+            // Task Manager and `taskkill` give 1, and PowerShell's `Stop-Process` gives -1.
+            1 | -1 => Some(Ending::Killed),
+            code => (code == STATUS_ILLEGAL_INSTRUCTION.0).then_some(Ending::IllegalInstruction),
+        }
+    }
+
+    /// When the window closes, a process ends as soon as this returns, and otherwise has five seconds.
+    extern "system" fn leave_to_parent(event: u32) -> BOOL {
+        if event >= CTRL_CLOSE_EVENT {
+            std::thread::sleep(std::time::Duration::from_secs(30));
+        }
+        true.into()
+    }
+
+    pub fn become_child() -> io::Result<File> {
+        let pipe = io::stdout().as_handle().try_clone_to_owned()?;
+        // SAFETY: the handler touches no memory, and standard error stays open for the life of the process.
+        unsafe {
+            let _ = SetConsoleCtrlHandler(Some(leave_to_parent), true);
+            let _ = SetStdHandle(STD_OUTPUT_HANDLE, handle(&io::stderr()));
+        }
+        Ok(pipe.into())
+    }
+
+    pub fn disk_reads() -> u64 {
+        0
+    }
+
+    pub fn exit(code: u8) -> ! {
+        // SAFETY: the handle is this process's own.
+        let _ = unsafe { TerminateProcess(GetCurrentProcess(), code.into()) };
+        std::process::abort()
+    }
+
+    pub fn keep_full_speed() {
+        let wish = PROCESS_POWER_THROTTLING_STATE {
+            Version: PROCESS_POWER_THROTTLING_CURRENT_VERSION,
+            ControlMask: PROCESS_POWER_THROTTLING_EXECUTION_SPEED,
+            StateMask: 0,
+        };
+        let (kind, size) = (ProcessPowerThrottling, size_of_val(&wish) as u32);
+        // SAFETY: the structure is of the stated kind and size. A system that refuses it does not throttle.
+        let _ = unsafe { SetProcessInformation(GetCurrentProcess(), kind, (&raw const wish).cast(), size) };
+    }
+}
+
+/// The child is this test again, which reads no pipe and so cannot tell that its parent has let go.
+#[cfg(windows)]
+#[test]
+fn a_tied_child_is_killed_with_its_tie() {
+    use std::time::{Duration, Instant};
+
+    if std::env::var_os("CUESTA_TEST_CHILD").is_some() {
+        return std::thread::sleep(Duration::from_secs(120));
+    }
+    let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+    command.arg("a_tied_child").env("CUESTA_TEST_CHILD", "1").stdout(std::process::Stdio::null());
+    let (mut child, start) = (command.spawn().unwrap(), Instant::now());
+    let tie = Tie::new(&child).unwrap();
+    assert_eq!(child.try_wait().unwrap(), None);
+    drop(tie);
+    child.wait().unwrap();
+    assert!(start.elapsed() < Duration::from_secs(120));
+}

@@ -1,0 +1,77 @@
+//! The share of a card's memory that the system grants to this process.
+//!
+//! Past that share Windows refuses nothing: it moves memory to RAM, and the card becomes many times slower. The
+//! drivers' own figure for free memory does not show this.
+
+/// A card as the system knows it. Only Windows has a budget.
+pub struct VideoMemory {
+    luid: [u8; 8],
+    name: String,
+    /// Of an integrated GPU, the memory that the firmware has set aside for it.
+    pub dedicated_bytes: u64,
+    adapter: platform::Adapter,
+}
+
+impl VideoMemory {
+    /// The card with this locally unique id or, where its driver gives none, the only card with this name.
+    pub fn find(luid: Option<[u8; 8]>, name: &str) -> Option<VideoMemory> {
+        let mut cards = platform::cards();
+        let has_luid = luid.is_some_and(|luid| cards.iter().any(|card| card.luid == luid));
+        cards.retain(|card| if has_luid { Some(card.luid) == luid } else { card.name == name });
+        cards.pop().filter(|_| cards.is_empty())
+    }
+
+    /// The budget less what this process uses, in bytes. It falls when another program needs the card.
+    pub fn room(&self) -> Option<u64> {
+        platform::room(&self.adapter)
+    }
+}
+
+#[cfg(not(windows))]
+mod platform {
+    pub struct Adapter;
+
+    pub fn cards() -> Vec<super::VideoMemory> {
+        Vec::new()
+    }
+
+    pub fn room(_: &Adapter) -> Option<u64> {
+        None
+    }
+}
+
+#[cfg(windows)]
+mod platform {
+    use windows::Win32::Graphics::Dxgi::*;
+    use windows::core::Interface;
+
+    use super::VideoMemory;
+
+    pub type Adapter = IDXGIAdapter3;
+
+    pub fn cards() -> Vec<VideoMemory> {
+        // SAFETY: takes no pointer.
+        let Ok(factory) = (unsafe { CreateDXGIFactory1::<IDXGIFactory1>() }) else { return Vec::new() };
+        // SAFETY: the factory is live, and an index past the last card gives an error.
+        let adapters = (0..).map_while(|index| unsafe { factory.EnumAdapters1(index) }.ok());
+        adapters.filter_map(|adapter| describe(&adapter)).collect()
+    }
+
+    fn describe(adapter: &IDXGIAdapter1) -> Option<VideoMemory> {
+        // SAFETY: the adapter is live.
+        let about = unsafe { adapter.GetDesc1() }.ok()?;
+        Some(VideoMemory {
+            luid: (i64::from(about.AdapterLuid.HighPart) << 32 | i64::from(about.AdapterLuid.LowPart)).to_le_bytes(),
+            name: String::from_utf16_lossy(about.Description.split(|&unit| unit == 0).next()?),
+            dedicated_bytes: about.DedicatedVideoMemory as u64,
+            adapter: adapter.cast().ok()?,
+        })
+    }
+
+    pub fn room(adapter: &Adapter) -> Option<u64> {
+        let mut memory = DXGI_QUERY_VIDEO_MEMORY_INFO::default();
+        // SAFETY: the adapter is live, and the output is a local.
+        unsafe { adapter.QueryVideoMemoryInfo(0, DXGI_MEMORY_SEGMENT_GROUP_LOCAL, &mut memory) }.ok()?;
+        (memory.Budget > 0).then(|| memory.Budget.saturating_sub(memory.CurrentUsage))
+    }
+}

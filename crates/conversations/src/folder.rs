@@ -89,11 +89,31 @@ fn lock(folder: &Path) -> io::Result<File> {
     }
 }
 
+/// Whether a later release keeps its conversations there. One page speaks for the thousands beside it.
+fn is_newer(folder: &Path) -> bool {
+    let (pages, others): (Vec<_>, _) = list(folder).into_iter().partition(|file| file.1 == PAGE);
+    others.iter().chain(pages.first()).any(|(.., path)| record::is_newer(path))
+}
+
+/// The model's folder, or the first in its place that no later release has taken.
+fn own_folder(options: &DiskOptions, mut name: Key) -> PathBuf {
+    loop {
+        let path = options.folder.join(name.to_string());
+        if !is_newer(&path) {
+            return path;
+        }
+        info!("leaving the conversations in {} to the later release that wrote them", path.display());
+        name = name.alternative();
+    }
+}
+
 /// Empties other models' folders, the stalest first, until they take at most half the budget. Returns what is left.
+/// A later release's folders are left to its own budget.
 fn share_budget(options: &DiskOptions, own: &Path) -> io::Result<u64> {
     let is_other =
         |path: &PathBuf| path != own && path.file_name().and_then(|name| Key::parse(name.to_str()?)).is_some();
     let others = fs::read_dir(&options.folder)?.flatten().map(|folder| folder.path()).filter(is_other);
+    let others = others.filter(|path| !is_newer(path));
     let mut others: Vec<_> = others.map(|path| (changed(&path), size_of_folder(&path), path)).collect();
     others.sort();
     let mut taken: u64 = others.iter().map(|other| other.1).sum();
@@ -111,7 +131,7 @@ fn share_budget(options: &DiskOptions, own: &Path) -> io::Result<u64> {
 impl Folder {
     /// Also returns the checkpoints that have all their pages, oldest first. Every other file is deleted.
     pub fn open(options: &DiskOptions, root: Key) -> io::Result<(Folder, Vec<Found>)> {
-        let path = options.folder.join(root.to_string());
+        let path = own_folder(options, root);
         record::create_folder(&path)?;
         let lock = lock(&path)?;
         let mut files = list(&path);

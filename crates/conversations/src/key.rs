@@ -20,6 +20,11 @@ impl Key {
         Key(model).then(b'r', &layout.to_le_bytes())
     }
 
+    /// Another name for the root's folder.
+    pub fn alternative(self) -> Key {
+        self.then(b'a', &[])
+    }
+
     /// SHA-256, so that no prompt can be made to take another's state.
     fn then(self, kind: u8, bytes: &[u8]) -> Key {
         let digest = Sha256::new().chain_update(self.0.to_le_bytes()).chain_update([kind]).chain_update(bytes);

@@ -23,6 +23,13 @@ pub(crate) fn damaged(why: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, why)
 }
 
+/// Whether a later release wrote the file.
+pub(crate) fn is_newer(path: &Path) -> bool {
+    let mut head = [0; 8];
+    let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok();
+    is_read && head.starts_with(MAGIC) && u16::from_le_bytes([head[6], head[7]]) > VERSION
+}
+
 /// Creates a folder, and those above it, for their owner alone.
 pub(crate) fn create_folder(path: &Path) -> io::Result<()> {
     let mut builder = DirBuilder::new();

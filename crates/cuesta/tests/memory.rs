@@ -176,6 +176,11 @@ mod on_a_card {
         run("arena").fails_with(&["another process", "name another file"]);
         run("cases.json").fails_with(&["cases.json", "holds something else"]);
         assert!(fs::read(scratch.path().join("cases.json")).unwrap().starts_with(b"{"));
+
+        let newer = "cuesta expert arena\nversion 10\n";
+        let (path, skipped) = (scratch.write("newer", newer), run("newer"));
+        assert!(skipped.stderr.contains("a later release") && skipped.success() == expected.success());
+        assert_eq!(fs::read_to_string(path).unwrap(), newer);
     }
 
     struct Server(Child, String);

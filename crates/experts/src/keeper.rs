@@ -71,7 +71,7 @@ impl Keeper {
 
     fn send(&self, cache: &mut Cache) {
         if let Some(ranking) = cache.ranking() {
-            // The thread outlives the sender, unless it has panicked and said so.
+            // The thread outlives the sender, unless it has said why not.
             let _ = self.rankings.send(ranking);
         }
     }
@@ -95,11 +95,16 @@ fn load(file: &ProfileFile, layers: &[LayerShape], cache: &mut Cache) -> bool {
             true
         }
         Err(error) => {
-            let fate = if file.named_by_user { "is left as it is" } else { "will be replaced" };
+            let is_kept = file.named_by_user || is_newer(path);
+            let fate = if is_kept { "is left as it is" } else { "will be replaced" };
             warn!("skipping the expert profile {path:?}, which {fate}: {error}");
-            !file.named_by_user
+            !is_kept
         }
     }
+}
+
+fn is_newer(path: &Path) -> bool {
+    read(path).is_ok_and(|bytes| Ranking::is_newer(&bytes))
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {
@@ -116,6 +121,9 @@ fn save_as_received(file: &ProfileFile, rankings: &Receiver<Ranking>, interval: 
     while let Ok(mut newest) = rankings.recv() {
         while let Ok(ranking) = rankings.recv_timeout(due.saturating_duration_since(Instant::now())) {
             newest = ranking;
+        }
+        if is_newer(&file.path) {
+            return warn!("no longer saving the expert profile {:?}, which a later release has written", file.path);
         }
         match replace(&file.path, &newest.encode(file.model)) {
             Ok(()) => debug!("saved the expert profile {:?}", file.path),
@@ -196,6 +204,19 @@ mod tests {
             assert_eq!([run(&ours, 9, 10), run(&ours, 9, 10)], [0, 9]);
         }
         assert_eq!(run(&file_in(&folder, "", true), 9, 10), 0);
+    }
+
+    #[test]
+    fn a_later_releases_file_is_skipped_and_kept_even_if_it_comes_during_the_run() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, newer) = (file_in(&folder, "profile", false), b"CUEP\x02\0\0\0what is yet to come");
+        fs::write(&file.path, newer).unwrap();
+        assert_eq!(run(&file, 9, 10), 0);
+        let (rankings, received) = mpsc::channel();
+        rankings.send(Ranking { rates: vec![0.5; 16], tokens: 9.0 }).unwrap();
+        drop(rankings);
+        save_as_received(&file, &received, Duration::ZERO);
+        assert_eq!(fs::read(&file.path).unwrap(), newer);
     }
 
     #[test]

@@ -68,6 +68,11 @@ impl Ranking {
         bytes.starts_with(STRATA_MAGIC)
     }
 
+    /// Whether a later release wrote it.
+    pub(crate) fn is_newer(bytes: &[u8]) -> bool {
+        matches!(bytes.as_chunks().0, [magic, version, ..] if magic == MAGIC && u32::from_le_bytes(*version) > VERSION)
+    }
+
     pub(crate) fn decode(bytes: &[u8], model: ModelKey, layers: &[LayerShape]) -> Result<Ranking, Unusable> {
         let [magic, version, words @ ..] = bytes.as_chunks().0 else { return Err(Unusable::OtherFormat) };
         match (magic, u32::from_le_bytes(*version)) {

@@ -1,7 +1,8 @@
 //! What is on this machine already: cuesta's downloads, and the cache of Hugging Face's own tools.
 //!
 //! A download lies at `models/OWNER/REPO/COMMIT/PATH`, and gets that name only once its hash is checked. Beside the
-//! commit's folder, `COMMIT.json` keeps the hub's listing, so that names resolve with no network.
+//! commit's folder, `COMMIT.json` keeps the hub's listing, so that names resolve with no network. Where a later
+//! release has that name, ours is `COMMIT.vN.json`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -49,7 +50,10 @@ impl Snapshot {
 
     pub fn save(&mut self, settings: &Settings) -> Result<(), Error> {
         let _lock = Lock::take(settings, &self.commit, "saving a listing")?;
-        let path = self.folder.with_extension("json");
+        let mut path = self.folder.with_extension("json");
+        if is_newer(&path) {
+            path = self.folder.with_extension(format!("v{LISTING_VERSION}.json"));
+        }
         self.revisions.extend(Snapshot::load(&path).into_iter().flat_map(|saved| saved.revisions));
         self.revisions.sort();
         self.revisions.dedup();
@@ -63,14 +67,21 @@ impl Snapshot {
     fn load(path: &Path) -> Option<Snapshot> {
         match serde_json::from_slice::<Snapshot>(&fs::read(path).ok()?) {
             Ok(saved) if saved.version == LISTING_VERSION => {
-                Some(Snapshot { folder: path.with_extension(""), ..saved })
+                Some(Snapshot { folder: path.with_file_name(path.file_prefix()?), ..saved })
             }
+            _ if is_newer(path) => None,
             _ => {
-                tracing::warn!("ignoring {}, which is damaged or from another version of cuesta", path.display());
+                tracing::warn!("ignoring {}, which is damaged or from an earlier release", path.display());
                 None
             }
         }
     }
+}
+
+/// Whether a later release wrote the listing.
+fn is_newer(path: &Path) -> bool {
+    let listing = fs::read(path).ok().and_then(|bytes| serde_json::from_slice::<serde_json::Value>(&bytes).ok());
+    listing.and_then(|listing| listing["version"].as_u64()) > Some(LISTING_VERSION.into())
 }
 
 fn children(folder: PathBuf) -> impl Iterator<Item = PathBuf> {

@@ -134,6 +134,20 @@ fn an_import_is_reused_until_it_or_the_checkpoint_changes() {
 }
 
 #[test]
+fn a_later_releases_import_is_skipped_and_kept() {
+    let folder = Folder::with(&Checkpoint::new());
+    let path = folder.import(None).unwrap();
+    let (mut newer, key) = (fs::read(&path).unwrap(), b"cuesta.import.fingerprint");
+    // The value's type and length lie between its key and its version.
+    let version = newer.windows(key.len()).position(|bytes| bytes == key).unwrap() + key.len() + 12;
+    newer[version] += 1;
+    fs::write(&path, &newer).unwrap();
+    let own = folder.import(None).unwrap();
+    assert!(own != path && folder.import(None).unwrap() == own);
+    assert_eq!((fs::read(&path).unwrap(), folder.stored_files()), (newer, 2));
+}
+
+#[test]
 fn a_checkpoint_that_cannot_be_imported_faithfully_is_refused() {
     type Change = fn(&mut Checkpoint);
     let cases: [(Change, &[&str]); 12] = [

@@ -239,6 +239,19 @@ fn a_whole_snapshot_in_the_hubs_cache_works_offline() {
 }
 
 #[test]
+fn a_later_releases_listing_is_kept_and_its_download_is_shared() {
+    let machine = Machine::with_faults([]);
+    machine.assert_pulls_from(&[0]);
+    let file = machine.pull().unwrap();
+    let (listing, newer) = (file.parent().unwrap().with_extension("json"), r#"{"version": 2}"#);
+    fs::write(&listing, newer).unwrap();
+    machine.assert_pulls_from(&[]);
+    let offline = Library::new(Settings { offline: true, ..machine.settings.clone() });
+    assert_eq!(offline.get(&Name::parse("owner/repo").unwrap(), None, Freshness::Any).unwrap(), file);
+    assert_eq!(fs::read_to_string(listing).unwrap(), newer);
+}
+
+#[test]
 fn a_checkpoint_is_imported_and_an_unsupported_ones_weights_are_not_fetched() {
     let mut checkpoint = Checkpoint { shards: 3, ..Checkpoint::new() };
     let machine = Machine::new(checkpoint.files());

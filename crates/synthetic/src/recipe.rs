@@ -28,7 +28,7 @@ pub enum Error {
     #[error("a synthetic model has 1 to {most} rows for each n-gram head, not {0}", most = NGRAM_ROWS[0])]
     NgramRows(u64),
     /// Something that is not ours lies at the path.
-    #[error("{} exists and is not a synthetic model; choose another path or remove it", .0.display())]
+    #[error("{} exists and is not a synthetic model of this release; choose another path or remove it", .0.display())]
     Occupied(PathBuf),
     /// The disk is too small.
     #[error(
@@ -167,7 +167,8 @@ fn write_file(
 }
 
 fn prepare_place(path: &Path, needed: u64) -> Result<(), Error> {
-    if path.symlink_metadata().is_ok() && mark_of(path).is_none() {
+    let version = |mark: String| mark.strip_prefix("version ")?.split(',').next()?.parse::<u32>().ok();
+    if path.symlink_metadata().is_ok() && mark_of(path).and_then(version).is_none_or(|version| version > VERSION) {
         return Err(Error::Occupied(path.to_owned()));
     }
     let unusable = |error| Error::Folder(path.to_owned(), error);
@@ -233,6 +234,10 @@ mod tests {
         fs::write(&path, "precious").unwrap();
         assert!(matches!(write_small(Recipe::new(Release::Q2_0), &path, 1), Err(Error::Occupied(_))));
         assert_eq!(fs::read(&path).unwrap(), b"precious");
+        let mut newer = Metadata::new();
+        newer.insert(MARK, format!("version {}, Q2_0", VERSION + 1));
+        Writer::create(&path, &newer, []).unwrap().finish().unwrap();
+        assert!(matches!(write_small(Recipe::new(Release::Q2_0), &path, 1), Err(Error::Occupied(_))));
     }
 
     #[test]

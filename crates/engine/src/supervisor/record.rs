@@ -1,10 +1,10 @@
 //! The file that remembers which fast paths have failed, for each card, driver and version of this program.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::{fs, io};
 
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
 
 use super::Remedy;
 use super::wire::VERSION;
@@ -14,38 +14,51 @@ const FORMAT: u32 = 1;
 #[derive(Serialize, Deserialize)]
 struct Record {
     version: u32,
-    cards: BTreeMap<String, Vec<Remedy>>,
+    /// Not read as remedies, as another version may know of more.
+    #[serde(default)]
+    cards: Value,
 }
 
 fn key(card: &str) -> String {
     format!("{card}, cuesta {VERSION}")
 }
 
-fn read(path: &Path) -> io::Result<BTreeMap<String, Vec<Remedy>>> {
+/// A later release's format is `Unsupported`.
+fn read(path: &Path) -> io::Result<Map<String, Value>> {
     let text = match fs::read_to_string(path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(BTreeMap::new()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Map::new()),
         text => text?,
     };
     let record: Record = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
     match record.version {
-        FORMAT => Ok(record.cards),
-        other => Err(io::Error::other(format!("its format is {other}, not {FORMAT}"))),
+        FORMAT => Ok(serde_json::from_value(record.cards)?),
+        other => {
+            let kind = if other > FORMAT { io::ErrorKind::Unsupported } else { io::ErrorKind::InvalidData };
+            Err(io::Error::new(kind, format!("its format is {other}, not {FORMAT}")))
+        }
     }
 }
 
 pub(super) fn recall(path: &Path, card: &str) -> Vec<Remedy> {
-    let cards = read(path).inspect_err(|error| tracing::warn!("ignoring {}: {error}", path.display()));
-    cards.unwrap_or_default().remove(&key(card)).unwrap_or_default()
+    let own = |mut cards: Map<_, _>| Ok(serde_json::from_value(cards.remove(&key(card)).unwrap_or(json!([])))?);
+    read(path)
+        .and_then(own)
+        .inspect_err(|error| tracing::warn!("ignoring {}: {error}", path.display()))
+        .unwrap_or_default()
 }
 
 pub(super) fn remember(path: &Path, card: &str, remedies: &[Remedy]) {
-    let mut cards = read(path).unwrap_or_default();
-    if cards.get(&key(card)).map_or(&[][..], Vec::as_slice) == remedies {
+    let mut cards = match read(path) {
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => {
+            return tracing::warn!("the next run will not know of fallbacks: a later release keeps {}", path.display());
+        }
+        cards => cards.unwrap_or_default(),
+    };
+    if cards.insert(key(card), json!(remedies)).unwrap_or(json!([])) == json!(remedies) {
         return;
     }
-    cards.insert(key(card), remedies.to_vec());
-    cards.retain(|_, remedies| !remedies.is_empty());
-    if let Err(error) = write(path, &Record { version: FORMAT, cards }) {
+    cards.retain(|_, remedies| *remedies != json!([]));
+    if let Err(error) = write(path, &Record { version: FORMAT, cards: cards.into() }) {
         tracing::warn!("the next run will not know of this fallback: cannot write {}: {error}", path.display());
     }
 }
@@ -76,5 +89,19 @@ mod tests {
         assert_eq!((recall(&path, "A, driver 1"), recall(&path, "A, driver 2")), (vec![Remedy::NoGraphs], vec![]));
         fs::write(&path, fs::read_to_string(&path).unwrap().replace(VERSION, "0.0.0")).unwrap();
         assert_eq!(recall(&path, "A, driver 1"), []);
+    }
+
+    #[test]
+    fn what_a_later_release_wrote_is_skipped_and_kept() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("fallbacks.json");
+        fs::write(&path, r#"{"version": 1, "cards": {"A, cuesta 99.0.0": ["yet to come"]}}"#).unwrap();
+        remember(&path, "A", &[Remedy::NoGraphs]);
+        assert_eq!(recall(&path, "A"), [Remedy::NoGraphs]);
+        assert_eq!(read(&path).unwrap()["A, cuesta 99.0.0"], json!(["yet to come"]));
+        let newer = r#"{"version": 2, "cards": []}"#;
+        fs::write(&path, newer).unwrap();
+        remember(&path, "A", &[Remedy::NoGraphs]);
+        assert_eq!((recall(&path, "A"), &*fs::read_to_string(&path).unwrap()), (vec![], newer));
     }
 }

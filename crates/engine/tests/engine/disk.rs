@@ -57,7 +57,7 @@ fn any_damage_to_any_file_costs_one_read() {
         |bytes| bytes.clear(),
         |bytes| bytes.truncate(bytes.len() - 1),
         |bytes| *bytes.last_mut().unwrap() ^= 1,
-        |bytes| bytes[6] += 1,
+        |bytes| bytes[6] -= 1,
         |bytes| bytes[24..32].fill(0xff),
     ];
     let folder = tempfile::tempdir().unwrap();
@@ -81,6 +81,25 @@ fn any_damage_to_any_file_costs_one_read() {
         fs::remove_file(file).unwrap();
         costs_one_read();
     }
+}
+
+#[test]
+fn a_later_releases_conversations_are_skipped_and_kept() {
+    let folder = tempfile::tempdir().unwrap();
+    let (cache, prompt) = (on_disk(folder.path(), PLENTY), text(1, 600));
+    read_in_one_run(SHAPE, &cache, &prompt);
+    let make_newer = |path: PathBuf| {
+        let mut bytes = fs::read(&path).unwrap();
+        bytes[6] += 1;
+        fs::write(&path, &bytes).unwrap();
+        (path, bytes)
+    };
+    let newer: Vec<_> = files(folder.path()).into_iter().map(make_newer).collect();
+    assert_eq!([(); 2].map(|()| read_in_one_run(SHAPE, &cache, &prompt)), [600, 8]);
+    // So small a budget empties the folders of other models.
+    read_in_one_run(SHAPE, &CacheOptions { model: 1, ..on_disk(folder.path(), 1) }, &prompt);
+    assert_eq!(files(folder.path()).len(), 3);
+    assert!(newer.iter().all(|(path, bytes)| fs::read(path).unwrap() == *bytes));
 }
 
 #[test]

@@ -13,7 +13,7 @@ use cuesta_formats::{Gguf, disk};
 use cuesta_plan::Size;
 use cuesta_simd::Pool;
 use memmap2::MmapMut;
-use tracing::info;
+use tracing::{info, warn};
 
 use super::Layers;
 use crate::error::{Error, Result};
@@ -69,7 +69,19 @@ impl Slabs {
         };
         let (waiting, mut filled) = (observer.begin(LoadStage::Experts, 0), false);
         while began.elapsed() < FILL_DEADLINE {
+            // On Windows, the file cannot be read while another process fills it.
             if locked(arena.try_lock_shared())? {
+                match contents(&arena).map_err(fail)? {
+                    Contents::Nothing | Contents::Experts => {}
+                    Contents::Newer => {
+                        warn!("loading the experts without {}, which a later release keeps", path.display());
+                        return Slabs::private(file, layers, pool, observer);
+                    }
+                    Contents::Foreign => {
+                        let reason = "it holds something else, which is left as it is; name a new file";
+                        return Err(fail(io::Error::other(reason)));
+                    }
+                }
                 if arena.metadata().map_err(fail)?.len() == size as u64 {
                     let map = map()?;
                     if map[SIGNATURE.len()..].starts_with(origin.as_bytes()) && matches(&map, file, layers)? {
@@ -100,16 +112,32 @@ impl Slabs {
 
 /// The bytes that the arena at `path` already takes, if it is one.
 pub fn arena_bytes(path: &Path) -> u64 {
-    let arena = path.is_file().then(|| File::open(path).ok()).flatten().filter(has_signature);
+    let arena = path.is_file().then(|| File::open(path).ok()).flatten();
+    let arena = arena.filter(|arena| matches!(contents(arena), Ok(Contents::Experts)));
     arena.and_then(|arena| arena.metadata().ok()).map_or(0, |arena| arena.len())
 }
 
-fn has_signature(arena: &File) -> bool {
-    let mut start = [0; SIGNATURE.len()];
-    disk::read_at(arena, 0, &mut start).is_ok() && start == SIGNATURE
+/// Only the first two may be overwritten.
+enum Contents {
+    Nothing,
+    Experts,
+    /// A later release's experts.
+    Newer,
+    Foreign,
 }
 
-/// Opens an arena or an empty file, and nothing that filling would destroy.
+fn contents(arena: &File) -> io::Result<Contents> {
+    let mut start = vec![0; arena.metadata()?.len().min(64) as usize];
+    disk::read_at(arena, 0, &mut start)?;
+    let version = |text: &[u8]| String::from_utf8_lossy(text).lines().next()?.strip_prefix("version ")?.parse().ok();
+    Ok(match start.strip_prefix(SIGNATURE) {
+        Some(text) if version(text) > Some(VERSION) => Contents::Newer,
+        Some(_) => Contents::Experts,
+        None if start.is_empty() => Contents::Nothing,
+        None => Contents::Foreign,
+    })
+}
+
 fn open(path: &Path) -> io::Result<File> {
     if path.exists() && !path.is_file() {
         return Err(io::Error::other("it is a folder, a pipe or a device"));
@@ -117,11 +145,7 @@ fn open(path: &Path) -> io::Result<File> {
     let mut options = File::options();
     #[cfg(unix)]
     std::os::unix::fs::OpenOptionsExt::mode(&mut options, 0o600);
-    let arena = options.read(true).write(true).create(true).truncate(false).open(path)?;
-    if arena.metadata()?.len() > 0 && !has_signature(&arena) {
-        return Err(io::Error::other("it holds something else, which is left as it is; name a new file"));
-    }
-    Ok(arena)
+    options.read(true).write(true).create(true).truncate(false).open(path)
 }
 
 /// Empties the arena and gives it its size. Room is checked first: a mapping that runs out of it ends the process.

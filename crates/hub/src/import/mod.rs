@@ -98,7 +98,11 @@ pub(crate) fn once(settings: &Settings, folder: &Path, source: &Path, quant: Qua
     let checkpoint = Checkpoint::open(folder)?;
     let (name, place) = (model_name(source), &sha256(source.as_os_str().as_encoded_bytes())[..16]);
     let imports = settings.home.join("imports").join(place);
-    let target = imports.join(format!("{name}-{}.gguf", quant.format()));
+    let mut target = imports.join(format!("{name}-{}.gguf", quant.format()));
+    if version_of(&target) > Some(IMPORT_VERSION) {
+        // The later release that made it would only have to make it again.
+        target.set_extension(format!("v{IMPORT_VERSION}.gguf"));
+    }
     let fingerprint = fingerprint(&checkpoint)?;
     let is_current =
         || Gguf::open(&target).is_ok_and(|file| file.header().metadata().require(FINGERPRINT_KEY) == Ok(&*fingerprint));
@@ -114,6 +118,11 @@ pub(crate) fn once(settings: &Settings, folder: &Path, source: &Path, quant: Qua
         write(&checkpoint, &name, &target, quant)?;
     }
     Ok(target)
+}
+
+fn version_of(import: &Path) -> Option<u32> {
+    let file = Gguf::open(import).ok()?;
+    file.header().metadata().require::<&str>(FINGERPRINT_KEY).ok()?.split_once(':')?.0.parse().ok()
 }
 
 /// Fails unless `folder`'s config.json is of a model that can be imported.

@@ -1,17 +1,17 @@
 //! The space and the speed of the disk that holds the models.
 
 use std::fs::File;
+use std::io::ErrorKind::{InvalidInput, UnexpectedEof, Unsupported};
 use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use cuesta_formats::disk;
+use cuesta_system::{Uncached, disk};
 
 use super::{Finding, gib};
 
 const PIECE: usize = 8 << 20;
 const SCRATCH_PIECES: usize = 16;
-const ALIGNMENT: usize = 4096;
 const MOST_TIME: Duration = Duration::from_secs(2);
 /// Under a SATA SSD's.
 const SLOW_BYTES_A_SECOND: f64 = 400e6;
@@ -30,7 +30,7 @@ pub fn check(file: Option<&Path>) -> Vec<Finding> {
     let speed = match file.map_or_else(|| scratch_rate(&home), read_rate) {
         Ok(rate) => Finding::ok("disk speed", format!("{:.2} GB/s, read past the file cache", rate / 1e9))
             .warn_if(rate < SLOW_BYTES_A_SECOND, "Starts will be slow; keep the models on an NVMe disk"),
-        Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::UnexpectedEof) => {
+        Err(error) if matches!(error.kind(), InvalidInput | UnexpectedEof | Unsupported) => {
             Finding::warning("disk speed", "not measured: it takes 8 MiB of a file that can be read unbuffered".into())
         }
         Err(error) if file.is_some() => Finding::failure("disk speed", format!("cannot read the file: {error}")),
@@ -58,25 +58,14 @@ fn scratch_rate(folder: &Path) -> io::Result<f64> {
 fn read_rate(path: &Path) -> io::Result<f64> {
     // Opening a pipe would wait for a writer.
     if !path.metadata()?.is_file() {
-        return Err(io::ErrorKind::InvalidInput.into());
+        return Err(InvalidInput.into());
     }
-    let file = open_unbuffered(path)?;
-    let mut memory = vec![1u8; PIECE + ALIGNMENT];
-    let skipped = memory.as_ptr().align_offset(ALIGNMENT);
+    let file = File::open(path)?;
+    let (uncached, mut piece, mut spare) = (Uncached::open(&file)?, vec![1; PIECE], vec![1; 2 * PIECE]);
     let (start, length, mut done) = (Instant::now(), file.metadata()?.len(), 0);
     while done == 0 || (done + PIECE as u64 <= length && start.elapsed() < MOST_TIME) {
-        disk::read_at(&file, done, &mut memory[skipped..][..PIECE])?;
+        uncached.read_at(done, &mut piece, &mut spare)?;
         done += PIECE as u64;
     }
     Ok(done as f64 / start.elapsed().as_secs_f64())
-}
-
-fn open_unbuffered(path: &Path) -> io::Result<File> {
-    let mut options = File::options();
-    #[cfg(target_os = "linux")]
-    std::os::unix::fs::OpenOptionsExt::custom_flags(&mut options, libc::O_DIRECT);
-    // FILE_FLAG_NO_BUFFERING
-    #[cfg(windows)]
-    std::os::windows::fs::OpenOptionsExt::custom_flags(&mut options, 0x2000_0000);
-    options.read(true).open(path)
 }

@@ -84,6 +84,7 @@ pub(crate) fn ratio(amount: f64, per: f64) -> f64 {
     if per > 0.0 { amount / per } else { 0.0 }
 }
 
+#[allow(clippy::large_enum_variant, reason = "nearly every value is a delta, and none is stored")]
 pub(crate) enum Next {
     /// From the answer with this index.
     Delta(usize, Delta),

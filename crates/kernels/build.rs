@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use cuesta_kernel_build::{
-    Result, Sources, TARGETS_VARIABLE, Target, Unit, VARIABLES, abi, cache_folder, compile_all, usage, write_file,
+    Result, Sources, TARGETS_VARIABLE, Target, Unit, VARIABLES, abi, cache_folder, compile_all, is_being_installed,
+    usage, write_file,
 };
 
 fn main() -> ExitCode {
@@ -26,8 +27,18 @@ fn build(out: &Path) -> Result<()> {
     write_file(&out.join("abi.rs"), abi::generate(sources.text("abi.cuh").unwrap_or_default(), &units)?)?;
 
     let (mut names, mut objects) = (Vec::new(), String::new());
-    for target in chosen_targets()? {
-        if let Some(list) = embed(&target, &units, out)? {
+    let (chosen, optional) = targets()?;
+    for target in chosen.iter().chain(optional.iter().filter(|target| !chosen.contains(target))) {
+        let list = match embed(target, &units, out) {
+            // Such as a compiler that is older than the card.
+            Err(error) if !chosen.contains(target) => {
+                let reason = error.lines().take(2).collect::<Vec<_>>().join(" ");
+                println!("cargo::warning=building without kernels for {}: {reason}", target.name());
+                None
+            }
+            list => list?,
+        };
+        if let Some(list) = list {
             names.push(target.name().to_owned());
             let _ = writeln!(objects, "&[{list}],");
         }
@@ -41,11 +52,16 @@ fn build(out: &Path) -> Result<()> {
     write_file(&out.join("embedded.rs"), embedded)
 }
 
-fn chosen_targets() -> Result<Vec<Target>> {
+/// The targets that must compile, and those that are embedded if they do.
+fn targets() -> Result<(Vec<Target>, Vec<Target>)> {
     if let Some(list) = std::env::var(TARGETS_VARIABLE).ok().filter(|list| !list.trim().is_empty()) {
-        return Target::parse_list(&list).map_err(|error| format!("{TARGETS_VARIABLE}: {error}"));
+        return Ok((Target::parse_list(&list).map_err(|error| format!("{TARGETS_VARIABLE}: {error}"))?, Vec::new()));
     }
     let targets = Target::of_this_machine();
+    // An installed program outlasts a change of card, and on Windows the build cannot see AMD's.
+    if is_being_installed() {
+        return Ok((targets, Target::parse_list("all")?));
+    }
     // Tests need no card, so only a release build says this.
     if targets.is_empty() && std::env::var("PROFILE").is_ok_and(|profile| profile == "release") {
         println!(
@@ -53,7 +69,7 @@ fn chosen_targets() -> Result<Vec<Target>> {
              To build for one, set {TARGETS_VARIABLE} (such as sm_86, or all); see docs/building.md"
         );
     }
-    Ok(targets)
+    Ok((targets, Vec::new()))
 }
 
 /// Compiles for one target and gives an `include_bytes!` for each file, or nothing if the compiler is missing.

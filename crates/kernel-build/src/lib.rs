@@ -34,6 +34,11 @@ fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).expect("the crate is two folders below the workspace")
 }
 
+/// Whether the sources are cargo's own copy, as under `cargo install --git`.
+pub fn is_being_installed() -> bool {
+    workspace().join(".cargo-ok").exists()
+}
+
 /// Where the kernels' sources are.
 pub fn kernel_folder() -> PathBuf {
     workspace().join("crates").join("kernels").join("cu")

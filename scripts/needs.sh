@@ -6,6 +6,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 tools=$root/.tools
 venv=$tools/venv
 rust_version=$(sed -n 's/^rust-version = "\(.*\)".*/\1/p' "$root/Cargo.toml")
+amd_nodes=/sys/class/kfd/kfd/topology/nodes
 nvrtc_package=nvidia-cuda-nvrtc-cu12==12.9.86
 
 has() { command -v "$1" >/dev/null; }
@@ -155,7 +156,8 @@ need_gpu_compilers() {
     targets=$(echo "${CUESTA_GPU_TARGETS:-}" | tr '[:upper:]' '[:lower:]')
     if [ -z "$targets" ]; then
         if [[ $(timeout 30 nvidia-smi --list-gpus 2>/dev/null) == *GPU* ]]; then targets+=sm_; fi
-        if grep -qsE '^gfx_target_version (10[3-9]|1[1-9][0-9])[0-9]{3}$' /sys/class/kfd/kfd/topology/nodes/*/properties
+        # Two digits each for the major version, the minor and the stepping: gfx1030 is 100300.
+        if grep -qsE '^gfx_target_version (100[3-9]|1[1-9][0-9]{2})[0-9]{2}$' "$amd_nodes"/*/properties
         then targets+=gfx; fi
     fi
     case $targets in *sm_* | *compute_* | *all*) need_nvrtc ;; esac

@@ -1,0 +1,1 @@
+"""Builds the packages, and checks them as a user would meet them. docs/building.md says how to run these."""

@@ -6,6 +6,7 @@ use std::path::Path;
 use libloading::Library;
 
 use crate::calls::{self, Name};
+use crate::elastic::Mapping;
 use crate::{Error, Result, Vendor};
 
 /// The code that both vendors give for work still in flight.
@@ -26,6 +27,7 @@ impl Handle {
 }
 
 /// A driver function and its name, for errors.
+#[derive(Clone, Copy)]
 pub struct Entry<F> {
     pub function: F,
     pub name: Name,
@@ -81,6 +83,8 @@ macro_rules! table {
             pub launch_with: Option<Entry<LaunchWith>>,
             /// CUDA alone: the id by which Windows knows a card.
             pub luid: Option<Entry<unsafe extern "C" fn(*mut c_char, *mut c_uint, c_int) -> c_int>>,
+            /// CUDA alone: memory that is mapped in blocks.
+            pub mapping: Option<Mapping>,
             $(pub $field: Entry<unsafe extern "C" fn($($argument),*) -> c_int>,)*
         }
 
@@ -95,6 +99,7 @@ macro_rules! table {
                     },
                     launch_with: symbols.named(&"cuLaunchKernelEx").ok(),
                     luid: symbols.named(&"cuDeviceGetLuid").ok(),
+                    mapping: Mapping::find(symbols).ok(),
                     $($field: symbols.entry(&$cuda, &$hip)?,)*
                 })
             }
@@ -211,7 +216,7 @@ impl Table {
     }
 }
 
-struct Symbols {
+pub struct Symbols {
     vendor: Vendor,
     name: String,
     library: Library,
@@ -225,7 +230,7 @@ impl Symbols {
         })
     }
 
-    fn named<F: Copy>(&self, name: Name) -> Result<Entry<F>> {
+    pub fn named<F: Copy>(&self, name: Name) -> Result<Entry<F>> {
         // SAFETY: `F` is the signature that the table gives for this name.
         match unsafe { self.library.get::<F>(*name) } {
             Ok(function) => Ok(Entry { function: *function, name }),

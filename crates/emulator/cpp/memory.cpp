@@ -82,6 +82,13 @@ bool GuardedMemory::slack_is_poisoned() const {
     return memcmp(start - before, poison.data(), before) == 0 && memcmp(start + bytes, poison.data(), after) == 0;
 }
 
+size_t Memory::free_bytes() const {
+    size_t others = 0;
+    if (const char *path = getenv("CUESTA_EMULATOR_OTHERS")) std::ifstream(path) >> others;
+    const size_t left = capacity - used - mappings.used_bytes();
+    return left - std::min(left, others);
+}
+
 Address Memory::allocate(size_t bytes) {
     require(bytes > 0, INVALID_VALUE, "an allocation of no bytes");
     require(bytes <= capacity && round_up(bytes, ALIGNMENT) <= free_bytes(), OUT_OF_MEMORY, "");
@@ -143,6 +150,7 @@ bool Memory::is_pinned(const char *host, size_t bytes) const {
 
 char *Memory::device_range(Address address, size_t bytes) const {
     char *start = (char *)address;
+    if (mappings.covers(address, bytes)) return start;
     const Region *region = containing(by_device, start);
     require(region && bytes <= region->bytes - (start - region->device), INVALID_VALUE,
             "the device range is not within one allocation");

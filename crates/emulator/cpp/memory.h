@@ -5,9 +5,9 @@
 #include <map>
 #include <memory>
 
-namespace emulator {
+#include "mappings.h"
 
-using Address = unsigned long long;
+namespace emulator {
 
 // The size of a card.
 size_t vram_bytes();
@@ -38,7 +38,8 @@ public:
     explicit Memory(size_t capacity) : capacity(capacity) {}
 
     size_t total_bytes() const { return capacity; }
-    size_t free_bytes() const { return capacity - used; }
+    // Other programs hold the number of bytes in the file that CUESTA_EMULATOR_OTHERS names, if there is one.
+    size_t free_bytes() const;
 
     Address allocate(size_t bytes);
     void free(Address address);
@@ -56,6 +57,8 @@ public:
     char *device_range(Address address, size_t bytes) const;
     // Throws if something wrote between an allocation and its guard pages.
     void check_slack() const;
+
+    Mappings mappings;
 
 private:
     enum class Kind { Device, Pinned, Registered };

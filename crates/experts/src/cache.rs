@@ -101,6 +101,11 @@ impl Cache {
         self.classes.iter().map(|class| class.slots()).sum()
     }
 
+    /// Changes [`Adaptation::every`] and [`Adaptation::max_swaps`].
+    pub fn set_pace(&mut self, every: usize, max_swaps: usize) {
+        (self.adaptation.every, self.adaptation.max_swaps) = (every, max_swaps);
+    }
+
     /// The uses that are forecast for an expert.
     pub fn heat(&self, expert: ExpertId) -> f32 {
         self.forecast.outlook().of(expert)

@@ -2,6 +2,7 @@
 //!
 //! The policy is plain data in and decisions out; the GPU backend moves the bytes. [`Cache`] forecasts each expert's
 //! uses and assigns the best to slots. A [`Keeper`] carries the cache's [`Ranking`] from one start to the next.
+//! A [`Yielder`] says how much VRAM the cache should give to other programs.
 
 mod cache;
 mod class;
@@ -10,7 +11,9 @@ mod forecast;
 mod keeper;
 mod mix;
 mod ranking;
+mod yielding;
 
 pub use cache::{Adaptation, Cache, ExpertId, LayerShape, Swap};
 pub use keeper::{Keeper, ProfileFile};
 pub use ranking::{ModelKey, Ranking};
+pub use yielding::Yielder;

@@ -68,7 +68,7 @@ class Maker:
         self.tensors: dict[str, Tensor] = {}
 
     def add(self, name: str, tensor: Tensor) -> Any:
-        self.tensors[name if name.endswith(("ssm_a", ".bias", ".scale")) else f"{name}.weight"] = tensor
+        self.tensors[name if name.endswith(("ssm_a", ".bias", ".scale", ".1")) else f"{name}.weight"] = tensor
         return torch.tensor(tensor.values)
 
     def vector(self, name: str, size: int, mean: float = 1.0, spread: float = 0.2) -> Any:

@@ -28,12 +28,16 @@ def log_probabilities(model: Any, tokens: list[int]) -> Any:
     return model(torch.tensor([tokens]), use_cache=False).logits[0].double().log_softmax(-1)
 
 
+def best(rows: Any) -> list[Any]:
+    values, ids = rows.topk(TOP)
+    pairs = zip(ids.tolist(), values.tolist(), strict=True)
+    return [[[token, round(value, 4)] for token, value in zip(*row, strict=True)] for row in pairs]
+
+
 def run_case(model: Any, name: str, prompt: str) -> dict[str, Any]:
     tokenizer = text.tokenizer()
     tokens = tokenizer.encode(prompt).ids
-    values, ids = log_probabilities(model, tokens).topk(TOP)
-    rows = zip(ids.tolist(), values.tolist(), strict=True)
-    top = [[[token, round(value, 4)] for token, value in zip(*row, strict=True)] for row in rows]
+    top = best(log_probabilities(model, tokens))
     greedy: list[int] = []
     margins = []
     while len(greedy) < GREEDY and not {text.END_OF_TEXT, text.END_OF_TURN} & set(greedy):

@@ -116,6 +116,17 @@ CHECKPOINT = Shape(
     ),
 )  # fmt: skip
 
+SEEING = Shape(
+    "qwen-seeing",
+    config(
+        "da", 16, 32, {"rope_theta": 100.0, "mrope_section": [4, 3, 1]},
+        **residual(32, 2, 32), **delta_net(1, 32, 2, 32), **attention(2, 1), **indexer(2, 32, 4, 48),
+        **experts(4, 2, 32, 32), **ngrams(0, 3, 1, 32), vocab_size=len(text.TOKENS) + len(text.VISION),
+    ),
+    kinds="Q8_0 BF16",
+    table_kind="Q8_0",
+)  # fmt: skip
+
 QWEN35_WIDE = Shape(
     "qwen35-wide",
     config(

@@ -11,6 +11,8 @@ PATTERN = (
 WORDS = "Ġthe Ġand Ġof Ġto Ġis Ġin Ġa Ġriver Ġhill Ġwater user assistant system ing er ed ĊĊ".split()
 CONTROL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
 VISIBLE = ["<think>", "</think>"]
+# Only the model that is made to read pictures has these, in place of the padding.
+VISION = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>"]
 TEMPLATE = """\
 {%- for message in messages %}
 {{- '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}
@@ -36,12 +38,13 @@ def tokenizer() -> Any:
     return result
 
 
-def describe(writer: Any) -> None:
-    padding = [f"[PAD{index}]" for index in range(len(TOKENS), VOCABULARY)]
+def describe(writer: Any, seeing: bool = False) -> None:
+    padding = VISION if seeing else [f"[PAD{index}]" for index in range(len(TOKENS), VOCABULARY)]
+    kinds = [1] * len(ORDINARY) + [3] * len(CONTROL) + [4] * len(VISIBLE) + [3 if seeing else 5] * len(padding)
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("qwen35")
     writer.add_token_list(TOKENS + padding)
-    writer.add_token_types([1] * len(ORDINARY) + [3] * len(CONTROL) + [4] * len(VISIBLE) + [5] * len(padding))
+    writer.add_token_types(kinds)
     writer.add_token_merges([" ".join(pair) for pair in MERGES])
     writer.add_eos_token_id(END_OF_TURN)
     writer.add_bos_token_id(END_OF_TEXT)

@@ -4,7 +4,10 @@ use std::io::Write;
 use std::sync::Arc;
 
 use cuesta_formats::Gguf;
-use cuesta_model::{Backend, Buffer, Checkpoint, Counters, Input, Limits, MAX_WINDOW, Op, Program, Span, StepError};
+use cuesta_model::{
+    Backend, Buffer, Checkpoint, Counters, Input, Limits, MAX_WINDOW, Op, Pictures, Program, ResizedPicture, Span,
+    StepError, Tower,
+};
 use cuesta_simd::{InstructionSet, Multiplier, Pool, Precision};
 
 use crate::lanes::Isa;
@@ -12,6 +15,7 @@ use crate::memory::Buffers;
 use crate::ops::{self, DraftLayer, Operation};
 use crate::sequence::{Layout, Sequence};
 use crate::step::{Place, Row, Step};
+use crate::tower::{Encoding, Run};
 use crate::trace::Trace;
 use crate::workers::Workers;
 
@@ -40,6 +44,9 @@ pub struct CpuBackend {
     /// How many of the operations run on every row.
     body: usize,
     draft: Option<DraftLayer>,
+    tower: Option<Arc<Tower>>,
+    /// For each sequence, the picture that is in the tower.
+    encodings: Vec<Option<Encoding>>,
     logits: Buffer,
     limits: Limits,
     /// Of the program and of how its state is stored.
@@ -97,6 +104,8 @@ impl CpuBackend {
             operations,
             body,
             draft,
+            tower: None,
+            encodings: (0..limits.sequences).map(|_| None).collect(),
             logits,
             limits,
             identity,
@@ -104,6 +113,11 @@ impl CpuBackend {
             counters: Counters::default(),
             step,
         })
+    }
+
+    /// `tower` must have been checked against this model's header.
+    pub fn set_tower(&mut self, tower: Option<Arc<Tower>>) {
+        self.tower = tower;
     }
 
     /// Writes every later step's routing to `out`: for each token and layer, the experts and their weights.
@@ -128,13 +142,18 @@ impl CpuBackend {
             let place = Place { sequence, start, first_row: rows.len(), count: tokens.len(), outputs };
             places.push(place);
             rows.extend((start..start + tokens.len()).map(|position| Row { place, position }));
-            sequences[sequence].tokens.extend_from_slice(tokens);
+            let own = &mut sequences[sequence];
+            own.tokens.extend_from_slice(tokens);
+            own.pictures.follow(&own.tokens, start);
+            // A request that was cancelled may have left one.
+            self.encodings[sequence] = None;
         }
         buffers.rows = rows.len();
         for input in &self.inputs {
             for place in places.iter() {
                 let out = &mut buffers.get_mut(input.out)[place.first_row * input.out.width..];
-                input.fill(file, &sequences[place.sequence].tokens, place.start, out)?;
+                let own = &sequences[place.sequence];
+                input.fill(file, &own.tokens, &own.pictures, place.start, out)?;
             }
         }
         Ok(())
@@ -175,7 +194,8 @@ impl Backend for CpuBackend {
     }
 
     fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError> {
-        self.limits.check(spans, |sequence| self.tokens(sequence).len())?;
+        let held = |sequence: usize| (self.tokens(sequence).len(), &self.step.sequences[sequence].pictures);
+        self.limits.check_with_pictures(spans, held)?;
         self.step.workers.pool.wake();
         self.begin(spans)?;
         for (index, operation) in self.operations.iter().enumerate() {
@@ -238,6 +258,29 @@ impl Backend for CpuBackend {
         self.counters
     }
 
+    fn tower(&self) -> Option<&Arc<Tower>> {
+        self.tower.as_ref()
+    }
+
+    fn encode(&mut self, sequence: usize, picture: &ResizedPicture) -> Result<bool, StepError> {
+        let tower = self.tower.as_deref().ok_or_else(StepError::no_tower)?;
+        self.limits.check_sequence(sequence)?;
+        tower.check(picture)?;
+        let begun = self.encodings[sequence].take().filter(|encoding| encoding.is_of(picture));
+        let mut encoding = begun.map_or_else(|| Encoding::new(tower, picture), Ok)?;
+        let embeddings = encoding.advance(Run { tower, picture, isa: self.step.isa }, &mut self.step.workers);
+        tower.file.check_intact().map_err(|error| StepError::Unreadable(error.to_string()))?;
+        match embeddings {
+            Some(rows) => self.step.sequences[sequence].pictures.add(picture, rows),
+            None => self.encodings[sequence] = Some(encoding),
+        }
+        Ok(self.encodings[sequence].is_none())
+    }
+
+    fn pictures(&self, sequence: usize) -> Option<&Pictures> {
+        self.step.sequences.get(sequence).map(|own| &own.pictures)
+    }
+
     fn can_draft(&self) -> bool {
         self.draft.is_some()
     }
@@ -266,9 +309,11 @@ impl Backend for CpuBackend {
         let place = Place { sequence, start: length + pending.len() - 1, first_row: 0, count: 1, outputs: 1 };
         (*places, *rows, buffers.rows) = (vec![place], vec![Row { place, position: place.start }], 1);
         state.tokens.extend_from_slice(pending);
+        state.pictures.follow(&state.tokens, length);
         let mut inputs = draft.inputs.iter().map(|&index| &self.inputs[index]);
-        let filled =
-            inputs.try_for_each(|input| input.fill(file, &state.tokens, place.start, buffers.get_mut(input.out)));
+        let filled = inputs.try_for_each(|input| {
+            input.fill(file, &state.tokens, &state.pictures, place.start, buffers.get_mut(input.out))
+        });
         state.tokens.truncate(length);
         filled?;
         let file = self.step.file.clone();

@@ -10,6 +10,7 @@ mod memory;
 mod ops;
 mod sequence;
 mod step;
+mod tower;
 mod trace;
 mod transfer;
 mod workers;

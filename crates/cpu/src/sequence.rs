@@ -6,7 +6,7 @@
 use std::collections::TryReserveError;
 use std::ops::Range;
 
-use cuesta_model::{Checkpoint, MAX_WINDOW, StepError};
+use cuesta_model::{Checkpoint, MAX_WINDOW, Pictures, StepError};
 
 use crate::lanes::WIDEST;
 use crate::memory::{Aligned, PageShape, Pages};
@@ -79,6 +79,7 @@ impl History {
 
 pub(crate) struct Sequence {
     pub tokens: Vec<u32>,
+    pub pictures: Pictures,
     /// Empty until the sequence is first used.
     pub fixed: Aligned,
     pub paged: Vec<Pages>,
@@ -91,6 +92,7 @@ impl Sequence {
     pub fn new(layout: &Layout) -> Sequence {
         Sequence {
             tokens: Vec::new(),
+            pictures: Pictures::default(),
             fixed: Aligned::default(),
             paged: layout.paged.iter().copied().map(Pages::new).collect(),
             pending: 0,

@@ -7,6 +7,7 @@ use cuesta_model::{Counters, Logits};
 use crate::generation::Outlet;
 use crate::guide::Steering;
 use crate::logits;
+use crate::pictures::Viewing;
 use crate::{Event, FinishReason, Progress, Request, Sampler, Summary, Token};
 
 /// A request in the queue.
@@ -36,6 +37,7 @@ pub(crate) struct Job {
     pub counters_before: Option<Counters>,
     /// Prompt tokens that the sequence holds.
     pub position: usize,
+    pub viewing: Viewing,
     pub sampler: Sampler,
     pub draft_time: Duration,
     /// Why not more of the prompt was reused.
@@ -70,6 +72,7 @@ impl Job {
             outcome: None,
             counters_before: None,
             position: cached,
+            viewing: Viewing::default(),
             cached,
             draft_time: Duration::ZERO,
             miss: None,

@@ -15,6 +15,7 @@ mod job;
 mod load;
 mod local;
 mod logits;
+mod pictures;
 mod request;
 mod sampler;
 mod sampling;
@@ -29,6 +30,7 @@ pub use cuesta_conversations::{
     CacheOptions, DiskOptions, Hints, Section, SlotError, SlotReport, Subject, Usage, fingerprint, spare_ram_share,
 };
 pub use cuesta_experts::Adaptation;
+pub use cuesta_model::{Grid, PictureRules};
 pub use drafts::{DraftLayer, Drafting, Guess, LONGEST_MATCH, special_tokens};
 pub use expert_profile::ExpertProfile;
 pub use generation::Generation;
@@ -36,8 +38,9 @@ pub use guide::{Guidance, Guide};
 pub use handle::{Engine, Life, Load, QUEUE_LIMIT, Slot};
 pub use load::*;
 pub use logits::NotFinite;
+pub use pictures::PlacedPicture;
 pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request, Summary, Token};
 pub use sampler::Sampler;
 pub use sampling::Sampling;
-pub use score::{Perplexity, ScoreError, ScoredDrafts, check_scorable, score, score_drafts};
+pub use score::{Perplexity, ScoreError, ScoredDrafts, check_scorable, score, score_drafts, score_with_pictures};
 pub use supervisor::{PLAIN_CPU, Parent, Supervision, make_safe};

@@ -14,6 +14,7 @@ use cuesta_model::{Backend, Counters, Limits, StepError};
 use crate::generation::Outlet;
 use crate::handle::{HEALTH_INTERVAL, Service, SlotAction};
 use crate::job::Waiting;
+use crate::pictures::Namer;
 use crate::supervisor::wire::Pulse;
 use crate::worker::{SAVE_DEADLINE, Worker};
 use crate::{Drafting, EngineError, Life, Load, QUEUE_LIMIT, Request, Slot};
@@ -128,6 +129,7 @@ pub(crate) struct Local {
     shared: Arc<Shared>,
     limits: Limits,
     device_name: String,
+    namer: Namer,
 }
 
 impl Local {
@@ -141,7 +143,12 @@ impl Local {
         let shared = Arc::new(Shared { observer, ..Shared::default() });
         shared.lock().counters = backend.counters();
         shared.lock().cache = sequences.usage();
-        let local = Self { shared: shared.clone(), limits: backend.limits(), device_name: backend.device_name() };
+        let local = Self {
+            shared: shared.clone(),
+            limits: backend.limits(),
+            device_name: backend.device_name(),
+            namer: Namer::new(&*backend),
+        };
         let serve = move || work(Worker::new(backend, sequences, &shared, drafting), &shared);
         if let Err(error) = thread::Builder::new().name("engine".into()).spawn(serve) {
             local.shared.fail(&format!("its thread could not start: {error}"));
@@ -186,6 +193,7 @@ impl Service for Local {
 
     fn submit(&self, mut request: Request, outlet: Outlet) -> Result<u64, EngineError> {
         request.check(&self.limits)?;
+        self.namer.name(&mut request.prompt, &request.pictures)?;
         request.max_tokens = request.max_tokens.min(self.limits.context - request.prompt.len());
         let mut state = self.shared.lock();
         state.health()?;

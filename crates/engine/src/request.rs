@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use cuesta_model::{Counters, Limits, MAX_WINDOW};
 
-use crate::{Guidance, Hints, Sampling};
+use crate::{Guidance, Hints, PlacedPicture, Sampling};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Request {
     #[serde(with = "crate::supervisor::wire::tokens")]
     pub prompt: Vec<u32>,
+    /// In the prompt's order.
+    pub pictures: Vec<PlacedPicture>,
     /// Shortened to the room left in the context.
     pub max_tokens: usize,
     pub sampling: Sampling,
@@ -35,6 +37,7 @@ impl Request {
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
         Self {
             prompt,
+            pictures: Vec::new(),
             max_tokens,
             sampling: Sampling::greedy(),
             guidance: None,

@@ -3,7 +3,8 @@
 use cuesta_model::{Backend, Span, StepError};
 
 use crate::logits::{NotFinite, logprobs};
-use crate::{DraftLayer, Logprobs, Sampler, Sampling};
+use crate::pictures::{Namer, Viewing};
+use crate::{DraftLayer, EngineError, Logprobs, PlacedPicture, Sampler, Sampling};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ScoreError {
@@ -11,6 +12,8 @@ pub enum ScoreError {
     Step(#[from] StepError),
     #[error(transparent)]
     NotFinite(#[from] NotFinite),
+    #[error(transparent)]
+    Pictures(#[from] EngineError),
     #[error("its {tokens} tokens do not fit the context of {context}; raise --max-context")]
     TooLong { tokens: usize, context: usize },
     #[error("token id {token} is outside the vocabulary of {vocabulary} tokens")]
@@ -37,16 +40,31 @@ pub fn score(
     tokens: &[u32],
     first: usize,
     top: usize,
+    visit: impl FnMut(usize, Logprobs),
+) -> Result<(), ScoreError> {
+    score_with_pictures(backend, tokens, &[], first, top, visit)
+}
+
+/// The same for tokens among which pads stand for pictures.
+pub fn score_with_pictures(
+    backend: &mut dyn Backend,
+    tokens: &[u32],
+    pictures: &[PlacedPicture],
+    first: usize,
+    top: usize,
     mut visit: impl FnMut(usize, Logprobs),
 ) -> Result<(), ScoreError> {
     let limits = backend.limits();
     check_scorable(tokens, limits.context, limits.vocabulary)?;
+    let (mut ids, mut viewing) = (tokens.to_vec(), Viewing::default());
+    Namer::new(backend).name(&mut ids, pictures)?;
     backend.truncate(0, 0);
     let mut start = 0;
     while start < tokens.len() {
         let scored = first.max(start);
         let end = tokens.len().min(start + limits.rows).min(scored.saturating_add(limits.outputs));
-        let span = Span { sequence: 0, tokens: &tokens[start..end], outputs: end.saturating_sub(scored) };
+        while viewing.advance(backend, 0, (&ids, pictures), end)? {}
+        let span = Span { sequence: 0, tokens: &ids[start..end], outputs: end.saturating_sub(scored) };
         for (position, logits) in (scored..end).zip(backend.step(&[span])?.chunks_exact(limits.vocabulary)) {
             let next = tokens.get(position + 1).copied();
             let found = logprobs(logits, next.unwrap_or(0), top)?;

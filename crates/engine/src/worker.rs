@@ -179,14 +179,27 @@ impl<'a> Worker<'a> {
 
     fn step(&mut self, step: &Step) -> Result<(), StepError> {
         let began = Instant::now();
-        match self.execute(step) {
+        let looked = self.look(step);
+        let rows = if matches!(looked, Ok(false)) { step.grants.iter().map(|&(_, rows)| rows).sum() } else { 0 };
+        match looked.and_then(|looked| if looked { Ok(()) } else { self.execute(step) }) {
             Err(StepError::Refused(reason) | StepError::Unreadable(reason)) => {
                 step.grants.iter().for_each(|&(index, _)| self.jobs[index].outcome = Some(Err(reason.clone())));
             }
             other => other?,
         }
-        self.scheduler.record(step.phase, step.grants.iter().map(|&(_, rows)| rows).sum(), began.elapsed());
+        self.scheduler.record(step.phase, rows, began.elapsed());
         Ok(())
+    }
+
+    /// Works on a picture that the step would read, in place of the step. Says whether there was one.
+    fn look(&mut self, step: &Step) -> Result<bool, StepError> {
+        let (Phase::Read, &[(index, rows)]) = (step.phase, &step.grants[..]) else { return Ok(false) };
+        let Job { request, viewing, sequence, position, served, .. } = &mut self.jobs[index];
+        *served = self.steps + 1;
+        let looked =
+            viewing.advance(&mut *self.backend, *sequence, (&request.prompt, &request.pictures), *position + rows)?;
+        self.steps += u64::from(looked);
+        Ok(looked)
     }
 
     fn execute(&mut self, step: &Step) -> Result<(), StepError> {

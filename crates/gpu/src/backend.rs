@@ -10,7 +10,8 @@ use cuesta_driver::DeviceMemory;
 use cuesta_formats::Gguf;
 use cuesta_kernels::abi;
 use cuesta_model::{
-    Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, ProfileEntry, Program, Span, StepError,
+    Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, Pictures, ProfileEntry, Program, Span,
+    StepError,
 };
 use cuesta_plan::Size;
 use cuesta_simd::Pool;
@@ -66,10 +67,18 @@ pub struct Machine {
 #[derive(Clone, Default)]
 struct Sequence {
     tokens: Vec<u32>,
+    pictures: Pictures,
     /// Tokens that are in the recurrent state. The others, at most a window, are in its log.
     settled: usize,
     /// Whether drafts have overwritten the history that a cut into the last span would need.
     drafted: bool,
+}
+
+impl Sequence {
+    fn append(&mut self, tokens: &[u32]) {
+        self.tokens.extend_from_slice(tokens);
+        self.pictures.follow(&self.tokens, self.tokens.len() - tokens.len());
+    }
 }
 
 pub struct GpuBackend {
@@ -178,6 +187,7 @@ impl GpuBackend {
                     pieces.push(Piece {
                         sequence: span.sequence,
                         tokens: &sequence.tokens[..position + to],
+                        pictures: &sequence.pictures,
                         start: position + from,
                         outputs: to.saturating_sub(from.max(rows - span.outputs)),
                         replay: position + from - sequence.settled,
@@ -272,13 +282,13 @@ impl Backend for GpuBackend {
     }
 
     fn step(&mut self, spans: &[Span<'_>]) -> std::result::Result<&[f32], StepError> {
-        self.limits.check(spans, |sequence| self.sequences[sequence].tokens.len())?;
+        self.limits.check_with_pictures(spans, |at| (self.sequences[at].tokens.len(), &self.sequences[at].pictures))?;
         for span in spans {
-            let tokens = &mut self.sequences[span.sequence].tokens;
-            tokens.extend_from_slice(span.tokens);
-            self.machine.pages.resize(span.sequence, tokens.len());
-            self.machine.counters.kv_on_card += tokens.len() as u64;
-            self.sequences[span.sequence].drafted = false;
+            let own = &mut self.sequences[span.sequence];
+            own.append(span.tokens);
+            self.machine.pages.resize(span.sequence, own.tokens.len());
+            self.machine.counters.kv_on_card += own.tokens.len() as u64;
+            own.drafted = false;
         }
         if !spans.is_empty() {
             let ran = self.run(spans);
@@ -388,9 +398,10 @@ impl Backend for GpuBackend {
             return Err(StepError::Refused("a draft needs a draft layer and a vocabulary".into()));
         }
         own.drafted = true;
-        own.tokens.extend_from_slice(pending);
+        own.append(pending);
         machine.pages.resize(sequence, own.tokens.len());
-        let piece = Piece { sequence, tokens: &own.tokens, start: own.tokens.len() - 1, outputs: 1, replay: 0 };
+        let Sequence { tokens, pictures, .. } = &*own;
+        let piece = Piece { sequence, tokens, pictures, start: tokens.len() - 1, outputs: 1, replay: 0 };
         // Rounded up, so that a growing vocabulary seldom needs a new graph. The rest of the list holds old ids.
         let scored = draft_tokens.next_multiple_of(4096).min(machine.layout.draft_capacity);
         let ran = windows.run(machine, &mut [piece], scored);

@@ -3,7 +3,7 @@
 use cuesta_driver::Device;
 use cuesta_formats::Gguf;
 use cuesta_kernels::abi::{RowInfo, SpanInfo, Split, StepInfo};
-use cuesta_model::{MAX_WINDOW, Program};
+use cuesta_model::{MAX_WINDOW, Pictures, Program};
 use cuesta_simd::Pool;
 
 use crate::error::Result;
@@ -21,6 +21,7 @@ pub struct Piece<'a> {
     pub sequence: usize,
     /// The whole sequence, this step's tokens included.
     pub tokens: &'a [u32],
+    pub pictures: &'a Pictures,
     /// The position of the step's first token.
     pub start: usize,
     pub outputs: usize,
@@ -91,7 +92,13 @@ impl Inputs {
     pub fn fill(&mut self, program: &Program, file: &Gguf, piece: &Piece<'_>, row: usize, shape: Shape) -> Result<()> {
         for (index, (input, values)) in program.inputs.iter().zip(&mut self.values).enumerate() {
             if shape.draft_tokens == 0 || program.draft.as_ref().is_some_and(|draft| draft.inputs.contains(&index)) {
-                input.fill(file, piece.tokens, piece.start, &mut values.items_mut()[row * input.out.width..])?;
+                input.fill(
+                    file,
+                    piece.tokens,
+                    piece.pictures,
+                    piece.start,
+                    &mut values.items_mut()[row * input.out.width..],
+                )?;
             }
         }
         Ok(())
@@ -103,6 +110,7 @@ impl Inputs {
         program: &Program,
         file: &Gguf,
         tokens: &[u32],
+        pictures: &Pictures,
         first: usize,
         pool: &mut Pool,
     ) -> Result<()> {
@@ -112,7 +120,7 @@ impl Inputs {
             (first..tokens.len()).step_by(ROWS).zip(parts).map(move |(first, part)| (input, first, part))
         });
         in_parallel(pool, parts, |(input, first, part)| {
-            Ok(input.fill(file, &tokens[..tokens.len().min(first + ROWS)], first, part)?)
+            Ok(input.fill(file, &tokens[..tokens.len().min(first + ROWS)], pictures, first, part)?)
         })
     }
 

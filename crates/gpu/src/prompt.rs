@@ -222,7 +222,14 @@ fn upload_inputs(machine: &mut Machine, scratch: &Scratch, pieces: &[Piece<'_>])
     for piece in pieces {
         for first in (piece.start..piece.tokens.len()).step_by(STAGED_ROWS) {
             let tokens = &piece.tokens[..piece.tokens.len().min(first + STAGED_ROWS)];
-            machine.inputs.fill_many(&machine.program, &machine.file, tokens, first, &mut machine.pool)?;
+            machine.inputs.fill_many(
+                &machine.program,
+                &machine.file,
+                tokens,
+                piece.pictures,
+                first,
+                &mut machine.pool,
+            )?;
             for (values, to, row_bytes) in machine.inputs.staged(&machine.program, scratch) {
                 let bytes = &bytemuck::cast_slice(values.items())[..(tokens.len() - first) * row_bytes];
                 machine.card.write(to + (row * row_bytes) as u64, bytes)?;

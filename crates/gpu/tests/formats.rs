@@ -125,7 +125,7 @@ fn expected_logits(model: &Model, tokens: &[u32]) -> Vec<Option<Vec<f32>>> {
         unreachable!()
     };
     let mut inputs = vec![0.0; tokens.len() * WIDTH];
-    model.program.inputs[0].fill(&model.file, tokens, 0, &mut inputs).unwrap();
+    model.program.inputs[0].fill(&model.file, tokens, &Default::default(), 0, &mut inputs).unwrap();
     let sigmoid = |x: f32| 1.0 / (1.0 + (-x).exp());
     let logits = |input: &[f32]| {
         let mut ranked: Vec<_> = apply(&routers[0].weights, input).into_iter().map(f32::exp).enumerate().collect();

@@ -1,8 +1,9 @@
 //! What the engine asks of a device that runs a [`Program`](crate::Program).
 
 use std::ops::Range;
+use std::sync::Arc;
 
-use crate::{Logits, StateLayout};
+use crate::{Logits, Pictures, ResizedPicture, StateLayout, Tower};
 
 /// The longest span of which any prefix can be kept by [`Backend::truncate`].
 pub const MAX_WINDOW: usize = 8;
@@ -174,6 +175,23 @@ pub trait Backend: Send {
     /// For the monitor. It may take a moment for each expert.
     fn insight(&self) -> crate::Insight {
         crate::Insight::default()
+    }
+
+    /// The vision tower, if the model was loaded with one.
+    fn tower(&self) -> Option<&Arc<Tower>> {
+        None
+    }
+
+    /// Runs the tower on a picture for a while, and says whether it is done. Until then the call is to be repeated.
+    ///
+    /// The sequence's steps can then read the picture's ids at its place. Its pictures must come in their order.
+    fn encode(&mut self, _sequence: usize, _picture: &ResizedPicture) -> Result<bool, StepError> {
+        Err(StepError::no_tower())
+    }
+
+    /// A sequence's pictures, for checking a tower's results.
+    fn pictures(&self, _sequence: usize) -> Option<&Pictures> {
+        None
     }
 
     /// Whether the model has a draft layer.

@@ -120,6 +120,19 @@ impl<'a> Keys<'a> {
         self.optional(key)
     }
 
+    /// One value for each of a picture's colours.
+    pub fn channels(&self, key: &str, range: RangeInclusive<f32>) -> Result<[f32; 3], ModelError> {
+        let values = <[f32; 3]>::try_from(self.present(key, self.optional::<Vec<f32>>(key)?)?).ok();
+        let problem = || format!("must be three numbers from {} to {}", range.start(), range.end());
+        values.filter(|all| all.iter().all(|value| range.contains(value))).ok_or_else(|| self.error(key, problem()))
+    }
+
+    /// The id of a special token. Those come last in the tokenizer's list.
+    pub fn token(&self, text: &str) -> Option<usize> {
+        let Some(Value::Array(tokens)) = self.metadata.get("tokenizer.ggml.tokens") else { return None };
+        (0..tokens.len()).rfind(|&id| tokens.get(id).is_some_and(|token| <&str>::from_value(&token) == Some(text)))
+    }
+
     /// The length of the tokenizer's list, if the file has one.
     pub fn listed_tokens(&self) -> Option<usize> {
         match self.metadata.get("tokenizer.ggml.tokens") {

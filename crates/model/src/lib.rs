@@ -14,6 +14,7 @@ mod kv;
 mod limits;
 mod logits;
 mod ngrams;
+mod pictures;
 mod program;
 mod qwen;
 mod qwen35moe;
@@ -21,6 +22,7 @@ mod qwen4exp;
 mod rope;
 mod sidecar;
 mod tensors;
+mod tower;
 mod transfer;
 mod weights;
 
@@ -31,9 +33,11 @@ pub use error::ModelError;
 pub use insight::{ExpertState, Insight, MemoryUse, Tier};
 pub use kv::{KV_GROUP, KvType};
 pub use logits::{Logits, PEAK_RUN};
+pub use pictures::{Grid, Pictures, ResizedPicture, is_picture_token};
 pub use program::*;
 pub use rope::{ModelOptions, RopeScaling};
 pub use sidecar::{has_own_draft_layer, takes_draft_layer};
+pub use tower::*;
 pub use transfer::{PAGE_TOKENS, StateLayout};
 
 /// The program for a file, after checking every key and tensor that it relies on. No tensor data is read.

@@ -1,6 +1,6 @@
 //! Checks a step against a backend's limits before anything changes.
 
-use crate::{Limits, MAX_DRAFT_VOCABULARY, MAX_WINDOW, Span, StepError};
+use crate::{Limits, MAX_DRAFT_VOCABULARY, MAX_WINDOW, Span, StepError, is_picture_token};
 
 impl StepError {
     pub(crate) fn unknown_token(token: u32, vocabulary: usize) -> StepError {
@@ -11,6 +11,16 @@ impl StepError {
 impl Limits {
     /// Refuses a step that breaks any limit. `length_of` gives the tokens that a sequence holds.
     pub fn check(&self, spans: &[Span<'_>], length_of: impl Fn(usize) -> usize) -> Result<(), StepError> {
+        self.check_spans(spans, length_of, |_, _, _| false)
+    }
+
+    /// `is_embedded` says whether a sequence has the embedding for a picture's id at an index.
+    pub(crate) fn check_spans(
+        &self,
+        spans: &[Span<'_>],
+        length_of: impl Fn(usize) -> usize,
+        is_embedded: impl Fn(usize, usize, u32) -> bool,
+    ) -> Result<(), StepError> {
         let refuse = |why: String| Err(StepError::Refused(why));
         if spans.is_empty() {
             return refuse("a step needs at least one span".into());
@@ -30,7 +40,11 @@ impl Limits {
             if length > self.context {
                 return refuse(format!("{length} tokens do not fit the context of {}", self.context));
             }
-            if let Some(&token) = tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+            let is_known = |index, token| {
+                (token as usize) < self.vocabulary || is_picture_token(token) && is_embedded(sequence, index, token)
+            };
+            if let Some((_, &token)) = (length - tokens.len()..).zip(tokens).find(|&(at, &token)| !is_known(at, token))
+            {
                 return Err(StepError::unknown_token(token, self.vocabulary));
             }
         }

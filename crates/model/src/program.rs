@@ -122,13 +122,14 @@ pub struct Input {
 
 #[derive(Clone, Debug)]
 pub enum Source {
-    /// `scale · table[token]`, written `copies` times in a row.
+    /// `scale · table[token]` or a picture's embedding, written `copies` times in a row.
     Embedding { table: Weights, scale: f32, copies: usize },
     /// The hashed n-gram rows, joined.
     Ngrams(Ngrams),
     /// `cos θ_i` for each frequency, then `sin θ_i`, both times `magnitude`. `θ_i` is the frequency times the position
-    /// of the first token in the row's block of `block` tokens; a `block` of 1 gives the row's own position.
-    Rotation { frequencies: Vec<f32>, magnitude: f32, block: usize },
+    /// of the first token in the row's block of `block` tokens; a `block` of 1 gives the row's own position. `axes`
+    /// says for each frequency whether that is the time, the row or the column, which differ only in a picture.
+    Rotation { frequencies: Vec<f32>, axes: Vec<usize>, magnitude: f32, block: usize },
 }
 
 #[derive(Clone, Debug)]
@@ -143,6 +144,8 @@ pub struct Ngrams {
     pub head_sizes: Vec<u64>,
     /// The token that ends a document, and stands in for tokens before the start.
     pub boundary_token: u32,
+    /// What each token of a picture is hashed as.
+    pub picture_token: u32,
 }
 
 /// `σ` is the logistic function and `rms(x) = x / sqrt(mean(x²) + ε)`.

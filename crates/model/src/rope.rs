@@ -62,6 +62,8 @@ pub(crate) struct Rope {
     turns: [f64; 2],
     stated_context: usize,
     original_context: usize,
+    /// How many frequencies follow a picture's rows and its columns.
+    sections: [u64; 2],
 }
 
 /// A flag's value, unless it is absent or `unset`.
@@ -119,7 +121,9 @@ impl Rope {
             Some(tokens) if tokens > 0 => Some(tokens),
             _ => keys.optional_count("rope.scaling.original_context_length", 0..=MAX_TOKENS)?.filter(|&n| n > 0),
         };
+        let sections = keys.optional_integers("rope.dimension_sections")?.unwrap_or_default();
         Ok(Rope {
+            sections: [1, 2].map(|axis| sections.get(axis).copied().unwrap_or(u64::MAX)),
             base: base.into(),
             factor,
             extrapolation: extrapolation.into(),
@@ -148,7 +152,17 @@ impl Rope {
             (self.base.powf(-2.0 * index as f64 / count) * (kept + (1.0 - kept) / self.factor)) as f32
         };
         let frequencies = (0..dimensions / 2).map(frequency).collect();
-        Source::Rotation { frequencies, magnitude: self.magnitude as f32, block }
+        // The axes take turns, and one that has had its share leaves the turn to time.
+        let axis = |index: usize| match index % 3 {
+            axis @ 1.. if index as u64 / 3 < self.sections[axis - 1] => axis,
+            _ => 0,
+        };
+        Source::Rotation {
+            frequencies,
+            axes: (0..dimensions / 2).map(axis).collect(),
+            magnitude: self.magnitude as f32,
+            block,
+        }
     }
 }
 

@@ -16,7 +16,7 @@ pub fn takes_draft_layer(header: &Header) -> bool {
     matches!(architecture(header), "qwen4exp" | "qwen35moe")
 }
 
-fn architecture(header: &Header) -> &str {
+pub(crate) fn architecture(header: &Header) -> &str {
     header.metadata().optional("general.architecture").ok().flatten().unwrap_or_default()
 }
 

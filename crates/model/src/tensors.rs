@@ -32,7 +32,7 @@ impl<'a> Tensors<'a> {
 
     /// The stored name. Most end in `.weight`, which callers leave out.
     fn full_name(&self, name: &str) -> String {
-        let complete = name == "ssm_a" || name.ends_with(".bias") || name.ends_with(".scale");
+        let complete = name == "ssm_a" || [".bias", ".scale", ".weight.1"].iter().any(|end| name.ends_with(end));
         format!("{}{name}{}", self.prefix, if complete { "" } else { ".weight" })
     }
 
@@ -74,6 +74,13 @@ impl<'a> Tensors<'a> {
             return Err(tensor_error(&weights.name, format!("is {}, not F32, F16 or BF16", weights.format)));
         }
         Ok(weights)
+    }
+
+    /// A convolution's kernels, each as one row.
+    pub fn convolution(&mut self, name: &str, shape: [usize; 4]) -> Result<Weights, ModelError> {
+        let tensor = self.claim(name)?;
+        check_shape(tensor, &shape)?;
+        self_contained(rows_of(tensor, shape[..3].iter().product(), shape[3])?)
     }
 
     pub fn vector(&mut self, name: &str, values: usize) -> Result<Weights, ModelError> {

@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use crate::{Limits, Program, StepError};
+use crate::{Limits, Program, StepError, is_picture_token};
 
 /// Per-token state moves in ranges that start at a multiple of this, and are at most this long.
 pub const PAGE_TOKENS: usize = 256;
@@ -41,7 +41,7 @@ impl Limits {
     /// Checks the arguments of [`Backend::import`](crate::Backend::import) for a sequence of `held` tokens.
     pub fn check_import(&self, held: usize, start: usize, tokens: &[u32]) -> Result<(), StepError> {
         self.check_page(&(start..start.saturating_add(tokens.len())), held + tokens.len())?;
-        match tokens.iter().find(|&&token| token as usize >= self.vocabulary) {
+        match tokens.iter().find(|&&token| token as usize >= self.vocabulary && !is_picture_token(token)) {
             Some(token) => Err(StepError::Refused(format!("token {token} is not in the vocabulary"))),
             None => Ok(()),
         }

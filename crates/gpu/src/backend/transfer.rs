@@ -48,9 +48,9 @@ impl GpuBackend {
         if bytes.len() as u64 != self.machine.layout.state.page_bytes {
             return Err(StepError::Refused("the page was made by another model or device".into()));
         }
-        let (held, end) = (&mut self.sequences[sequence].tokens, start + tokens.len());
-        held.truncate(start);
-        held.extend_from_slice(tokens);
+        let (own, end) = (&mut self.sequences[sequence], start + tokens.len());
+        own.tokens.truncate(start);
+        own.append(tokens);
         self.cut(sequence, end, end);
         self.machine.residence.take_back(self.machine.pages.end(), &self.machine.store)?;
         Ok(self.machine.card.write(self.page_address(sequence, start), bytes)?)

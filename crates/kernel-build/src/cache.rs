@@ -26,6 +26,8 @@ pub struct Compiled {
     pub code: Vec<u8>,
     /// Warnings, and what each kernel uses.
     pub log: String,
+    /// Code for another target that was made on the way, which the cache keeps for it.
+    pub by_product: Option<(String, Vec<u8>)>,
 }
 
 /// Compiles each unit with its compiler, unless `cache` has the result. The error holds every failure.
@@ -62,11 +64,11 @@ pub fn compile_all(cache: &Path, jobs: &[(&dyn Compiler, &Unit)]) -> Result<Vec<
 fn compile_one(cache: &Path, compiler: &dyn Compiler, unit: &Unit) -> Result<Compiled> {
     let mut hasher = DefaultHasher::new();
     (compiler.identity(), unit).hash(&mut hasher);
-    let folder = cache.join(compiler.target()).join(&unit.name);
-    let entry = folder.join(format!("{:016x}", hasher.finish()));
-    let (code_path, log_path) = (entry.with_extension("code"), entry.with_extension("log"));
-    if let (Ok(code), Ok(log)) = (fs::read(&code_path), fs::read_to_string(&log_path)) {
-        return Ok(Compiled { code, log });
+    let entry_for = |target: &str| cache.join(target).join(&unit.name).join(format!("{:016x}", hasher.finish()));
+    let entry = entry_for(compiler.target());
+    let (code, log) = (fs::read(entry.with_extension("code")), fs::read_to_string(entry.with_extension("log")));
+    if let (Ok(code), Ok(log)) = (code, log) {
+        return Ok(Compiled { code, log, by_product: None });
     }
 
     let scratch = entry.with_extension(format!("{}.scratch", std::process::id()));
@@ -74,10 +76,18 @@ fn compile_one(cache: &Path, compiler: &dyn Compiler, unit: &Unit) -> Result<Com
     let compiled = compiler.compile(unit, &scratch);
     let _ = fs::remove_dir_all(&scratch);
     let compiled = compiled?;
-    write_file(&log_path, &compiled.log)?;
-    write_file(&code_path, &compiled.code)?;
-    prune(&folder);
+    keep(&entry, &compiled.code, &compiled.log)?;
+    if let Some((target, code)) = &compiled.by_product {
+        keep(&entry_for(target), code, "")?;
+    }
     Ok(compiled)
+}
+
+fn keep(entry: &Path, code: &[u8], log: &str) -> Result<()> {
+    write_file(&entry.with_extension("log"), log)?;
+    write_file(&entry.with_extension("code"), code)?;
+    entry.parent().inspect(|folder| prune(folder));
+    Ok(())
 }
 
 /// Removes the oldest versions. A failure costs only disk space.
@@ -115,7 +125,7 @@ mod tests {
             self.runs.fetch_add(1, Ordering::Relaxed);
             match unit.headers["a.cuh"].as_str() {
                 "bad" => Err("line 1: bad".into()),
-                header => Ok(Compiled { code: header.into(), log: "fine".into() }),
+                header => Ok(Compiled { code: header.into(), log: "fine".into(), by_product: None }),
             }
         }
     }

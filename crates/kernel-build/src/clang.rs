@@ -12,7 +12,7 @@ const PROGRAMS: [&str; 7] =
 /// The first release that knows gfx1200.
 const OLDEST_VERSION: u32 = 19;
 
-const FLAGS: [&str; 13] = [
+const FLAGS: [&str; 15] = [
     "-xhip",
     "--offload-device-only",
     "--no-gpu-bundle-output",
@@ -21,6 +21,9 @@ const FLAGS: [&str; 13] = [
     "-std=c++17",
     "-O3",
     "-ffp-contract=off",
+    // As for NVIDIA.
+    "-fno-hip-fp32-correctly-rounded-divide-sqrt",
+    "-fgpu-flush-denormals-to-zero",
     "-fno-strict-aliasing",
     "-mno-wavefrontsize64",
     "-mcode-object-version=5",

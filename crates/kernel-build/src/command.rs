@@ -46,5 +46,5 @@ pub fn compile_with(mut command: Command, unit: &Unit, scratch: &Path) -> Result
     command.current_dir(scratch).args(["-o", "output"]);
     let log = run(command, COMPILE_DEADLINE)?;
     let code = std::fs::read(scratch.join("output")).map_err(|error| format!("{log}it left no output: {error}"))?;
-    Ok(Compiled { code, log })
+    Ok(Compiled { code, log, by_product: None })
 }

@@ -10,6 +10,9 @@ const HELP: &str = "usage: cuesta-kernel-build TARGET[,TARGET...] [FILE...]
 Compiles the named files of crates/kernels/cu, or all of them, and prints each kernel's registers and memory.
 Fails if a compiler is missing, a kernel spills registers, or one takes too much shared memory.";
 
+/// With more targets than this, the tables are only saved.
+const MOST_TABLES: usize = 4;
+
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
     let outcome = match arguments.split_first() {
@@ -38,20 +41,29 @@ fn check(targets: &str, files: &[String]) -> Result<()> {
         units = files.iter().map(named).collect::<Result<_>>()?;
     }
 
-    let (cache, mut faults) = (cache_folder(), Vec::new());
-    for target in Target::parse_list(targets)? {
-        let (name, compiler) = (target.name(), target.compiler()?);
-        let compiled = compile_all(&cache, &units.iter().map(|unit| (&*compiler, unit)).collect::<Vec<_>>())?;
-        let report = usage::report(&units, &compiled);
-        println!("{name}\n{report}");
+    let (cache, mut faults, targets) = (cache_folder(), Vec::new(), Target::parse_list(targets)?);
+    let compilers = targets.iter().map(Target::compiler).collect::<Result<Vec<_>>>()?;
+    // One queue, so that no core waits for the end of a target's slowest file.
+    let jobs = compilers.iter().flat_map(|compiler| units.iter().map(|unit| (&**compiler, unit)));
+    let all = compile_all(&cache, &jobs.collect::<Vec<_>>())?;
+    // Only NVIDIA's compiler tells, but it holds for every target.
+    let sized: Vec<_> = all.iter().flat_map(|output| usage::sized_kernels(&output.log)).collect();
+    for (name, compiled) in targets.iter().map(Target::name).zip(all.chunks(units.len())) {
+        let report = usage::report(&units, compiled);
+        if targets.len() <= MOST_TABLES {
+            println!("{name}\n{report}");
+        } else {
+            println!("{name}: {} KiB", compiled.iter().map(|output| output.code.len()).sum::<usize>() >> 10);
+        }
         if files.is_empty() {
             usage::save_report(&cache, name, &report)?;
         }
-        for (unit, output) in units.iter().zip(&compiled) {
+        for (unit, output) in units.iter().zip(compiled) {
             // Under a steady name, for a disassembler.
             write_file(&cache.join(name).join(format!("{}.code", unit.stem())), &output.code)?;
             let kernels = Usage::parse(&output.log);
-            faults.extend(kernels.iter().filter_map(Usage::fault).map(|fault| format!("{name}: {fault}")));
+            let found = kernels.iter().filter_map(|usage| usage.fault(name, sized.contains(&&*usage.kernel)));
+            faults.extend(found.map(|fault| format!("{name}: {fault}")));
             // PTX is not assembled, so it has no report. Elsewhere a missing one would pass every check unseen.
             let declared = unit.text.lines().filter(|line| line.starts_with("KERNEL(")).count();
             if !name.starts_with("compute_") && kernels.iter().filter(|usage| usage.registers > 0).count() < declared {

@@ -82,8 +82,13 @@ impl Nvrtc {
             let status = self.function::<Compile>("nvrtcCompileProgram")?(program, flags.count(), flags.as_ptr());
             let log = String::from_utf8_lossy(&self.product(program, "ProgramLog")?).replace('\0', "");
             check(status).map_err(|error| format!("{log}{error}"))?;
-            let code = self.product(program, if self.target.starts_with("compute_") { "PTX" } else { "CUBIN" })?;
-            Ok(Compiled { code, log })
+            let ptx = self.product(program, "PTX")?;
+            let Some(version) = self.target.strip_prefix("sm_") else {
+                return Ok(Compiled { code: ptx, log, by_product: None });
+            };
+            let log = log + &crate::usage::sized_shared_notes(&String::from_utf8_lossy(&ptx));
+            let by_product = Some((format!("compute_{version}"), ptx));
+            Ok(Compiled { code: self.product(program, "CUBIN")?, log, by_product })
         }
     }
 }

@@ -9,9 +9,10 @@ use crate::{Compiler, Result, run};
 
 /// The compute capabilities that NVRTC 12.9 knows, from the oldest that the kernels support.
 const NVIDIA: [u32; 11] = [75, 80, 86, 87, 89, 90, 100, 101, 103, 120, 121];
-/// `sm_89` runs code for `sm_86`, and so on within each major version. Later cards translate the PTX.
-const ALL: &str = "sm_75,sm_80,sm_86,sm_90,sm_100,sm_120,compute_120,\
-    gfx1030,gfx1031,gfx1032,gfx1100,gfx1101,gfx1102,gfx1103,gfx1150,gfx1151,gfx1200,gfx1201";
+/// `sm_89` runs code for `sm_86`, and so on within each major version. `sm_100` and later cards translate the
+/// PTX, which comes last because the machine code's compiler leaves it in the cache.
+const ALL: &str = "sm_75,sm_80,sm_86,sm_90,sm_120,\
+    gfx1030,gfx1031,gfx1032,gfx1100,gfx1101,gfx1102,gfx1103,gfx1150,gfx1151,gfx1200,gfx1201,compute_90,compute_120";
 
 /// `sm_NN` (NVIDIA machine code), `compute_NN` (PTX) or `gfxNNNN` (AMD machine code).
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -5,8 +5,12 @@ use std::path::Path;
 
 use crate::{Compiled, Result, Unit, write_file};
 
-/// What every supported card gives a block.
-const SHARED_LIMIT_BYTES: u32 = 64 << 10;
+/// What a block may have on AMD, and on NVIDIA unless it asks for more.
+const AMD_SHARED_BYTES: u32 = 64 << 10;
+const NVIDIA_SHARED_BYTES: u32 = 48 << 10;
+/// The most that a launch may add, which the emulator holds every launch to.
+const MOST_SIZED_BYTES: u32 = 48 << 10;
+const SIZED_NOTE: &str = "sized shared memory: ";
 
 /// The resources of one kernel.
 #[derive(Debug, Default, PartialEq, Eq)]
@@ -45,17 +49,36 @@ impl Usage {
         kernels
     }
 
-    /// Why the kernel is not fit to ship, if it is not.
-    pub fn fault(&self) -> Option<String> {
+    /// Why the kernel is not fit to ship for `target`, if it is not. `sized` says whether launches add shared memory.
+    pub fn fault(&self, target: &str, sized: bool) -> Option<String> {
         let Self { kernel, spill_bytes, shared_bytes, .. } = self;
+        let limit = if target.starts_with("gfx") { AMD_SHARED_BYTES } else { NVIDIA_SHARED_BYTES };
+        let added = if sized { MOST_SIZED_BYTES } else { 0 };
         if *spill_bytes > 0 {
             Some(format!("{kernel} spills {spill_bytes} bytes of registers"))
-        } else if *shared_bytes > SHARED_LIMIT_BYTES {
-            Some(format!("{kernel} takes {shared_bytes} bytes of shared memory; the limit is {SHARED_LIMIT_BYTES}"))
+        } else if shared_bytes + added > limit {
+            let more = if sized { format!(", and a launch may add {added}") } else { String::new() };
+            Some(format!("{kernel} takes {shared_bytes} bytes of shared memory{more}; the limit is {limit}"))
         } else {
             None
         }
     }
+}
+
+/// A line for the log for each kernel in `ptx` that uses shared memory of its launch's size.
+pub(crate) fn sized_shared_notes(ptx: &str) -> String {
+    let declaration = ptx.lines().find(|line| line.starts_with(".extern .shared"));
+    let Some(symbol) = declaration.and_then(|line| line.strip_suffix("[];")?.rsplit(' ').next()) else {
+        return String::new();
+    };
+    let entries = ptx.split(".entry ").skip(1).filter_map(|entry| entry.split_once('('));
+    let users = entries.filter(|(_, body)| body.split([' ', '\t', ';', '[', ']', '+']).any(|word| word == symbol));
+    users.map(|(kernel, _)| format!("\n{SIZED_NOTE}{kernel}")).collect()
+}
+
+/// The kernels that those lines name.
+pub fn sized_kernels(log: &str) -> impl Iterator<Item = &str> {
+    log.lines().filter_map(|line| line.strip_prefix(SIZED_NOTE))
 }
 
 /// A table of every kernel's usage, and then the compiler's warnings.
@@ -96,8 +119,20 @@ mod tests {
         let usage = Usage::parse(log);
         let wide = Usage { kernel: "wide".into(), registers: 255, spill_bytes: 16, stack_bytes: 24, shared_bytes: 512 };
         assert_eq!(usage, [wide, Usage { kernel: "slim".into(), registers: 8, ..Usage::default() }]);
-        assert_eq!(usage[0].fault().as_deref(), Some("wide spills 16 bytes of registers"));
-        assert_eq!(usage[1].fault(), None);
+        assert_eq!(usage[0].fault("sm_86", false).as_deref(), Some("wide spills 16 bytes of registers"));
+        assert_eq!(usage[1].fault("sm_86", true), None);
+    }
+
+    #[test]
+    fn shared_memory_of_a_launchs_size_counts_at_its_most() {
+        let ptx = ".extern .shared .align 16 .b8 bytes[];\n\
+            .visible .entry fixed(\n) {\n\tmov.u32 \t%r1, other_bytes;\n}\n\
+            .visible .entry sized(\n) {\n\tld.shared.u32 \t%r1, [bytes+16];\n}\n";
+        assert_eq!(sized_kernels(&sized_shared_notes(ptx)).collect::<Vec<_>>(), ["sized"]);
+        let usage = Usage { shared_bytes: 16, ..Usage::default() };
+        let fails =
+            [("sm_75", false), ("sm_75", true), ("gfx1100", true)].map(|(name, sized)| usage.fault(name, sized));
+        assert_eq!(fails.map(|fault| fault.is_some()), [false, true, false]);
     }
 
     #[test]
@@ -115,6 +150,6 @@ mod tests {
         let usage = Usage::parse(&log.concat());
         let tile = Usage { kernel: "tile".into(), registers: 41, spill_bytes: 0, stack_bytes: 8, shared_bytes: 65540 };
         assert_eq!(usage, [tile]);
-        assert!(usage[0].fault().unwrap().contains("65540 bytes of shared memory"));
+        assert!(usage[0].fault("gfx1100", false).unwrap().contains("65540 bytes of shared memory"));
     }
 }

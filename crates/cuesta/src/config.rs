@@ -41,9 +41,12 @@ struct ConfigFlags {
     /// and run]
     #[arg(long, value_name = "FILE|none")]
     config: Option<PathBuf>,
+    /// Look for the HIP runtime in these folders first
+    #[arg(long, value_name = "DIR,...")]
+    lib_dirs: Option<String>,
 }
 
-/// Gives `--config` to each subcommand that runs a model.
+/// Gives `--config` and `--lib-dirs` to each subcommand that runs a model.
 pub fn add_flags(program: clap::Command) -> clap::Command {
     program.mut_subcommands(|command| {
         if flags::runs_a_model(&command) { <ConfigFlags as clap::Args>::augment_args(command) } else { command }

@@ -113,6 +113,10 @@ fn word(flags: &Flags, source: &mut Source, setting: &Setting) -> anyhow::Result
         source.has_no_effect(&setting.written);
         return Ok(None);
     };
+    if name == "lib-dirs" {
+        library_folders(source, setting)?;
+        return Ok(None);
+    }
     let mut word = OsString::from(format!("--{name}"));
     let is_switch = !flag.get_action().takes_values();
     if is_switch || (flag.is_require_equals_set() && setting.truth().is_some()) {
@@ -133,6 +137,24 @@ fn word(flags: &Flags, source: &mut Source, setting: &Setting) -> anyhow::Result
     }
     word.extend(["=".into(), value]);
     chosen(Some(word))
+}
+
+/// Hands the folders to the driver, in this process and in the engine's, by its variable.
+fn library_folders(source: &mut Source, setting: &Setting) -> anyhow::Result<()> {
+    setting.value.as_ref().context("it needs a value")?;
+    let mut folders = Vec::new();
+    for written in setting.text().split(',').map(str::trim).filter(|written| !written.is_empty()) {
+        match paths::locate(written.as_ref(), source).filter(|folder| folder.is_dir()) {
+            Some(folder) => folders.push(folder),
+            None if source.kind == Kind::Foreign => source.idle.push(format!("{} (not found)", setting.written)),
+            None => bail!("there is no folder {written:?}"),
+        }
+    }
+    if !folders.is_empty() {
+        let list = std::env::join_paths(folders)?.to_string_lossy().into_owned();
+        source.variables.push((cuesta_driver::FOLDERS_VARIABLE.into(), list));
+    }
+    Ok(())
 }
 
 /// A path from a file starts at that file. What is not found there may be a hub name or a short name.

@@ -8,7 +8,7 @@ use super::paths;
 use super::setting::{Setting, Source, printable};
 
 /// Keys, and the flags that they are.
-const KEYS: [(&str, &str); 19] = [
+const KEYS: [(&str, &str); 20] = [
     ("host", "host"),
     ("port", "port"),
     ("model_name", "alias"),
@@ -28,6 +28,7 @@ const KEYS: [(&str, &str); 19] = [
     ("engine_silence_s", "engine-silence"),
     ("slot_save_path", "slot-save-path"),
     ("mtp", "mtp"),
+    ("lib_dirs", "lib-dirs"),
 ];
 const STRUCTURED_KEYS: [&str; 5] = ["args", "user_args", "cwd", "env", "sampling"];
 const SAMPLING: [&str; 9] = [

@@ -18,6 +18,9 @@ pub struct MemoryFlags {
     /// Plan for no more RAM than this, as on a PC of that size
     #[arg(long, value_name = "MIB", value_parser = RangedU64ValueParser::<u64>::new().range(1..=1 << 24))]
     ram_limit_mib: Option<u64>,
+    /// Count the card's memory as part of the RAM, and keep one copy of each expert [default: for an integrated card]
+    #[arg(long)]
+    unified_memory: bool,
     /// The most RAM for experts; the others are read from the files [default: by the free RAM]
     #[arg(long, value_name = "GIB", value_parser = gibibytes, allow_negative_numbers = true)]
     resident_budget_gib: Option<u64>,
@@ -73,6 +76,7 @@ impl MemoryFlags {
         let memory = MemoryOptions {
             prefill_ceiling: self.prefill.ceiling,
             ram_limit_bytes: self.ram_limit_mib.map(|mib| mib << 20),
+            unified: self.unified_memory,
             resident_budget_bytes: self.resident_budget_gib,
             table_io: match self.ple_io {
                 TableFlag::Direct => TableIo::Direct,

@@ -33,6 +33,26 @@ fn every_release_fits_every_pc_and_fills_its_card() {
 }
 
 #[test]
+fn the_largest_release_fits_128_gb_of_unified_memory_with_one_copy_of_each_expert() {
+    // What a system leaves free of 128 GiB.
+    const FREE_MIB: u64 = 120 << 10;
+    let scratch = Scratch::new();
+    let bytes = |value: &Value| value.as_u64().unwrap();
+    for (context, limit) in [(262_144, ""), (1 << 20, ""), (262_144, "--vram-limit-mib 63488")] {
+        let flags = format!("--unified-memory --ram-limit-mib {FREE_MIB} --max-context {context} {limit}");
+        let plan = plan(&scratch, "ud-q4_k_xl", &flags);
+        let (card, ram) = (&plan["vram_bytes"], &plan["ram_bytes"]);
+        assert!(
+            plan["fits"] == true && plan["context"] == context && plan["vram_in_ram_bytes"] == total(card),
+            "{plan}"
+        );
+        assert!(total(card) + total(ram) < (FREE_MIB - 8192) * MIB, "{plan}");
+        assert_eq!((bytes(&card["expert_cache"]) + bytes(&ram["experts"])) * 10 >> 30, 717, "{plan}");
+        assert_eq!(ram["experts"] == 0, limit.is_empty(), "{plan}");
+    }
+}
+
+#[test]
 fn the_plan_is_within_two_percent_of_what_an_h100_held() {
     let plan = plan(&Scratch::new(), "q2_0", "--vram-limit-mib 12288 --max-context 4864 --ram-limit-mib 65536");
     let bytes = |value: &Value| value.as_u64().unwrap();
@@ -155,6 +175,24 @@ mod on_a_card {
         for line in [format!("dense weights {dense} MiB"), format!("expert cache {cache} MiB"), sizes] {
             assert!(expected.stderr.contains(&line), "no {line} in {expected:?}");
         }
+    }
+
+    #[test]
+    fn hip_is_found_in_a_named_folder_and_its_integrated_card_keeps_no_second_copy() {
+        let scratch = scratch();
+        scratch.write("cases.json", format!(r#"{{"cases": [{{"tokens": {:?}}}]}}"#, Vec::from_iter(5..9)));
+        let folder = cuesta_emulator::hip_library_path().parent().unwrap();
+        scratch.write("strata.json", serde_json::json!({"backend": "hip", "lib_dirs": ["absent", folder]}).to_string());
+        let run = |flags: &str| {
+            let mut command = cuesta(&scratch, "score", &format!("--cases cases.json --config strata.json {flags}"));
+            finish(command.env_remove("CUESTA_DRIVER_LIBRARY"), "")
+        };
+        let (discrete, integrated) = (run(""), run(&format!("--gpu {}", cuesta_emulator::HIP_INTEGRATED)));
+        assert!(discrete.stderr.contains("passing over card 0, Emulated old graphics (gfx90c)"), "{discrete:?}");
+        assert!(integrated.stderr.contains("holds only 0 MiB of experts beside it"), "{integrated:?}");
+        assert_eq!(integrated.json()["cases"], discrete.json()["cases"]);
+        run("--gpu 0").fails_with(&["gfx90c", "RDNA 2"]);
+        run("--lib-dirs absent").fails_with(&["--lib-dirs", "no folder"]);
     }
 
     #[test]

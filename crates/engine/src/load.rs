@@ -198,6 +198,7 @@ fn gpu_options(options: &LoadOptions, ram_bytes: Option<u64>) -> GpuOptions {
         vram_limit_bytes: card.vram_limit_mib.map(bytes),
         vram_reserve_bytes: reserve_mib.map_or(defaults.vram_reserve_bytes, bytes),
         ram_bytes,
+        unified_memory: options.memory.unified,
         resident_budget_bytes: options.memory.resident_budget_bytes,
         table_in_ram: options.memory.table_io == TableIo::Ram,
         shared_arena: options.memory.shared_arena.clone(),

@@ -11,21 +11,35 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use conformance::{CONTEXT, Device, SEQUENCES, TUNED_LIMIT};
+use cuesta_emulator::{HIP_DISCRETE, HIP_INTEGRATED};
 use cuesta_formats::Gguf;
 use cuesta_gpu::{CacheSize, Card, GpuBackend, GpuOptions, Vendor};
 use cuesta_model::{Backend, Program};
 
-fn load(file: Arc<Gguf>, program: Program, options: GpuOptions) -> Box<dyn Backend> {
-    let library = std::env::var_os("CUESTA_TEST_CARD").is_none().then(cuesta_emulator::library_path);
-    let card = Card::open(Vendor::Nvidia, library, None).unwrap();
+fn on_a_real_card() -> bool {
+    std::env::var_os("CUESTA_TEST_CARD").is_some()
+}
+
+fn cuda() -> Card {
+    Card::open(Vendor::Nvidia, (!on_a_real_card()).then(cuesta_emulator::library_path), None).unwrap()
+}
+
+/// The emulator's HIP cards see all pinned memory at other addresses than the host does.
+fn hip(ordinal: usize) -> Card {
+    let emulated = || Card::open(Vendor::Amd, Some(cuesta_emulator::hip_library_path()), Some(ordinal)).unwrap();
+    if on_a_real_card() { cuda() } else { emulated() }
+}
+
+fn load(card: Card, file: Arc<Gguf>, program: Program, options: GpuOptions) -> Box<dyn Backend> {
     let options = GpuOptions { sequences: SEQUENCES, context: Some(CONTEXT), threads: 1, ..options };
     Box::new(GpuBackend::new(card, file, program, options).unwrap())
 }
 
 macro_rules! gpu {
-    ($($field:ident: $value:expr),*) => {
+    ($($field:ident: $value:expr),*) => { gpu!(cuda() => $($field: $value),*) };
+    ($card:expr => $($field:ident: $value:expr),*) => {
         Device {
-            load: |file, program| load(file, program, GpuOptions { $($field: $value,)* ..GpuOptions::default() }),
+            load: |file, program| load($card, file, program, GpuOptions { $($field: $value,)* ..Default::default() }),
             limit: TUNED_LIMIT,
             exact: false,
         }
@@ -43,16 +57,26 @@ macro_rules! checks {
 
 checks! {
     some_cached, gpu!(cache: CacheSize::Experts(5), fetch_share: Some(0.5)),
-    qwen_fused [matches_transformers, truncation_forgets_the_tail, drafts_match_transformers]
     qwen_sharded [matches_transformers, a_refused_step_changes_nothing]
-    qwen_odd [sequences_share_steps, state_moves_to_another_sequence]
     qwen35_odd [drafts_match_transformers]
-    granite [matches_transformers]
+}
+checks! {
+    some_cached_through_hip, gpu!(hip(HIP_DISCRETE) => cache: CacheSize::Experts(5), fetch_share: Some(0.5)),
+    qwen_fused [matches_transformers, truncation_forgets_the_tail, drafts_match_transformers]
+    qwen_odd [sequences_share_steps, state_moves_to_another_sequence]
 }
 checks! {
     all_cached, gpu!(cache: CacheSize::Auto),
-    qwen_odd [matches_transformers, drafts_score_the_chosen_tokens, windows_and_drafts_leave_no_trace]
     qwen_fused [checkpoints_bring_back_the_state, drafts_change_no_answer]
+}
+checks! {
+    all_cached_in_unified_memory, gpu!(hip(HIP_INTEGRATED) => unified_memory: on_a_real_card()),
+    qwen_odd [matches_transformers, drafts_score_the_chosen_tokens, windows_and_drafts_leave_no_trace]
+}
+checks! {
+    some_cached_in_unified_memory,
+    gpu!(hip(HIP_INTEGRATED) => unified_memory: on_a_real_card(), cache: CacheSize::Experts(5)),
+    granite [matches_transformers]
 }
 checks!(hyper_q8, gpu!(hyper_q8: true), qwen_sharded[a_refused_step_changes_nothing]);
 checks!(prompts_as_windows, gpu!(prompt_kernels: false), qwen_fused[matches_transformers]);

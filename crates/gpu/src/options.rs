@@ -36,6 +36,8 @@ pub struct GpuOptions {
     pub vram_reserve_bytes: u64,
     /// RAM that is free or can be freed, if known.
     pub ram_bytes: Option<u64>,
+    /// Whether the card counts as sharing the RAM, whatever its driver says.
+    pub unified_memory: bool,
     /// A ceiling on the experts that RAM holds.
     pub resident_budget_bytes: Option<u64>,
     /// Whether the plan must leave RAM for the n-gram table.
@@ -80,6 +82,7 @@ impl Default for GpuOptions {
             vram_limit_bytes: None,
             vram_reserve_bytes: 700 << 20,
             ram_bytes: None,
+            unified_memory: false,
             resident_budget_bytes: None,
             table_in_ram: false,
             shared_arena: None,

@@ -18,12 +18,15 @@ pub struct Vram {
     /// By the driver's context and by other programs.
     pub used: u64,
     pub total: u64,
+    /// For an integrated card: the part of the total that does not come out of the RAM.
+    pub own: Option<u64>,
 }
 
 impl Card {
     pub fn vram(&self) -> Result<Vram> {
         let (free, total) = self.device.memory()?;
-        Ok(Vram { used: total - free, total })
+        let info = self.device.info();
+        Ok(Vram { used: total - free, total, own: info.integrated.then_some(info.own_bytes) })
     }
 }
 
@@ -60,8 +63,10 @@ impl Sizing {
             },
             ram: RamWishes { budget: options.resident_budget_bytes, table_in_ram: options.table_in_ram },
         };
+        let own = vram.own.or(options.unified_memory.then_some(0));
+        let own_vram = own.map(|own| own.saturating_sub(vram.used + overhead_bytes));
         let vram = free.saturating_sub(options.vram_reserve_bytes + overhead_bytes);
-        let room = Room { vram, ram: options.ram_bytes };
+        let room = Room { vram, ram: options.ram_bytes, own_vram };
         Ok(Sizing { needs, wishes, room, overhead_bytes })
     }
 

@@ -5,15 +5,17 @@
 //!
 //! The card holds a fixed part and an arena. The arena is the expert cache, and lends from one end to keys and values
 //! as conversations grow, and from the other to a prompt's buffers while it is read.
-//! RAM holds all the experts if it can, and otherwise as many as its budget allows.
+//! RAM holds all the experts if it can, and otherwise as many as its budget allows. Beside a card that shares
+//! it, RAM holds only those that the card can lack.
 
 mod parts;
 mod ram;
+mod unified;
 
 use std::fmt;
 
 pub use parts::Parts;
-pub use ram::{RamNeeds, RamWishes, Residents};
+pub use ram::{Limit, RamNeeds, RamWishes, Residents};
 
 /// Prompt chunks are never planned smaller than this, unless the user asks.
 const LEAST_ROWS: usize = 64;
@@ -52,6 +54,8 @@ pub struct Room {
     pub vram: u64,
     /// RAM that is free or can be freed, if known.
     pub ram: Option<u64>,
+    /// For a card that shares the RAM: how much of `vram` is its own all the same.
+    pub own_vram: Option<u64>,
 }
 
 /// What the user fixed; the rest is chosen.
@@ -147,19 +151,28 @@ impl Wishes {
 }
 
 pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> {
+    if let Some(own) = room.own_vram {
+        return unified::plan(needs, room, own, wishes);
+    }
+    let plan = plan_card(needs, room.vram, wishes)?;
+    Ok(Plan { residents: ram::plan(needs.experts, &needs.ram, room.ram, wishes.ram)?, ..plan })
+}
+
+/// All but the residents.
+fn plan_card(needs: &Needs, vram: u64, wishes: Wishes) -> Result<Plan, Refusal> {
     let base = needs.fixed() + needs.prompt(wishes.least_rows());
     let needed = |context| base.saturating_add(needs.keys_and_values(context));
-    let fitting = ((room.vram.saturating_sub(base) / needs.page.max(1)) as usize).saturating_mul(needs.page_tokens);
+    let fitting = ((vram.saturating_sub(base) / needs.page.max(1)) as usize).saturating_mul(needs.page_tokens);
     let least_context = wishes.least_context(needs);
     let context = wishes.context.unwrap_or(needs.trained_context.min(fitting).max(least_context));
-    if needed(context) > room.vram {
+    if needed(context) > vram {
         return Err(match fitting {
-            0 => Refusal::Model { needed: needed(least_context), usable: room.vram },
-            _ => Refusal::Context { context, needed: needed(context), usable: room.vram, fitting },
+            0 => Refusal::Model { needed: needed(least_context), usable: vram },
+            _ => Refusal::Context { context, needed: needed(context), usable: vram, fitting },
         });
     }
 
-    let spare = room.vram - needs.fixed();
+    let spare = vram - needs.fixed();
     // A chunk that borrowed the whole cache would have every expert uploaded again after it.
     let auto_rows = needs.rows_within(spare / 4 * 3).max(LEAST_ROWS).min(wishes.most_rows.unwrap_or(MOST_ROWS));
     let rows = wishes.rows.unwrap_or(auto_rows).min(needs.rows_within(spare)).min(context.max(LEAST_ROWS));
@@ -172,7 +185,7 @@ pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> 
         cache_bytes,
         // Room that the cache does not need goes to prompts first, since every request has one.
         cache_offset: (arena_bytes - cache_bytes).saturating_sub(needs.prompt(rows)),
-        residents: ram::plan(needs.experts, &needs.ram, room.ram, wishes.ram)?,
+        residents: Residents::All,
     })
 }
 
@@ -180,9 +193,9 @@ pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> 
 mod tests {
     use super::*;
 
-    const GIB: u64 = 1 << 30;
+    pub const GIB: u64 = 1 << 30;
 
-    fn needs() -> Needs {
+    pub fn needs() -> Needs {
         Needs {
             dense: 3 * GIB,
             state: GIB / 8,
@@ -201,7 +214,7 @@ mod tests {
     }
 
     fn room(vram: u64) -> Room {
-        Room { vram, ram: Some(64 * GIB) }
+        Room { vram, ram: Some(64 * GIB), own_vram: None }
     }
 
     #[test]

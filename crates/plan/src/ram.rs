@@ -31,16 +31,29 @@ pub enum Residents {
     /// The hottest that the card lacks. The others are read from the files.
     Hottest {
         bytes: u64,
-        /// Whether the user's budget set the size, rather than the free RAM.
-        by_budget: bool,
+        limit: Limit,
     },
+}
+
+/// What sets the size of the hottest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Limit {
+    Budget,
+    Ram,
+    /// The card shares the RAM, and holds the others.
+    Card,
+}
+
+/// What is kept from the experts, but for the n-gram table and the read buffers.
+pub(crate) fn reserve(experts: u64, needs: &RamNeeds) -> u64 {
+    RESERVE_BYTES.min(experts).max(needs.buffers + needs.embedding)
 }
 
 pub(crate) fn plan(experts: u64, needs: &RamNeeds, ram: Option<u64>, wishes: RamWishes) -> Result<Residents, Refusal> {
     let (usable, budget) = (ram.unwrap_or(u64::MAX), wishes.budget.unwrap_or(u64::MAX));
     let table = if wishes.table_in_ram { needs.ngram_table } else { 0 };
     let own = needs.buffers + needs.embedding;
-    let room = usable.saturating_sub(table + RESERVE_BYTES.min(experts).max(own));
+    let room = usable.saturating_sub(table + reserve(experts, needs));
     if experts <= room.min(budget) {
         return Ok(Residents::All);
     }
@@ -52,7 +65,7 @@ pub(crate) fn plan(experts: u64, needs: &RamNeeds, ram: Option<u64>, wishes: Ram
         return Err(Refusal::Table { needed: needed + table, usable });
     }
     let room = room.saturating_sub(needs.read_buffers);
-    Ok(Residents::Hottest { bytes: room.min(budget), by_budget: budget <= room })
+    Ok(Residents::Hottest { bytes: room.min(budget), limit: if budget <= room { Limit::Budget } else { Limit::Ram } })
 }
 
 #[cfg(test)]
@@ -68,13 +81,13 @@ mod tests {
 
     #[test]
     fn the_budget_is_a_ceiling_and_free_ram_is_another() {
-        let hottest = |gib: u64, by_budget| Ok(Residents::Hottest { bytes: gib * GIB, by_budget });
+        let hottest = |gib: u64, limit| Ok(Residents::Hottest { bytes: gib * GIB, limit });
         assert_eq!(residents(35, None, false), Ok(Residents::All));
         assert_eq!(residents(64, Some(40), false), Ok(Residents::All));
-        assert_eq!(residents(64, Some(16), false), hottest(16, true));
-        assert_eq!(residents(32, None, false), hottest(28, false));
-        assert_eq!(residents(16, Some(40), false), hottest(12, false));
-        assert_eq!(residents(48, None, true), hottest(17, false));
+        assert_eq!(residents(64, Some(16), false), hottest(16, Limit::Budget));
+        assert_eq!(residents(32, None, false), hottest(28, Limit::Ram));
+        assert_eq!(residents(16, Some(40), false), hottest(12, Limit::Ram));
+        assert_eq!(residents(48, None, true), hottest(17, Limit::Ram));
         assert_eq!(plan(32 * GIB, &NEEDS, None, RamWishes::default()), Ok(Residents::All));
     }
 

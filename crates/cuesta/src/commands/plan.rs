@@ -75,6 +75,7 @@ fn to_json(plan: &DryRun) -> Value {
         "ram_bytes": map(&plan.ram),
         "vram_limit_bytes": plan.vram_total,
         "ram_limit_bytes": plan.ram_total,
+        "vram_in_ram_bytes": plan.vram_in_ram,
         "whole_expert_cache_bytes": plan.whole_cache,
         "routes": routes.collect::<Vec<_>>(),
     })
@@ -92,6 +93,9 @@ fn print(plan: &DryRun) {
                 println!("  {name:<14}{:>7}", mib(*bytes));
             }
         }
+    }
+    if let Some(bytes) = plan.vram_in_ram {
+        println!("\nThe card shares the RAM, of which the two take {} MiB.", mib(bytes + plan.ram.total()));
     }
     if !plan.routes.is_empty() {
         println!("\nRoutes");

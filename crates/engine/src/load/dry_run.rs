@@ -3,7 +3,7 @@
 use cuesta_formats::{Header, TableIo};
 use cuesta_gpu::{Sizing, Vram};
 use cuesta_model::{KvType, MAX_WINDOW, Program};
-use cuesta_plan::{Parts, Plan, Refusal, Residents, Room, Size, Wishes};
+use cuesta_plan::{Limit, Parts, Plan, Refusal, Residents, Room, Size, Wishes};
 use tracing::warn;
 
 use super::memory::table_bytes;
@@ -27,6 +27,8 @@ pub struct DryRun {
     /// The card's size or its limit, if there is a card.
     pub vram_total: Option<u64>,
     pub ram_total: Option<u64>,
+    /// For a card that shares the RAM: how much of `vram` comes out of it, beside `ram`.
+    pub vram_in_ram: Option<u64>,
     /// The expert cache's bytes while nothing is borrowed from it.
     pub whole_cache: u64,
     pub routes: Vec<Route>,
@@ -51,8 +53,8 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
     let for_card =
         options.device != Device::Cpu && options.precision != Precision::F32 && options.dump_routing.is_none();
     let for_card = for_card && (options.device != Device::Auto || cuesta_gpu::check_support(&program).is_ok());
-    let (device, vram) = match options.card.vram_limit_mib.filter(|_| for_card) {
-        Some(mib) => (format!("a card of {mib} MiB"), Vram { used: DRIVER_BYTES, total: (mib as u64) << 20 }),
+    let (device, vram) = match simulated_card(options).filter(|_| for_card) {
+        Some(card) => card,
         None => match choose_card(&program, options)? {
             Some(card) => (card.name(), card.vram()?),
             None => return Ok(on_processor(header, &program, options, ram)),
@@ -72,6 +74,7 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
         refusal,
         context: plan.context,
         prefill: plan.rows.max(MAX_WINDOW),
+        vram_in_ram: sizing.room.own_vram.map(|_| parts.total().saturating_sub(vram.own.unwrap_or(0))),
         vram: parts,
         ram: plan.ram_parts(&sizing.needs, sizing.wishes.ram),
         vram_total: Some(vram.total),
@@ -80,12 +83,20 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
     })
 }
 
+/// The card that the limits describe, if they do. An integrated one reaches all the RAM, unless it is limited too.
+fn simulated_card(options: &LoadOptions) -> Option<(String, Vram)> {
+    let (unified, limit) = (options.memory.unified, options.card.vram_limit_mib.map(|mib| (mib as u64) << 20));
+    let total = limit.or(options.memory.ram_limit_bytes.filter(|_| unified))?;
+    let kind = if unified { "an integrated card" } else { "a card" };
+    Some((format!("{kind} of {}", Size(total)), Vram { used: DRIVER_BYTES, total, own: None }))
+}
+
 /// The smallest plan that the settings allow, on a machine without limits.
 fn least(sizing: &Sizing) -> Result<Plan, Refusal> {
     let mut wishes = Wishes { cache_bytes: Some(0), rows: Some(sizing.wishes.least_rows()), ..sizing.wishes };
     wishes.context = wishes.context.or(Some(sizing.wishes.least_context(&sizing.needs)));
     wishes.ram.budget = Some(0);
-    cuesta_plan::plan(&sizing.needs, Room { vram: u64::MAX, ram: None }, wishes)
+    cuesta_plan::plan(&sizing.needs, Room { vram: u64::MAX, ram: None, own_vram: None }, wishes)
 }
 
 /// Each is planned before it is offered.
@@ -145,6 +156,7 @@ fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions
         (Some(rows), _) if rows == plan.rows => "--prefill",
         (None, Some(rows)) if rows == plan.rows => "the ceiling of --prefill auto",
         _ if plan.rows >= plan.context => "the whole context",
+        _ if sizing.room.own_vram.is_some() && plan.cache_bytes == needs.experts => "the room beside the experts",
         _ => "the most that the expert cache can lend room for",
     };
     let chunks = match plan.deepest_rows(needs) {
@@ -166,8 +178,12 @@ fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions
             };
             (route("experts", format!("all in {place}"), "they fit"), misses)
         }
-        Residents::Hottest { bytes, by_budget } => {
-            let reason = if by_budget { "--resident-budget-gib" } else { "RAM is too short for all" };
+        Residents::Hottest { bytes, limit: Limit::Card } => (
+            route("experts", format!("{} in RAM, the most that the card can lack", Size(bytes)), "it shares the RAM"),
+            route("misses", "computed by the processor", "there is no bus to fetch them over"),
+        ),
+        Residents::Hottest { bytes, limit } => {
+            let reason = if limit == Limit::Budget { "--resident-budget-gib" } else { "RAM is too short for all" };
             let experts = route("experts", format!("{}, in RAM; the rest from the files", share(bytes)), reason);
             (experts, route("misses", "computed by the processor", "the card fetches only with all experts in RAM"))
         }
@@ -223,6 +239,7 @@ fn on_processor(header: &Header, program: &Program, options: &LoadOptions, ram: 
         vram: Parts::default(),
         ram: Parts(vec![("weights", cached), ("ngram_table", table)]),
         vram_total: None,
+        vram_in_ram: None,
         ram_total: ram,
         whole_cache: 0,
         routes,

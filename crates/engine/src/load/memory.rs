@@ -16,6 +16,8 @@ pub struct MemoryOptions {
     pub prefill_ceiling: Option<usize>,
     /// Plan for no more free RAM than this.
     pub ram_limit_bytes: Option<u64>,
+    /// Whether the card counts as sharing the RAM, whatever its driver says.
+    pub unified: bool,
     /// A ceiling on the experts that RAM holds.
     pub resident_budget_bytes: Option<u64>,
     pub table_io: TableIo,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use cuesta_driver::{Device, Registration, Stream};
 use cuesta_formats::Gguf;
-use cuesta_plan::{Residents, Size};
+use cuesta_plan::{Limit, Residents, Size};
 use cuesta_simd::{Matrix, Pool};
 use tracing::{info, warn};
 
@@ -37,11 +37,12 @@ impl Store {
         pool: &mut Pool,
     ) -> Result<Store> {
         let size = Size(layers.total_bytes() as u64);
-        if let Residents::Hottest { bytes, by_budget } = residents {
+        if let Residents::Hottest { bytes, limit } = residents {
             let line = format!("RAM holds {} of {size} of experts, and the rest is read from the files", Size(bytes));
-            match by_budget {
-                true => info!("by --resident-budget-gib, {line}"),
-                false => warn!("as it is short, {line}, which is slower"),
+            match limit {
+                Limit::Card => info!("the card shares the RAM, which holds only {} of experts beside it", Size(bytes)),
+                Limit::Budget => info!("by --resident-budget-gib, {line}"),
+                Limit::Ram => warn!("as it is short, {line}, which is slower"),
             }
             if options.shared_arena.is_some() {
                 warn!("--shared-expert-arena is not used, as it needs all the experts in RAM");

@@ -1,0 +1,83 @@
+//! A card that shares the RAM. Its cache is the experts' one copy, and RAM holds only as many as the card can lack.
+
+use crate::ram::{self, Limit};
+use crate::{Needs, Plan, Refusal, Residents, Room, Wishes, plan_card};
+
+/// A chunk of this size may borrow from the cache, though what it evicts is read from the files again.
+const WORTHWHILE_ROWS: usize = 2048;
+/// The conversation cache takes up to this much RAM.
+const MOST_CHECKPOINT_BYTES: u64 = 8 << 30;
+
+/// `own` is the part of the card's memory that does not come out of `room.ram`.
+pub(crate) fn plan(needs: &Needs, room: Room, own: u64, wishes: Wishes) -> Result<Plan, Refusal> {
+    let usable = room.ram.unwrap_or(u64::MAX);
+    let table = if wishes.ram.table_in_ram { needs.ram.ngram_table } else { 0 };
+    let least = table + ram::reserve(needs.experts, &needs.ram) + needs.ram.read_buffers;
+    // What the card takes cannot be paged out, so checkpoints get their share first.
+    let checkpoints = (usable.saturating_sub(least + needs.fixed() + needs.experts) / 5 * 2).min(MOST_CHECKPOINT_BYTES);
+    let shared = usable.saturating_sub(least + checkpoints.min(needs.experts));
+    let vram = room.vram.min(own.saturating_add(shared));
+    let mut plan = plan_card(needs, vram, wishes).map_err(|refusal| match refusal {
+        Refusal::Model { needed, .. } if vram < room.vram => Refusal::Ram { needed: needed - own + least, usable },
+        refusal => refusal,
+    })?;
+    if plan.cache_bytes == needs.experts {
+        let beside = (vram - needs.fixed() - needs.experts).saturating_sub(needs.keys_and_values(plan.context));
+        let most_rows = Some(needs.rows_within(beside).max(WORTHWHILE_ROWS).min(plan.rows));
+        plan = plan_card(needs, vram, Wishes { context: Some(plan.context), most_rows, ..wishes })?;
+    }
+
+    let parts = plan.vram_parts(needs);
+    let lacking = needs.experts - parts.get("expert_cache");
+    let left = shared - parts.total().saturating_sub(own);
+    let limits = [(lacking, Limit::Card), (wishes.ram.budget.unwrap_or(u64::MAX), Limit::Budget), (left, Limit::Ram)];
+    let (bytes, limit) = limits.into_iter().min_by_key(|limit| limit.0).expect("there are three");
+    // With every expert on the card until some are lent, no RAM for them is not a shortage.
+    let limit = if plan.cache_bytes + bytes >= needs.experts { Limit::Card } else { limit };
+    Ok(Plan { residents: Residents::Hottest { bytes, limit }, ..plan })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::tests::{GIB, needs};
+
+    fn plan(vram_gib: u64, own_gib: u64, ram_gib: u64) -> Result<Plan, Refusal> {
+        let room = Room { vram: vram_gib * GIB, ram: Some(ram_gib * GIB), own_vram: Some(own_gib * GIB) };
+        crate::plan(&needs(), room, Wishes::default())
+    }
+
+    #[test]
+    fn shared_memory_is_counted_once_and_no_expert_is_held_twice() {
+        let needs = needs();
+        for (vram, own, ram) in
+            (8..130).flat_map(|gib| [(200, 0, gib), (gib / 2, 0, gib), (gib, gib, 16), (gib, 4, 64)])
+        {
+            let plan = plan(vram, own, ram).unwrap();
+            let (card, host) = (plan.vram_parts(&needs), plan.ram_parts(&needs, Default::default()));
+            assert!(card.total() <= vram * GIB, "{vram} {own} {ram}");
+            assert!(card.total().saturating_sub(own * GIB) + host.total() <= (ram - 3) * GIB, "{vram} {own} {ram}");
+            assert!(card.get("expert_cache") + host.get("experts") <= needs.experts, "{vram} {own} {ram}");
+        }
+    }
+
+    #[test]
+    fn a_card_that_holds_every_expert_lends_none_and_a_smaller_one_leaves_the_rest_to_ram() {
+        let (needs, none) = (needs(), Residents::Hottest { bytes: 0, limit: Limit::Card });
+        for whole in [plan(200, 0, 56), plan(48, 48, 8)].map(Result::unwrap) {
+            assert_eq!((whole.vram_parts(&needs).get("expert_cache"), whole.residents), (needs.experts, none));
+            assert!(whole.context == 262_144 && whole.rows > WORTHWHILE_ROWS);
+        }
+        let part = plan(24, 0, 100).unwrap();
+        let bytes = needs.experts - part.vram_parts(&needs).get("expert_cache");
+        assert_eq!(part.residents, Residents::Hottest { bytes, limit: Limit::Card });
+        assert_eq!(plan(200, 0, 24).unwrap().residents, Residents::Hottest { bytes: 0, limit: Limit::Ram });
+    }
+
+    #[test]
+    fn a_refusal_names_the_memory_that_is_short() {
+        assert!(matches!(plan(2, 0, 100), Err(Refusal::Model { .. })));
+        let Err(Refusal::Ram { needed, .. }) = plan(200, 0, 5) else { panic!("5 GiB is too little") };
+        assert!(plan(200, 0, needed.div_ceil(GIB)).is_ok());
+    }
+}

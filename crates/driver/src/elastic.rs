@@ -143,10 +143,9 @@ impl Drop for ElasticMemory {
     fn drop(&mut self) {
         let emptied = self.resize(0);
         self.device.release(|table| {
+            emptied?;
             // SAFETY: the range is ours, has no mapping left, and is freed once.
-            emptied.and_then(|()| {
-                table.call(&self.functions.unreserve, |free| unsafe { free(self.address, self.capacity) })
-            })
+            table.call(&self.functions.unreserve, |free| unsafe { free(self.address, self.capacity) })
         });
     }
 }

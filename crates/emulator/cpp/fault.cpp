@@ -11,10 +11,11 @@
 #include "error.h"
 
 namespace emulator {
+namespace {
 
-void inject_fault(const char *call) {
+bool follow_order(const char *call, bool recorded) {
     static const char *const path = getenv("CUESTA_EMULATOR_FAULT");
-    if (!path) return;
+    if (!path) return false;
     static std::mutex mutex;
     static bool lost;
     static long seen;
@@ -24,12 +25,13 @@ void inject_fault(const char *call) {
     std::string target, kind, times;
     long skip = 0;
     std::ifstream(path) >> target >> kind >> skip >> times;
-    if (target == "record") std::ofstream(path, std::ios::app) << '\n' << call;
-    if (target != call || times.empty() || seen++ < skip) return;
+    if (recorded && target == "record") std::ofstream(path, std::ios::app) << '\n' << call;
+    if (target != call || times.empty() || seen++ < skip) return false;
     if (times == "once") {
         unlink(path);
         seen = 0;
     }
+    if (kind == "corrupt") return true;
     fprintf(stderr, "emulator: %s: injecting %s\n", call, kind.c_str());
     lost = kind == "lose";
     lock.unlock();
@@ -39,6 +41,37 @@ void inject_fault(const char *call) {
         abort();
     }
     throw Error{kind == "lose" ? LAUNCH_FAILED : atoi(kind.c_str()), ""};
+}
+
+// Counts and small indices do not.
+bool looks_like_a_float(unsigned word) {
+    const int exponent = (int)(word >> 23 & 0xff) - 127;
+    return exponent > -60 && exponent < 30;
+}
+
+}  // namespace
+
+void inject_fault(const char *call) { follow_order(call, true); }
+
+bool inject_kernel_fault(const char *kernel) { return follow_order(kernel, false); }
+
+Corruption::Corruption(const std::vector<Memory::Words> &ranges) : ranges(ranges) {
+    for (const auto &range : ranges) before.emplace_back(range.start, range.start + range.count);
+}
+
+// Floats change their sign. A kernel that wrote none has the lowest bit of its integers on the card flipped.
+void Corruption::apply() const {
+    std::vector<unsigned *> floats, integers;
+    for (size_t range = 0; range < ranges.size(); range++) {
+        for (size_t index = 0; index < ranges[range].count; index++) {
+            unsigned *word = ranges[range].start + index;
+            if (*word == before[range][index]) continue;
+            if (looks_like_a_float(*word)) floats.push_back(word);
+            else if (ranges[range].on_card) integers.push_back(word);
+        }
+    }
+    const auto &words = floats.empty() ? integers : floats;
+    for (size_t index = 0; index < words.size(); index += 2) *words[index] ^= floats.empty() ? 1 : 1u << 31;
 }
 
 }  // namespace emulator

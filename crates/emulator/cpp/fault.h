@@ -1,6 +1,10 @@
 // Failures on demand, for testing what the engine does about them.
 #pragma once
 
+#include <vector>
+
+#include "memory.h"
+
 namespace emulator {
 
 // Follows the order in the file that CUESTA_EMULATOR_FAULT names, which is read at each call, so that a test can give
@@ -14,5 +18,23 @@ namespace emulator {
 //
 // The order "record" instead has the name of each call appended to the file.
 void inject_fault(const char *call);
+
+// CALL may also be a kernel, whose fault comes when it runs. For a kernel there is one more kind:
+//
+//   corrupt   half of the numbers that it writes are wrong
+//
+// Says whether that is ordered.
+bool inject_kernel_fault(const char *kernel);
+
+// A copy of memory from before a kernel, which tells what it wrote.
+class Corruption {
+public:
+    explicit Corruption(const std::vector<Memory::Words> &ranges);
+    void apply() const;
+
+private:
+    std::vector<Memory::Words> ranges;
+    std::vector<std::vector<unsigned>> before;
+};
 
 }  // namespace emulator

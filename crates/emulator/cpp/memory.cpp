@@ -179,6 +179,14 @@ void Memory::remove(const Index &index, const char *address, Kind kind, int code
     if (kind == Kind::Device) used -= round_up(region->bytes, ALIGNMENT);
 }
 
+std::vector<Memory::Words> Memory::allocations() const {
+    std::vector<Words> all;
+    for (const auto &[address, region] : by_device)
+        if (region->kind != Kind::Registered)
+            all.push_back({(unsigned *)region->device, region->bytes / 4, region->kind == Kind::Device});
+    return all;
+}
+
 void Memory::check_slack() const {
     for (const auto &[address, region] : by_device)
         if (region->device_view && !region->device_view->slack_is_poisoned())

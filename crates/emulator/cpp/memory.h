@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <map>
 #include <memory>
+#include <vector>
 
 #include "mappings.h"
 
@@ -57,6 +58,14 @@ public:
     char *device_range(Address address, size_t bytes) const;
     // Throws if something wrote between an allocation and its guard pages.
     void check_slack() const;
+
+    struct Words {
+        unsigned *start;
+        size_t count;
+        bool on_card;
+    };
+    // All that was allocated, as kernels see it.
+    std::vector<Words> allocations() const;
 
     Mappings mappings;
 

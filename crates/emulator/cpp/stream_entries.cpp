@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstring>
+#include <optional>
 
 #include "entry.h"
 
@@ -94,8 +95,14 @@ ENTRY cuLaunchKernel(const Function *function, unsigned x, unsigned y, unsigned 
         const std::vector<char> arguments(parameter, parameter + kernel.argument_bytes);
         owned(context, stream).push([=, &context](Scheduler &scheduler) {
             try {
+                std::optional<Corruption> corruption;
+                if (inject_kernel_fault(function->kernel->name)) {
+                    const Lock lock(context.mutex);
+                    corruption.emplace(context.memory.allocations());
+                }
                 scheduler.run(*function, {x, y, z}, shared_bytes, arguments.data());
                 const Lock lock(context.mutex);
+                if (corruption) corruption->apply();
                 context.memory.check_slack();
             } catch (const Error &error) {
                 throw Error{error.code, "kernel " + std::string(function->kernel->name) + ": " + error.reason};

@@ -8,12 +8,13 @@ use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use cuesta_system::Uncached;
-use memmap2::Mmap;
+use memmap2::{Mmap, MmapMut};
 
 use crate::guard::Guard;
+use crate::header::tensor_bytes;
 use crate::parse::{Parsed, parse};
 use crate::scattered::{Read, Table};
-use crate::{Error, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, disk, quoted};
+use crate::{Error, Format, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, disk, quoted};
 
 /// A model's files, mapped read-only. Every tensor of the header lies inside its file.
 #[derive(Debug)]
@@ -26,7 +27,8 @@ pub struct Gguf {
 
 #[derive(Debug)]
 struct Shard {
-    file: File,
+    /// None for a model that was made in memory.
+    file: Option<File>,
     // Dropped before the mapping that it guards.
     guard: Guard,
     map: Mmap,
@@ -35,7 +37,7 @@ struct Shard {
 
 impl Shard {
     fn uncached(&self) -> &io::Result<Uncached> {
-        self.uncached.get_or_init(|| Uncached::open(&self.file))
+        self.uncached.get_or_init(|| Uncached::open(self.file.as_ref().ok_or(io::ErrorKind::Unsupported)?))
     }
 }
 
@@ -68,6 +70,30 @@ impl Gguf {
         }
         check_tensor_set(&tensors, split, &paths)?;
         Ok(Gguf { header: Header::new(metadata, tensors), paths, shards, table: Arc::default() })
+    }
+
+    /// A small model with no file. `fill` writes the data of each tensor, which is given as name, shape and format.
+    pub fn in_memory(
+        metadata: Metadata,
+        described: Vec<(String, Vec<u64>, Format)>,
+        fill: impl Fn(&TensorInfo, &mut [u8]),
+    ) -> Result<Gguf, Error> {
+        let path = PathBuf::from("a model in memory");
+        let make = || {
+            let (mut tensors, mut end) = (Vec::new(), 0);
+            for (name, shape, format) in described {
+                let bytes = tensor_bytes(&name, &shape, format).map_err(Problem::Unwritable)?;
+                tensors.push(TensorInfo { name, shape, format, shard: 0, offset: end, bytes });
+                end += bytes.next_multiple_of(32);
+            }
+            let mut map = MmapMut::map_anon(end as usize)?;
+            tensors.iter().for_each(|tensor| fill(tensor, &mut map[tensor.offset as usize..][..tensor.bytes as usize]));
+            let shard =
+                Shard { file: None, guard: Guard::none(), map: map.make_read_only()?, uncached: OnceLock::new() };
+            Ok((Header::new(metadata, tensors), vec![Arc::new(shard)]))
+        };
+        let (header, shards) = make().map_err(|problem: Problem| problem.at(&path))?;
+        Ok(Gguf { header, paths: vec![path], shards, table: Arc::default() })
     }
 
     /// The same model with a sidecar's files as further shards, described by [`Header::sidecar`].
@@ -110,7 +136,7 @@ impl Gguf {
 
     /// When a shard's file was last written, if the system says.
     pub fn shard_modified(&self, shard: usize) -> Option<SystemTime> {
-        self.shards[shard].file.metadata().and_then(|file| file.modified()).ok()
+        self.shards[shard].file.as_ref()?.metadata().and_then(|file| file.modified()).ok()
     }
 
     /// Fails if a file has been cut, or a mapped page could not be read since the last call. Mapped bytes were then
@@ -118,9 +144,10 @@ impl Gguf {
     pub fn check_intact(&self) -> Result<(), Error> {
         let mut result = Ok(());
         for (shard, path) in self.shards.iter().zip(&self.paths) {
-            let (fault, opened) = (shard.guard.take_fault(&shard.file), shard.map.len() as u64);
+            let Some(file) = &shard.file else { continue };
+            let (fault, opened) = (shard.guard.take_fault(file), shard.map.len() as u64);
             // The rest of a cut file's last page reads as zeros, with no fault.
-            let problem = match (shard.file.metadata().map(|file| file.len()), fault) {
+            let problem = match (file.metadata().map(|file| file.len()), fault) {
                 (Ok(now), _) if now < opened => {
                     Problem::Cut(format!("it has {now} bytes, and had {opened} at the start"))
                 }
@@ -147,7 +174,11 @@ impl Gguf {
 
     /// Reads without touching the mapping. Any thread may call it.
     pub fn read_at(&self, shard: usize, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        let read = disk::read_at(&self.shards[shard].file, offset, out);
+        let Shard { file, map, .. } = &*self.shards[shard];
+        let read = match file {
+            Some(file) => disk::read_at(file, offset, out),
+            None => io::Read::read_exact(&mut map.get(offset as usize..).unwrap_or_default(), out),
+        };
         read.map_err(|error| self.read_error(shard, offset + out.len() as u64, error))
     }
 
@@ -190,7 +221,7 @@ fn open_shard(path: &Path) -> Result<(Shard, Parsed, Split), Error> {
         if split.index >= split.count {
             return Err(Problem::Damaged(format!("split.no is {}, but split.count is {}", split.index, split.count)));
         }
-        Ok((Shard { file, guard, map, uncached: OnceLock::new() }, parsed, split))
+        Ok((Shard { file: Some(file), guard, map, uncached: OnceLock::new() }, parsed, split))
     };
     open().map_err(|problem| problem.at(path))
 }

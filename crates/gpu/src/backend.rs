@@ -106,18 +106,21 @@ impl GpuBackend {
         let slots_start = arena.start + plan.cache_offset / ALIGNMENT * ALIGNMENT;
         let slots = slots_start..slots_start + plan.cache_bytes;
         let mut residence = Residence::new(device, layout.residence, &layout.layers, slots, &options)?;
-        info!(
-            "{}: dense weights {}, state {}, buffers {}, expert cache {} ({} of {} experts); context {}, chunks of {}",
-            card.name(),
-            Size(layout.needs.dense),
-            Size(layout.needs.state),
-            Size(layout.needs.scratch),
-            Size(plan.cache_bytes),
-            residence.cache.slots(),
-            layout.layers.expert_count(),
-            plan.context,
-            plan.rows,
-        );
+        if !options.testing {
+            info!(
+                "{}: dense weights {}, state {}, buffers {}, expert cache {} ({} of {} experts); \
+                 context {}, chunks of {}",
+                card.name(),
+                Size(layout.needs.dense),
+                Size(layout.needs.state),
+                Size(layout.needs.scratch),
+                Size(plan.cache_bytes),
+                residence.cache.slots(),
+                layout.layers.expert_count(),
+                plan.context,
+                plan.rows,
+            );
+        }
 
         let mut pool = Pool::new(options.threads);
         layout.dense.upload(&file, &card, &mut pool, &options.observer)?;

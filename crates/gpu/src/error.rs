@@ -27,6 +27,10 @@ pub enum Error {
         cuesta_kernels::advice(architecture)
     )]
     NoKernels { name: String, architecture: String },
+    #[error("this build has no target {wanted:?} that runs on a card of {architecture}; those that do: {usable}")]
+    NoSuchTarget { wanted: String, architecture: String, usable: String },
+    #[error("the hand-off failed: the card gave up waiting for the processor in {0} steps")]
+    HandOff(u32),
     #[error("the GPU kernels cannot run this model: {0}; use --device cpu")]
     Unsupported(String),
     #[error("the card did not finish a step within {0} s; restart cuesta, and try --no-graphs if it happens again")]

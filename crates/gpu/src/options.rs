@@ -69,6 +69,8 @@ pub struct GpuOptions {
     pub hyper_q8: bool,
     /// How long a kernel waits for the host. Windows resets a driver whose kernel runs for 2 s.
     pub patience: Duration,
+    /// Whether the card is being tested. The load is then not logged, and a fast path that fails is an error.
+    pub testing: bool,
 }
 
 impl Default for GpuOptions {
@@ -100,6 +102,7 @@ impl Default for GpuOptions {
             tiled_attention: true,
             prompt_kernels: true,
             patience: Duration::from_millis(250),
+            testing: false,
         }
     }
 }

@@ -8,7 +8,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoadStage {
     Card,
+    /// These three are the trial.
+    TryingDecoding,
+    TryingProducts,
+    TryingAttention,
     Table,
+    Allocating,
     Dense,
     Experts,
     Pinning,
@@ -24,6 +29,10 @@ impl fmt::Display for LoadStage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             LoadStage::Card => "opening the card",
+            LoadStage::TryingDecoding => "trying graphs and the hand-off",
+            LoadStage::TryingProducts => "trying a prompt's products",
+            LoadStage::TryingAttention => "trying a prompt's attention",
+            LoadStage::Allocating => "allocating the card's memory",
             LoadStage::Table => "loading the n-gram table",
             LoadStage::Dense => "loading the dense weights",
             LoadStage::Experts => "loading the experts",

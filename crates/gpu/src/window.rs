@@ -79,6 +79,9 @@ impl Windows {
             Some(graph) if run_graph(machine, graph, shape)? => {
                 self.timeouts += 1;
                 self.graphs = self.timeouts < MOST_TIMEOUTS;
+                if machine.options.testing && !self.graphs {
+                    return Err(Error::HandOff(self.timeouts));
+                }
                 let after = if self.graphs { "running the step again" } else { "no longer using graphs" };
                 warn!("the CPU took over {:?} for a layer's experts; {after}", machine.options.patience);
                 // A window leaves the state as it was, but for the tokens that it has now replayed.
@@ -108,6 +111,7 @@ impl Windows {
         let commands = self.commands(machine, shape);
         let graph = match self.graphs.then(|| capture(machine, &commands)).transpose() {
             Ok(graph) => graph,
+            Err(error) if machine.options.testing => return Err(error),
             Err(error) => {
                 warn!("cannot make a graph ({error}); launching kernels one by one, which is slower");
                 self.graphs = false;

@@ -1,5 +1,11 @@
 //! Which compiled target runs on which card.
 
+/// The place in `targets` of the `wanted` one, or else of the best, if it runs on the card.
+pub fn chosen_target(targets: &[&str], architecture: &str, wanted: Option<&str>) -> Option<usize> {
+    let Some(wanted) = wanted else { return best_target(targets, architecture) };
+    targets.iter().position(|&target| target == wanted && rank(target, architecture).is_some())
+}
+
 /// The place in `targets` of the best one for a card.
 pub fn best_target(targets: &[&str], architecture: &str) -> Option<usize> {
     let ranked = targets.iter().enumerate().filter_map(|(index, target)| Some((rank(target, architecture)?, index)));
@@ -37,6 +43,12 @@ mod tests {
     fn only_a_card_that_can_be_built_for_is_told_to_build_again() {
         let cards = ["sm_61", "gfx90c", "gfx1010", "sm_75", "gfx1036"];
         assert_eq!(cards.map(|card| advice(card).contains("build again")), [false, false, false, true, true]);
+    }
+
+    #[test]
+    fn an_older_target_can_be_asked_for_if_it_is_there_and_runs() {
+        let chosen = |wanted| chosen_target(&["compute_75", "sm_86", "sm_90"], "sm_90", Some(wanted));
+        assert_eq!(["compute_75", "sm_86", "compute_86"].map(chosen), [Some(0), None, None]);
     }
 
     #[test]

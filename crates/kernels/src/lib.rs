@@ -48,18 +48,34 @@ pub fn targets() -> &'static [&'static str] {
     TARGETS
 }
 
-/// Whether the code for a card of this architecture waits for the launch before it, so that it may start early.
-pub fn awaits_launches(architecture: &str) -> bool {
-    let target = compatibility::best_target(TARGETS, architecture).map_or("", |index| TARGETS[index]);
-    target.split_once('_').and_then(|(_, version)| version.parse().ok()).is_some_and(|version: u32| version >= 90)
+/// One target's code.
+pub struct Code {
+    pub target: &'static str,
+    /// One for each of [`abi::FILES`].
+    pub objects: &'static [&'static [u8]],
 }
 
-/// A code object for each of [`abi::FILES`], from the best target that runs on a card of this architecture.
-///
-/// The architecture `emulated` needs no target: the emulator has the code, and its objects only name the files.
-pub fn code_objects(architecture: &str) -> Option<Vec<&'static [u8]>> {
-    if architecture == "emulated" {
-        return Some(PLACEHOLDERS.to_vec());
+impl Code {
+    /// The `wanted` target, or else the best, if it runs on a card of this architecture.
+    ///
+    /// The architecture `emulated` is its own target: the emulator has the code, and its objects only name the files.
+    pub fn for_card(architecture: &str, wanted: Option<&str>) -> Option<Code> {
+        if architecture == "emulated" {
+            let code = Code { target: "emulated", objects: PLACEHOLDERS };
+            return wanted.is_none_or(|wanted| wanted == code.target).then_some(code);
+        }
+        let index = compatibility::chosen_target(TARGETS, architecture, wanted)?;
+        Some(Code { target: TARGETS[index], objects: CODE_OBJECTS[index] })
     }
-    compatibility::best_target(TARGETS, architecture).map(|index| CODE_OBJECTS[index].to_vec())
+
+    /// Whether a kernel waits for the launch before it, so that it may start early.
+    pub fn awaits_launches(&self) -> bool {
+        let version = self.target.split_once('_').and_then(|(_, version)| version.parse().ok());
+        version.is_some_and(|version: u32| version >= 90)
+    }
+}
+
+/// The objects of the best [`Code`] for a card of this architecture.
+pub fn code_objects(architecture: &str) -> Option<Vec<&'static [u8]>> {
+    Code::for_card(architecture, None).map(|code| code.objects.to_vec())
 }

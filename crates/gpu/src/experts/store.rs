@@ -62,9 +62,12 @@ impl Store {
             // SAFETY: the mapping is ours, and the order of the fields drops the registration first.
             let pinned = unsafe { device.register(slabs.bytes().as_ptr(), slabs.bytes().len()) };
             let slower = "uploads will be slower, and misses all on the CPU";
-            pinned.inspect_err(|error| warn!("cannot pin {size} of experts ({error}); {slower}")).ok()
+            match options.testing {
+                true => pinned.map(Some),
+                false => Ok(pinned.inspect_err(|error| warn!("cannot pin {size} of experts ({error}); {slower}")).ok()),
+            }
         };
-        Ok(Store { layers, pinned: options.pinning.then(pin).flatten(), held: Held::All(slabs) })
+        Ok(Store { layers, pinned: options.pinning.then(pin).transpose()?.flatten(), held: Held::All(slabs) })
     }
 
     /// Where RAM is short, fills it with the experts of the highest worth.

@@ -17,6 +17,7 @@ mod memory_flags;
 mod model_choice;
 mod serving;
 mod sidecars;
+mod tower_flags;
 mod trace;
 
 use std::ffi::OsString;

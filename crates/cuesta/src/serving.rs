@@ -11,6 +11,7 @@ use cuesta_text::{ChatTemplate, Tokenizer};
 use crate::draft_flags::DraftFlags;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
+use crate::tower_flags::TowerFlags;
 
 #[derive(clap::Args)]
 pub struct ServingFlags {
@@ -24,6 +25,8 @@ pub struct ServingFlags {
     engine: EngineFlags,
     #[command(flatten)]
     pub drafts: DraftFlags,
+    #[command(flatten)]
+    pub tower: TowerFlags,
 }
 
 #[derive(clap::Args)]
@@ -75,7 +78,7 @@ impl ServingFlags {
     /// For one conversation, which is kept only while it lasts.
     pub fn load(&self, needs_template: bool) -> anyhow::Result<ServedModel> {
         self.load_with(needs_template, |file| {
-            let backend = self.drafts.load(file.clone(), &self.load_options())?;
+            let backend = self.drafts.load(file.clone(), &self.tower.added_to(self.load_options(), file)?)?;
             Ok(Engine::start_with(backend, self.drafts.drafting(file)))
         })
     }
@@ -105,7 +108,9 @@ impl ServingFlags {
             template => template.inspect_err(|error| tracing::warn!("chats will be refused: {error}")),
         };
         let (sampling, without_thinking) = recommended_sampling(metadata);
+        let pictures = self.tower.rules(&file)?;
         let mut model = ServedModel::new(name_of(&file), start(&file)?, tokenizer, template);
+        model.pictures = pictures;
         model.sampling = self.sampling.over(sampling);
         // Whoever asks for the likeliest token does not mean the likeliest after a penalty.
         let sampled = |sampling: &Sampling| sampling.temperature > 0.0;

@@ -1,5 +1,6 @@
-//! Finds the draft sidecars that may belong to a model.
+//! Finds the draft sidecars and vision towers that may belong to a model.
 
+use std::cmp::Reverse;
 use std::path::{Path, PathBuf};
 
 use cuesta_hub::{Library, Settings};
@@ -21,6 +22,18 @@ pub fn near(model: &Path) -> Vec<PathBuf> {
     found
 }
 
+/// Towers beside the model, then beside its folder, then among the downloads. The largest in a place is the most exact.
+pub fn towers_near(model: &Path) -> Vec<PathBuf> {
+    let model = std::path::absolute(model).unwrap_or_else(|_| model.to_owned());
+    let mut found = Vec::new();
+    for mut paths in model.ancestors().skip(1).take(2).map(entries).chain([downloaded()]) {
+        paths.retain(|path| is_tower_name(path) && !found.contains(path));
+        paths.sort_by_cached_key(|path| (Reverse(path.metadata().map_or(0, |file| file.len())), path.clone()));
+        found.extend(paths);
+    }
+    found
+}
+
 fn entries(folder: &Path) -> Vec<PathBuf> {
     folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
@@ -30,7 +43,16 @@ fn downloaded() -> Vec<PathBuf> {
     Library::new(settings).downloaded().into_iter().map(|download| download.path).collect()
 }
 
+fn lower_name(path: &Path) -> String {
+    path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
+}
+
 fn is_sidecar_name(path: &Path) -> bool {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase();
+    let name = lower_name(path);
     name.starts_with("mtp-") && name.ends_with(".gguf")
+}
+
+fn is_tower_name(path: &Path) -> bool {
+    let name = lower_name(path);
+    name.contains("mmproj") && name.ends_with(".gguf") && !name.starts_with('.')
 }

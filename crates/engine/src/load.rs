@@ -12,7 +12,7 @@ use cuesta_experts::Adaptation;
 use cuesta_formats::{Gguf, TableIo};
 use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Sizing, Vendor};
 pub use cuesta_gpu::{LoadObserver, LoadProgress, LoadStage};
-use cuesta_model::{Backend, MAX_WINDOW, ModelError, ModelOptions, Program};
+use cuesta_model::{Backend, MAX_WINDOW, ModelError, ModelOptions, Program, Tower};
 pub use cuesta_plan::Parts;
 pub use cuesta_simd::Precision;
 pub use dry_run::{DryRun, Route, dry_run};
@@ -53,6 +53,10 @@ pub struct LoadOptions {
     pub observer: LoadObserver,
     pub card: CardOptions,
     pub model: ModelOptions,
+    /// It must have been checked against the model's header.
+    pub tower: Option<Arc<Tower>>,
+    /// Whether a load fails, rather than going on without the tower, if memory is too short for both.
+    pub needs_tower: bool,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -96,6 +100,9 @@ pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, 
     let backend = load_backend(file.clone(), options);
     options.observer.begin(LoadStage::Done, 0);
     file.check_intact()?;
+    if let Some(tower) = backend.as_ref().ok().and_then(|backend| backend.tower()) {
+        info!("reading pictures with {}; --no-mmproj turns it off", tower.file.paths()[0].display());
+    }
     backend
 }
 
@@ -127,6 +134,7 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
         rows: processor_rows(options),
     };
     let mut backend = CpuBackend::new(file, program, cpu).map_err(|error| LoadError::Cpu(error.to_string()))?;
+    backend.set_tower(options.tower.clone());
     if let Some(path) = &options.dump_routing {
         let out = File::create_new(path).map_err(|source| LoadError::Trace { path: path.clone(), source })?;
         backend.dump_routing(Box::new(out));

@@ -27,23 +27,21 @@ impl Namer {
 
     pub fn name(&self, prompt: &mut [u32], pictures: &[PlacedPicture]) -> Result<(), EngineError> {
         let invalid = |problem| EngineError::Invalid { field: "pictures", problem };
-        let mut end = 0;
-        for PlacedPicture { start, picture } in pictures {
+        for (index, PlacedPicture { start, picture }) in pictures.iter().enumerate() {
             let (tower, weights) =
                 self.0.as_ref().ok_or_else(|| invalid(format!("cannot be read: {}", StepError::no_tower())))?;
             let grid = tower.rules.grid(picture.size().0, picture.size().1);
-            let pads =
-                prompt.get_mut(*start..).filter(|_| *start >= end).and_then(|rest| rest.get_mut(..grid.tokens()));
-            let Some(pads) = pads.filter(|pads| pads.iter().all(|&pad| pad == pads[0])) else {
-                let count = grid.tokens();
+            let next = pictures.get(index + 1).map_or(prompt.len(), |next| next.start);
+            let own = prompt.get_mut(*start..next).ok_or_else(|| invalid("must lie in the prompt, in order".into()))?;
+            let (found, needed) = (own.iter().take_while(|&&pad| pad == own[0]).count(), grid.tokens());
+            if found != needed {
                 return Err(invalid(format!(
-                    "must be in order, and the one at token {start} needs {count} pads there"
+                    "has one at token {start} that needs {needed} pads, and there are {found}"
                 )));
-            };
+            }
             let mut name = picture.id();
             name.iter_mut().zip(weights.to_le_bytes().iter().cycle()).for_each(|(byte, other)| *byte ^= other);
-            pads.iter_mut().zip(grid.ids(name)).for_each(|(pad, id)| *pad = id);
-            end = start + pads.len();
+            own.iter_mut().zip(grid.ids(name)).for_each(|(pad, id)| *pad = id);
         }
         Ok(())
     }

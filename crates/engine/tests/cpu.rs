@@ -5,10 +5,11 @@ mod conformance;
 
 use std::sync::Arc;
 
+use conformance::pictures::SeeingDevice;
 use conformance::{CONTEXT, Device, F32_LIMIT, SEQUENCES, TUNED_LIMIT};
 use cuesta_cpu::{CpuBackend, CpuOptions, InstructionSet, Precision};
 use cuesta_formats::Gguf;
-use cuesta_model::{Backend, Program};
+use cuesta_model::Program;
 
 /// Takes the fastest set up to `most` that this CPU runs.
 fn load(
@@ -17,7 +18,7 @@ fn load(
     precision: Precision,
     most: InstructionSet,
     threads: usize,
-) -> Box<dyn Backend> {
+) -> Box<CpuBackend> {
     let set = InstructionSet::supported().take_while(|&set| set as u8 <= most as u8).last().unwrap();
     let options = CpuOptions { threads, precision, sequences: SEQUENCES, context: CONTEXT, rows: CONTEXT };
     Box::new(CpuBackend::with_instructions(file, program, options, set).unwrap())
@@ -41,6 +42,35 @@ conformance_tests!(f32_avx2, cpu!(F32, F32_LIMIT, Avx2, 1), [matches_transformer
 conformance_tests!(tuned_avx2, cpu!(Tuned, TUNED_LIMIT, Avx2, 1), [matches_transformers, truncation_forgets_the_tail]);
 conformance_tests!(f32_plain, cpu!(F32, F32_LIMIT, Plain, 1), [matches_transformers]);
 conformance_tests!(tuned_plain, cpu!(Tuned, TUNED_LIMIT, Plain, 1), [matches_transformers]);
+
+macro_rules! seeing {
+    ($precision:ident, $limit:expr, $set:ident, $threads:literal) => {
+        SeeingDevice {
+            load: |file, program, tower| {
+                let mut backend = load(file, program, Precision::$precision, InstructionSet::$set, $threads);
+                backend.set_tower(Some(tower));
+                backend
+            },
+            limit: $limit,
+            tower_limit: 1e-4,
+        }
+    };
+}
+
+picture_tests! {
+    f32_pictures, seeing!(F32, F32_LIMIT, Avx512, 2),
+    qwen_seeing [the_tower_matches_transformers, text_with_pictures_matches_transformers,
+        a_saved_conversation_goes_on_after_its_pictures, reuse_knows_a_picture_by_its_content,
+        misplaced_pictures_are_refused]
+    qwen35_odd [the_tower_matches_transformers, text_with_pictures_matches_transformers,
+        drafts_change_no_answer_after_a_picture]
+}
+picture_tests! {
+    tuned_pictures_avx2, seeing!(Tuned, TUNED_LIMIT, Avx2, 1),
+    qwen_seeing [the_tower_matches_transformers, text_with_pictures_matches_transformers]
+    qwen35_odd [text_with_pictures_matches_transformers]
+}
+picture_tests!(pictures_plain, seeing!(F32, F32_LIMIT, Plain, 1), qwen35_odd[the_tower_matches_transformers]);
 
 /// The largest fixture, which holds its own draft layer, takes only the checks that the others cannot stand in for.
 mod f32_own_draft_layer {

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use crate::draft_flags::DraftFlags;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
+use crate::tower_flags::TowerFlags;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +28,8 @@ pub struct Args {
     engine: EngineFlags,
     #[command(flatten)]
     drafts: DraftFlags,
+    #[command(flatten)]
+    tower: TowerFlags,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -50,7 +53,8 @@ fn plan(args: &Args) -> anyhow::Result<DryRun> {
         tracing::info!("{model} is not downloaded; planning from its built-in layout, without a draft layer");
         return cuesta_engine::dry_run(&header, &options).with_context(|| format!("cannot plan {model}"));
     }
-    args.drafts.load_by(model_choice::open(Some(&args.model), &args.import)?, &options, attempt)
+    let file = model_choice::open(Some(&args.model), &args.import)?;
+    args.drafts.load_by(file.clone(), &args.tower.added_to(options, &file)?, attempt)
 }
 
 /// With a draft layer that was only found, and not asked for, a refusal is an error, so that the layer is dropped.

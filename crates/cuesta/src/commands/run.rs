@@ -1,17 +1,23 @@
 //! `cuesta run`: a chat in the terminal, or one answer.
 
 use std::io::{self, BufRead, IsTerminal, Read, Write};
+use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use cuesta_picture::Picture;
 use cuesta_server::{BODY_LIMIT, Conversation, Delta, Effort, Ending, Input, Message, Piece, Role, ServedModel, Task};
 
 use crate::serving::ServingFlags;
+use crate::tower_flags::read_picture;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Answer this and exit; - reads it from standard input
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
+    /// A picture to show before the first message; may be given several times
+    #[arg(long, value_name = "FILE", conflicts_with = "raw")]
+    image: Vec<PathBuf>,
     /// The system message
     #[arg(long, value_name = "TEXT")]
     system: Option<String>,
@@ -36,7 +42,8 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if prompt.as_ref().is_some_and(String::is_empty) {
         bail!("the prompt is empty; give some text, or leave out --prompt to chat");
     }
-    let mut chat = Chat { model: args.serving.load(!args.raw)?, args: &args, turns: Vec::new() };
+    let pictures = args.image.iter().map(|path| read_picture(path)).collect::<Result<_, _>>()?;
+    let mut chat = Chat { model: args.serving.load(!args.raw)?, args: &args, turns: Vec::new(), pictures };
     match prompt {
         Some(prompt) if args.raw => chat.answer(Input::Text(prompt)).map(drop),
         Some(prompt) => chat.take_turn(prompt),
@@ -48,6 +55,8 @@ struct Chat<'a> {
     model: ServedModel,
     args: &'a Args,
     turns: Vec<Message>,
+    /// For the next message.
+    pictures: Vec<Picture>,
 }
 
 impl Chat<'_> {
@@ -55,14 +64,15 @@ impl Chat<'_> {
         let interactive = io::stdin().is_terminal();
         if interactive {
             let (name, device) = (&self.model.name, self.model.engine.device_name());
-            writeln!(io::stderr(), "{name:?} on {device}. End a line with \\ to go on; /clear forgets; /exit leaves.")?;
+            writeln!(io::stderr(), "{name:?} on {device}. End a line with \\ to go on.")?;
+            writeln!(io::stderr(), "/image FILE adds a picture to the next message; /clear forgets; /exit leaves.")?;
         }
         while let Some(text) = read_message(interactive)? {
             match text.trim() {
                 "" => {}
                 "/exit" | "/quit" => break,
-                "/clear" => self.turns.clear(),
-                _ => match self.take_turn(text) {
+                "/clear" => (self.turns, self.pictures) = Default::default(),
+                _ => match self.take_line(text) {
                     Err(error) if interactive && !error.is::<io::Error>() && self.model.engine.health().is_ok() => {
                         writeln!(io::stderr(), "error: {error}. The message was dropped; /clear starts anew.")?;
                     }
@@ -73,8 +83,17 @@ impl Chat<'_> {
         Ok(())
     }
 
+    fn take_line(&mut self, text: String) -> anyhow::Result<()> {
+        let Some(path) = text.trim_start().strip_prefix("/image ") else { return self.take_turn(text) };
+        // A terminal quotes the name of a file that is dropped on it.
+        let picture = read_picture(path.trim().trim_matches(['"', '\'']).as_ref());
+        self.pictures.push(picture.map_err(|error| anyhow::anyhow!("{error:#}"))?);
+        Ok(())
+    }
+
     fn take_turn(&mut self, text: String) -> anyhow::Result<()> {
-        let question = Message::new(Role::User, text);
+        let pictures = self.pictures.drain(..).map(|picture| (0, picture)).collect();
+        let question = Message { pictures, ..Message::new(Role::User, text) };
         let system = self.args.system.iter().map(|text| Message::new(Role::System, text));
         let messages = system.chain(self.turns.iter().chain([&question]).cloned()).collect();
         let conversation = Conversation { messages, effort: self.args.reasoning_effort, ..Conversation::default() };

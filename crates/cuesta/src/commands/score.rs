@@ -6,7 +6,9 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail, ensure};
-use cuesta_engine::{DraftLayer, Perplexity, check_scorable, score, score_drafts, special_tokens};
+use cuesta_engine::{
+    DraftLayer, Perplexity, PlacedPicture, check_scorable, score, score_drafts, score_with_pictures, special_tokens,
+};
 use cuesta_model::MAX_WINDOW;
 use cuesta_text::Tokenizer;
 use serde::{Deserialize, Serialize};
@@ -14,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::draft_flags::DraftLayerFlag;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
+use crate::tower_flags::{TowerFlags, read_picture};
 
 const MAX_FILE_MIB: u64 = 256;
 const DEFAULT_TOP: u32 = 8;
@@ -52,6 +55,8 @@ pub struct Args {
     import: ImportFlags,
     #[command(flatten)]
     engine: EngineFlags,
+    #[command(flatten)]
+    tower: TowerFlags,
 }
 
 #[derive(Deserialize, Serialize)]
@@ -66,6 +71,17 @@ struct Case {
     tokens: Vec<u32>,
     #[serde(default, alias = "greedy")]
     continuation: Vec<u32>,
+    #[serde(default)]
+    pictures: Vec<PictureFile>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object with the keys \"start\" and \"file\"")]
+struct PictureFile {
+    /// The index of its first pad token.
+    start: usize,
+    /// From the folder of the cases' file.
+    file: PathBuf,
 }
 
 #[derive(Serialize)]
@@ -91,6 +107,11 @@ fn score_cases(args: &Args, path: &Path) -> anyhow::Result<()> {
     let Cases::<Case> { cases } = serde_json::from_str(&read_text(path)?)
         .with_context(|| format!(r#"{} is not of the form {{"cases":[{{"tokens":[1,2,3]}}]}}"#, path.display()))?;
     let name = |index: usize| format!("cannot score case {} of {}", index + 1, path.display());
+    let place = |PictureFile { start, file }: &PictureFile| {
+        anyhow::Ok(PlacedPicture { start: *start, picture: read_picture(&path.with_file_name("").join(file))? })
+    };
+    let pictures = cases.iter().map(|case| case.pictures.iter().map(place).collect());
+    let pictures: Vec<Vec<_>> = pictures.collect::<anyhow::Result<_>>()?;
     let file = model_choice::open(args.model.as_deref(), &args.import)?;
     let check = |context: usize, vocabulary: usize| {
         let mut cases = cases.iter().enumerate();
@@ -104,7 +125,10 @@ fn score_cases(args: &Args, path: &Path) -> anyhow::Result<()> {
         })
     };
     // A load can take minutes, so what the header rules out is refused first. The load reports a bad header.
-    let options = args.engine.options();
+    let mut options = args.engine.options();
+    if pictures.iter().any(|own| !own.is_empty()) {
+        options = args.tower.required_in(options, &file)?;
+    }
     if let Ok(program) = cuesta_model::build(file.header(), &options.model) {
         check(options.max_context.unwrap_or(program.context), program.logits.width)?;
     }
@@ -118,7 +142,7 @@ fn score_cases(args: &Args, path: &Path) -> anyhow::Result<()> {
     let mut results = Vec::with_capacity(cases.len());
     for (index, case) in cases.iter().enumerate() {
         let mut top = Vec::with_capacity(case.tokens.len());
-        score(&mut *backend, &case.tokens, 0, args.top as usize, |_, logprobs| {
+        score_with_pictures(&mut *backend, &case.tokens, &pictures[index], 0, args.top as usize, |_, logprobs| {
             top.push(logprobs.top);
             progress.advance();
         })

@@ -14,7 +14,7 @@ use super::{Resolved, is_none, paths, spellings};
 /// Flags that say the same thing, so that one in a later source replaces both.
 const TWINS: [[&str; 2]; 2] = [["api-key", "api-key-file"], ["rope-scale", "rope-freq-scale"]];
 /// Files that another program brought along, which we can do without.
-const OPTIONAL_FILES: [&str; 2] = ["mtp", "expert-profile"];
+const OPTIONAL_FILES: [&str; 3] = ["mtp", "mmproj", "expert-profile"];
 
 /// One of our flags.
 struct Choice {

@@ -30,7 +30,7 @@ const KEYS: [(&str, &str); 20] = [
     ("mtp", "mtp"),
     ("lib_dirs", "lib-dirs"),
 ];
-const STRUCTURED_KEYS: [&str; 5] = ["args", "user_args", "cwd", "env", "sampling"];
+const STRUCTURED_KEYS: [&str; 6] = ["args", "user_args", "cwd", "env", "sampling", "vision"];
 const SAMPLING: [&str; 9] = [
     "temperature",
     "top_k",
@@ -85,6 +85,7 @@ pub fn read(text: &str, mut source: Source) -> anyhow::Result<Source> {
             None => source.has_no_effect(&written),
         }
     }
+    vision(&file, &mut source)?;
     variables(&file, &mut source)?;
     let drafts_off = source.settings.iter().rfind(|setting| setting.written == "mtp").cloned();
     engine_flags(&file, "user_args", &mut source)?;
@@ -111,6 +112,24 @@ fn engine_flags(file: &Map<String, Value>, key: &str, source: &mut Source) -> an
             flag.strip_prefix("--").with_context(|| format!("{key} must start with a flag, such as --native"))?;
         let value = joined.or(group.get(1).map(String::as_str));
         source.settings.push(Setting { value: value.map(Into::into), ..Setting::bare(flag, name) });
+    }
+    Ok(())
+}
+
+/// `false` turns pictures off. With `true`, the tower is found as usual.
+fn vision(file: &Map<String, Value>, source: &mut Source) -> anyhow::Result<()> {
+    const KEYS: [(&str, &str); 3] =
+        [("mmproj", "mmproj"), ("min_tokens", "image-min-tokens"), ("max_tokens", "image-max-tokens")];
+    if let Some(Value::Bool(on)) = file.get("vision") {
+        source.settings.extend((!on).then(|| Setting::new("vision", "no-mmproj", "true")));
+        return Ok(());
+    }
+    for (key, value) in object(file, "vision")?.filter(|(_, value)| !value.is_null()) {
+        let written = format!("vision.{key}");
+        match KEYS.iter().find(|(known, _)| known == key).zip(flat(value)) {
+            Some(((_, flag), value)) => source.settings.push(Setting::new(&written, flag, value)),
+            None => source.has_no_effect(&written),
+        }
     }
     Ok(())
 }

@@ -94,6 +94,17 @@ fn a_strata_file_from_windows_starts_as_it_is() {
 }
 
 #[test]
+#[cfg(unix)]
+fn strata_s_vision_key_chooses_the_tower() {
+    let words =
+        |file| Folder::with(&[("c.json", file), ("v.gguf", "")]).resolve("serve --config @/c.json").unwrap().words;
+    let chosen = r#"{"vision": {"mmproj": "v.gguf", "max_tokens": 300, "exe": "x"}}"#;
+    assert_eq!(words(chosen), "serve --mmproj=@/v.gguf --image-max-tokens=300");
+    assert_eq!(words(r#"{"vision": false}"#), "serve --no-mmproj");
+    assert_eq!(words(r#"{"vision": {"mmproj": "moved.gguf"}}"#), "serve");
+}
+
+#[test]
 fn what_a_strata_file_turns_off_stays_off_and_it_cannot_set_hidden_flags() {
     let file = r#"{"api_key": false, "mtp": false, "gpu": 1, "env": {"HIP_VISIBLE_DEVICES": "1"}, "backend": "sycl",
         "user_args": ["--mtp", ".", "--engine-for", "a", "--config", "b", "--mmap-experts"]}"#;

@@ -3,6 +3,8 @@
 //! A test file describes its device as a [`Device`] and calls [`conformance_tests!`].
 
 mod drafts;
+#[macro_use]
+pub mod pictures;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

@@ -74,6 +74,7 @@ pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags)
     parent.agree(describe_card(&options), &mut options);
     let load = || {
         let file = Arc::new(Gguf::open(path)?);
+        let options = flags.tower.added_to(options, &file)?;
         let cache = conversations.options(&file, &options.memory);
         let (backend, tokenizer) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::from_metadata(file.header().metadata()));

@@ -1,7 +1,8 @@
 // Asks the model for a chat's next message, and writes it into the chat as it comes.
 
 import { explain, Refusal, stream } from "./api.js";
-import { askForKey, model } from "./server.js";
+import { dataUrlOf } from "./picture-store.js";
+import { askForKey, chosen, model } from "./server.js";
 import { preferences } from "./storage.js";
 
 /** @import {Chat, Message} from "./storage.js" */
@@ -32,14 +33,25 @@ export function efforts() {
   return choices;
 }
 
+/**
+ * Reasoning goes back too, or the prompt would part from what the server has already read.
+ * @param {Message} message
+ */
+async function turn({ role, content, reasoning, pictures = [] }) {
+  if (pictures.length === 0) return { role, content, reasoning_content: reasoning };
+  const parts = (await Promise.all(pictures.map(dataUrlOf))).map((url) =>
+    url ? { type: "image_url", image_url: { url } } : { type: "text", text: "[a picture that is no longer stored]" },
+  );
+  return { role, content: [...parts, { type: "text", text: content }] };
+}
+
 /** @param {Message[]} messages */
-function request(messages) {
+async function request(messages) {
   const { system, temperature, maxTokens, effort } = preferences;
-  // Reasoning goes back too, or the prompt would part from what the server has already read.
-  const turns = messages
-    .filter(({ content, reasoning }) => content || reasoning)
-    .map(({ role, content, reasoning }) => ({ role, content, reasoning_content: reasoning }));
+  const said = messages.filter(({ content, reasoning, pictures }) => content || reasoning || pictures?.length);
+  const turns = await Promise.all(said.map(turn));
   return {
+    model: chosen,
     messages: system.trim() ? [{ role: "system", content: system }, ...turns] : turns,
     stream: true,
     return_progress: true,
@@ -57,13 +69,13 @@ function request(messages) {
 export async function answer(chat, onGrowth) {
   const body = request(chat.messages);
   /** @type {Message} */
-  const message = { role: "assistant", content: "" };
+  const message = { role: "assistant", content: "", model: chosen };
   /** @type {Run} */
   const run = { message, stopper: new AbortController() };
   chat.messages.push(message);
   runs.set(chat, run);
   try {
-    for await (const chunk of stream("v1/chat/completions", body, run.stopper.signal)) {
+    for await (const chunk of stream("v1/chat/completions", await body, run.stopper.signal)) {
       const { delta, finish_reason: finish } = chunk.choices[0] ?? {};
       message.content += delta?.content ?? "";
       if (delta?.reasoning_content) message.reasoning = (message.reasoning ?? "") + delta.reasoning_content;

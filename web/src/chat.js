@@ -1,8 +1,10 @@
-// The Chat view: the list of chats, the open one, and the box to write in.
+// The Chat view: the list of chats, and the open one.
 
 import { answer, efforts, runs } from "./answer.js";
-import { el, find, fitToText, isTouchScreen, makeMessageBox, setText } from "./dom.js";
+import { startComposer } from "./composer.js";
+import { el, find, isTouchScreen, setText } from "./dom.js";
 import { AnswerView, QuestionView } from "./message.js";
+import { deleteOtherPictures, savePicture } from "./picture-store.js";
 import { model, serverEvents } from "./server.js";
 import { deleteChat, loadChats, prefer, preferences, saveChat, watchChats } from "./storage.js";
 
@@ -17,6 +19,7 @@ const prompt = find("#prompt", HTMLTextAreaElement);
 const stopButton = find("#stop", HTMLButtonElement);
 const effort = find("#effort", HTMLSelectElement);
 const historyButton = find("#show-chats", HTMLButtonElement);
+const storageWarning = find("#storage-warning", HTMLElement);
 
 const chats = new Map(loadChats().map((chat) => [chat.id, chat]));
 /** The tab's history entry remembers it over a reload. */
@@ -36,14 +39,29 @@ function newChat(messages) {
 
 /** @param {Chat} chat */
 function titleOf(chat) {
-  return chat.messages[0]?.content.trim().slice(0, TITLE_CHARACTERS) ?? "";
+  return chat.messages[0]?.content.trim().slice(0, TITLE_CHARACTERS) || "A picture";
 }
 
 /** @param {Chat} chat */
 function save(chat) {
   chat.updated = Date.now();
   chats.set(chat.id, chat);
-  find("#storage-warning", HTMLElement).hidden = saveChat(chat);
+  storageWarning.hidden = saveChat(chat);
+}
+
+/**
+ * Says whether all were saved.
+ * @param {Message} [question]
+ */
+async function savePictures(question) {
+  const saved = await Promise.all((question?.pictures ?? []).map(savePicture));
+  return !saved.includes(false);
+}
+
+/** Copies of a chat share its pictures, and so may the chats of other tabs. */
+function tidyPictures() {
+  const messages = () => [...chats.values(), ...loadChats()].flatMap((chat) => chat.messages);
+  void deleteOtherPictures(() => new Set(messages().flatMap((message) => message.pictures ?? [])));
 }
 
 function showList() {
@@ -66,7 +84,7 @@ function showMessages() {
   if (changed >= 0) views.splice(changed).forEach((view) => view.element.remove());
   for (let index = views.length; index < current.messages.length; index += 1) {
     const message = current.messages[index];
-    const edit = (/** @type {string} */ content) => ask(index, { role: "user", content });
+    const edit = (/** @type {Message} */ question) => ask(index, question);
     views.push(message.role === "user" ? new QuestionView(message, edit) : new AnswerView(message, () => ask(index)));
     find("#messages", HTMLElement).append(views[index].element);
   }
@@ -113,6 +131,7 @@ function remove(chat) {
   runs.get(chat)?.stopper.abort();
   chats.delete(chat.id);
   deleteChat(chat);
+  tidyPictures();
   open(chat === current ? newChat([]) : current);
 }
 
@@ -130,11 +149,13 @@ async function ask(kept, question) {
   setText(announcement, "");
   const answered = answer(chat, showSoon);
   save(chat);
+  const stored = savePictures(question);
   open(chat);
   const message = await answered;
   if (chats.get(chat.id) === chat) save(chat);
   if (chat === current) setText(announcement, message.error ?? "The answer has ended.");
   showMessages();
+  if (!(await stored)) storageWarning.hidden = false;
 }
 
 function showEfforts() {
@@ -160,14 +181,8 @@ function takeFromOtherTab(id, chat) {
 
 export function startChat() {
   const stop = () => runs.get(current)?.stopper.abort();
-  makeMessageBox(prompt);
-  find("#composer", HTMLFormElement).addEventListener("submit", (event) => {
-    event.preventDefault();
-    if (runs.has(current) || !prompt.value.trim()) return;
-    void ask(current.messages.length, { role: "user", content: prompt.value });
-    prompt.value = "";
-    fitToText(prompt);
-  });
+  startComposer(() => runs.has(current), (question) => void ask(current.messages.length, question));
+  tidyPictures();
   stopButton.addEventListener("click", stop);
   find("#chat-view", HTMLElement).addEventListener("keydown", ({ key, isComposing }) => {
     if (key === "Escape" && !isComposing) stop();

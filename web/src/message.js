@@ -3,6 +3,7 @@
 import { copyButton, el, fitToText, makeMessageBox, quietButton, setText } from "./dom.js";
 import { count, figure } from "./format.js";
 import { MarkdownView } from "./markdown.js";
+import { thumbnail, Tray } from "./pictures.js";
 
 /** @import {Run} from "./answer.js" */
 /** @import {Message} from "./storage.js" */
@@ -14,7 +15,7 @@ export class QuestionView {
 
   /**
    * @param {Message} message
-   * @param {(text: string) => void} onEdit
+   * @param {(question: Message) => void} onEdit
    */
   constructor(message, onEdit) {
     this.message = message;
@@ -25,8 +26,12 @@ export class QuestionView {
   update() {}
 
   #showText() {
-    const actions = el("footer", {}, [copyButton(() => this.message.content), this.#edit]);
-    this.element.replaceChildren(el("p", { dir: "auto" }, this.message.content), actions);
+    const { content, pictures = [] } = this.message;
+    const parts = [
+      ...(pictures.length > 0 ? [el("div", { className: "pictures" }, pictures.map(thumbnail))] : []),
+      ...(content.trim() ? [el("p", { dir: "auto" }, content)] : []),
+    ];
+    this.element.replaceChildren(...parts, el("footer", {}, [content && copyButton(() => content), this.#edit]));
   }
 
   #showEditor() {
@@ -36,10 +41,12 @@ export class QuestionView {
       this.#edit.focus();
     };
     const actions = [quietButton("Cancel", cancel), el("button", { className: "primary" }, "Send")];
-    const form = el("form", {}, [box, el("div", { className: "composer-actions" }, actions)]);
+    const tray = new Tray(box, this.message.pictures);
+    const form = el("form", {}, [tray.element, box, el("div", { className: "composer-actions" }, actions)]);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
-      if (box.value.trim()) this.onEdit(box.value);
+      const [content, pictures] = [box.value, tray.ids];
+      if (content.trim() || pictures.length > 0) this.onEdit({ role: "user", content, pictures });
     });
     form.addEventListener("keydown", (event) => {
       if (event.key !== "Escape") return;
@@ -103,10 +110,11 @@ export class AnswerView {
 }
 
 /** @param {Message} message */
-function figures({ ending, timings }) {
+function figures({ ending, timings, model }) {
   // An answer has no ending if its page was closed meanwhile.
   const words = { stop: [], failed: [], length: ["Cut off at the token limit"], stopped: ["Stopped"] };
   const parts = [...(words[ending ?? "stopped"] ?? [])].map(String);
+  if (model) parts.push(model);
   if (timings) {
     const { predicted_n: tokens, predicted_per_second: speed, cache_n: reused, prompt_n: read } = timings;
     parts.push(`${count(tokens)} tokens`, `${figure(speed)} tok/s`);

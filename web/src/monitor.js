@@ -6,7 +6,7 @@ import { el, find, patch } from "./dom.js";
 import { showExperts } from "./expert-map.js";
 import { count, duration, figure, percent, size } from "./format.js";
 import { requestTable } from "./requests.js";
-import { askForKey, model, serverEvents } from "./server.js";
+import { askForKey, model, ofChosen, serverEvents } from "./server.js";
 
 /**
  * @typedef {{steps: number, tokens: number, ms: Record<"model" | "drafts" | "sampling" | "checkpoints", number>}} Work
@@ -31,7 +31,7 @@ const LONGEST_SAMPLE_MS = 3 * POLL_MS;
 const SERIES = ["one", "two", "three", "four", "five"];
 const EXPERT_COLOURS = new Map([["VRAM", "card"], ["RAM", "ram"], ["Disk", "disk"]]);
 
-/** @type {{at: number, report: Report} | undefined} */
+/** @type {{at: number, name: string, report: Report} | undefined} */
 let latest;
 /** @type {{at: number, span: number, speed: number}[]} */
 let samples = [];
@@ -141,15 +141,19 @@ function showPanel(id, content) {
   patch(find(`#${id} > div`, HTMLElement), content);
 }
 
-/** @param {Report} report */
-function take(report) {
+/**
+ * @param {string} name The model's.
+ * @param {Report} report
+ */
+function take(name, report) {
+  if (latest?.name !== name) [latest, samples] = [undefined, []];
   const { engine } = report;
   const at = performance.now();
   const before = latest && at - latest.at < LONGEST_SAMPLE_MS ? latest.report : undefined;
   const speed = speedSince(engine.decoding, before?.engine.decoding);
   samples = samples.filter((sample) => at - sample.at < CHART_SECONDS * 1000);
   if (latest && speed) samples.push({ at, span: (at - latest.at) / 1000, speed });
-  latest = { at, report };
+  latest = { at, name, report };
   if (find("#monitor-view", HTMLElement).hidden) return;
 
   find("#panels", HTMLElement).hidden = false;
@@ -174,12 +178,13 @@ export function watchEngine(isWanted) {
     if (!model) find("#panels", HTMLElement).hidden = true;
     if (polling || !model || !isWanted()) return;
     polling = true;
-    const report = await get("monitor").catch((error) => {
+    const { name } = model;
+    const report = await get(ofChosen("monitor")).catch((error) => {
       find("#panels", HTMLElement).hidden = true;
       if (error instanceof Refusal && error.status === 401) askForKey();
     });
     polling = false;
-    if (report && model) take(report);
+    if (report && model?.name === name) take(name, report);
   };
   setInterval(poll, POLL_MS);
   addEventListener("hashchange", poll);

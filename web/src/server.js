@@ -1,8 +1,8 @@
-// Keeps track of the server: shows how its start is going, and asks for its key.
+// Keeps track of the server: shows how its start is going, asks for its key, and lets the user choose a model.
 
 import { explain, get, Refusal } from "./api.js";
-import { find, setText } from "./dom.js";
-import { apiKey, setApiKey } from "./storage.js";
+import { el, find, patch, setText } from "./dom.js";
+import { apiKey, prefer, preferences, setApiKey } from "./storage.js";
 
 const POLL_MS = { ready: 5000, waiting: 1000 };
 
@@ -10,9 +10,26 @@ const banner = find("#server", HTMLElement);
 const progress = find("#server-progress", HTMLProgressElement);
 const keyForm = find("#key-form", HTMLFormElement);
 const keyField = find("#key", HTMLInputElement);
+const chooser = find("#models", HTMLSelectElement);
 
-/** @type {{name: string, device: string, context: number, template: string} | undefined} Set while it is served. */
+/**
+ * Set while it is served.
+ * @type {{name: string, device: string, context: number, sees: boolean, template: string} | undefined}
+ */
 export let model;
+
+/** @type {string | undefined} The model to ask for, if the server has several. */
+export let chosen;
+/** If not, a load may begin at any moment. */
+let isLoaded = false;
+
+/**
+ * A path that reports on the chosen model.
+ * @param {string} path
+ */
+export function ofChosen(path) {
+  return chosen === undefined ? path : `${path}?model=${encodeURIComponent(chosen)}`;
+}
 
 /** Sends `change` when `model` does. */
 export const serverEvents = new EventTarget();
@@ -44,16 +61,38 @@ export function askForKey() {
   keyField.select();
 }
 
+/**
+ * @param {{id: string, status: {value: string}}[]} models
+ * @param {string} usual The one that the server would take.
+ */
+function showModels(models, usual) {
+  const isServed = (/** @type {string | undefined} */ name) => models.some(({ id }) => id === name);
+  chosen = models.length > 1 ? [chosen, preferences.model, usual].find(isServed) : undefined;
+  const option = (/** @type {typeof models[0]} */ { id, status }) =>
+    el("option", { value: id }, status.value === "unloaded" ? id : `${id} (${status.value})`);
+  patch(chooser, models.map(option));
+  if (chosen !== undefined && chooser.value !== chosen) chooser.value = chosen;
+  chooser.hidden = chosen === undefined;
+}
+
 async function check() {
   try {
-    const health = await get("health");
-    banner.hidden = true;
+    let health = await get("health");
     if (!health.api_key) keyForm.hidden = true;
     // The server logs each refusal, so a key is not tried twice.
-    if (!keyForm.hidden || (model?.name === health.model && model?.context === health.max_context)) return;
-    if (health.api_key && !apiKey) return askForKey();
-    const template = (await get("props")).chat_template;
-    setModel({ name: health.model, device: health.device, context: health.max_context, template });
+    if (!keyForm.hidden || (health.api_key && !apiKey)) {
+      banner.hidden = true;
+      return keyForm.hidden ? askForKey() : undefined;
+    }
+    showModels((await get("v1/models")).data, health.model);
+    const asked = chosen;
+    if (asked !== undefined) health = await get(ofChosen("health"));
+    banner.hidden = true;
+    isLoaded = health.loaded;
+    const [name, device, context, sees] = [health.model, health.device, health.max_context, health.images];
+    if (model && model.name === name && model.device === device && model.context === context) return;
+    const template = (await get(ofChosen("props"))).chat_template;
+    if (asked === chosen) setModel({ name, device, context, sees, template });
   } catch (error) {
     if (error instanceof Refusal && error.status === 401) return askForKey();
     setModel(undefined);
@@ -69,8 +108,13 @@ export async function watchServer() {
     keyForm.hidden = true;
     void check();
   });
+  chooser.addEventListener("change", () => {
+    chosen = chooser.value;
+    prefer({ model: chosen });
+    void check();
+  });
   for (;;) {
     if (!document.hidden || !model) await check();
-    await new Promise((resolve) => setTimeout(resolve, model ? POLL_MS.ready : POLL_MS.waiting));
+    await new Promise((resolve) => setTimeout(resolve, model && isLoaded ? POLL_MS.ready : POLL_MS.waiting));
   }
 }

@@ -16,13 +16,15 @@ const KEY = `${PREFIX}key`;
  * @typedef {object} Message
  * @property {"user" | "assistant"} role
  * @property {string} content
+ * @property {string[]} [pictures] Of a question: ids in the store of pictures.
  * @property {string} [reasoning]
+ * @property {string} [model] Of an answer, if the server had several.
  * @property {"stop" | "length" | "stopped" | "failed"} [ending] Of an answer.
  * @property {string} [error]
  * @property {Timings} [timings]
  *
  * @typedef {{id: string, updated: number, messages: Message[]}} Chat
- * @typedef {Record<"system" | "temperature" | "maxTokens" | "theme" | "effort", string>} Preferences
+ * @typedef {Record<"system" | "temperature" | "maxTokens" | "theme" | "effort" | "model", string>} Preferences
  */
 
 /**
@@ -57,7 +59,8 @@ function write(name, value) {
  * @returns {chat is Chat}
  */
 function isChat(chat) {
-  const isMessage = (/** @type {any} */ message) => typeof message?.content === "string";
+  const isMessage = (/** @type {any} */ message) =>
+    typeof message?.content === "string" && Array.isArray(message.pictures ?? []);
   return typeof chat?.id === "string" && Array.isArray(chat.messages) && chat.messages.every(isMessage);
 }
 
@@ -90,7 +93,8 @@ export function watchChats(listener) {
 }
 
 /** @type {Preferences} */
-export const preferences = { system: "", temperature: "", maxTokens: "", theme: "", effort: "", ...read(PREFERENCES) };
+export const preferences = { system: "", temperature: "", maxTokens: "", theme: "", effort: "", model: "" };
+Object.assign(preferences, read(PREFERENCES));
 
 /** @param {Partial<Preferences>} changes */
 export function prefer(changes) {

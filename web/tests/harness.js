@@ -61,7 +61,8 @@ export async function openPage(test, browser, address, options = {}) {
   const faults = [];
   context.on("weberror", (error) => faults.push(error.error().stack));
   context.on("console", (message) => /Security Policy|Trusted/.test(message.text()) && faults.push(message.text()));
-  context.on("request", (request) => request.url().startsWith(new URL(address).origin) || faults.push(request.url()));
+  const isOwn = (url) => new URL(url).origin === new URL(address).origin;
+  context.on("request", (request) => isOwn(request.url()) || faults.push(request.url()));
   test.after(async () => {
     await context.close();
     assert.deepEqual(faults, []);

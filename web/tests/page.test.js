@@ -2,7 +2,10 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
+import { copyFileSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { createServer } from "node:net";
+import { tmpdir } from "node:os";
+import { join } from "node:path";
 import { after, before, test } from "node:test";
 import { fileURLToPath } from "node:url";
 
@@ -25,10 +28,14 @@ const ANSWERS = [
   ["endless", `Hm.\n</think>\n\n${"word ".repeat(24_000)}`],
   ["", "Hm.\n</think>\n\nPlain."],
 ];
-const FIXTURE = fileURLToPath(new URL("../../tests/fixtures/qwen-fused.gguf", import.meta.url));
+const fixture = (name) => fileURLToPath(new URL(`../../tests/fixtures/${name}`, import.meta.url));
+const FIXTURE = fixture("qwen-fused.gguf");
+const [WIDE, TALL] = ["pictures/wide.png", "pictures/tall.png"].map(fixture);
 
 let browser, server;
-before(async () => ([browser, server] = await Promise.all([launchBrowser(), startStandIn({ answers: ANSWERS })])));
+before(async () => {
+  [browser, server] = await Promise.all([launchBrowser(), startStandIn({ answers: ANSWERS, sees: true })]);
+});
 after(() => Promise.all([browser?.close(), server?.stop()]));
 
 async function openChat(t, options, address = server.address) {
@@ -131,6 +138,85 @@ test("retry and edit replace the last turn, and an earlier edit keeps the old ch
   await button(other, "Delete four").click();
   await button(page.locator("#chats"), "four").waitFor({ state: "detached" });
   assert.deepEqual(await texts(page, "#chats button:first-child"), ["one"]);
+});
+
+/** Pastes or drops a file into the box to write in. */
+function hand(page, type, file) {
+  return page.locator("#prompt").evaluate((box, [type, { name, mimeType, bytes }]) => {
+    const data = new window.DataTransfer();
+    data.items.add(new File([new Uint8Array(bytes)], name, { type: mimeType }));
+    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+    box.dispatchEvent(new window[type === "paste" ? "ClipboardEvent" : "DragEvent"](type, options));
+  }, [type, file]);
+}
+
+const png = (path) => ({ name: "a.png", mimeType: "image/png", bytes: [...readFileSync(path)] });
+const dataUrl = (path) => `data:image/png;base64,${readFileSync(path, "base64")}`;
+const picturesIn = (message) => message.content.flatMap((part) => part.image_url?.url ?? []);
+
+test("pictures are chosen, pasted or dropped, outlast a reload, and go with their chat", async (t) => {
+  const page = await openChat(t);
+  const [chooser] = await Promise.all([page.waitForEvent("filechooser"), button(page, "Add picture").press("Enter")]);
+  await chooser.setFiles(WIDE);
+  for (const [index, type] of ["paste", "drop"].entries()) {
+    await button(page, "Remove picture").nth(index).waitFor();
+    await hand(page, type, png(TALL));
+  }
+  await button(page, "Remove picture").nth(2).click();
+  for (const [mimeType, words] of [["image/svg+xml", "is not a PNG"], ["image/png", "is damaged"]]) {
+    await hand(page, "drop", { name: "<b>a</b>", mimeType, bytes: [1] });
+    await page.getByText(`<b>a</b> ${words}`).waitFor();
+  }
+  const first = await ask(page, "");
+  assert.deepEqual(picturesIn(first.body.messages[0]), [WIDE, TALL].map(dataUrl));
+  assert.match(await first.answer.innerText(), /Plain\./);
+
+  const stored = (count) => page.waitForFunction((count) => {
+    window.indexedDB.open("cuesta.1").onsuccess = ({ target: { result } }) => {
+      const request = result.transaction("pictures").objectStore("pictures").count();
+      request.onsuccess = () => (window.stored = request.result);
+    };
+    return window.stored === count;
+  }, count, { polling: 50 });
+  await stored(2);
+  await page.reload();
+  await page.waitForFunction(() => window.document.querySelectorAll(".question img")[1]?.naturalWidth > 0);
+  await ask(page, "more");
+  const [latest, earlier] = (await report(server.address)).engine.requests;
+  assert.ok(latest.figures.cached_tokens >= earlier.prompt_tokens, "the pictures are not read again");
+
+  await button(page, "Edit").first().click();
+  await button(page, "Remove picture").first().click();
+  const [edited] = await Promise.all([page.waitForRequest("**/completions"), page.keyboard.press("Enter")]);
+  assert.deepEqual(picturesIn(edited.postDataJSON().messages[0]), [dataUrl(TALL)]);
+  await answered(page, 1);
+  page.once("dialog", (dialog) => dialog.accept());
+  await button(page, "Delete A picture").last().click();
+  await stored(1);
+});
+
+test("of several models one is chosen, and the choice is kept", async (t) => {
+  const folder = mkdtempSync(join(tmpdir(), "cuesta-models-"));
+  for (const name of ["first", "second & last"]) copyFileSync(FIXTURE, join(folder, `${name}.gguf`));
+  const flags = "--port 0 --device cpu --max-context 256 --pool-workers 1".split(" ");
+  const several = await startServer(binary, ["serve", "--models-dir", folder, ...flags]);
+  t.after(() => several.stop().then(() => rmSync(folder, { recursive: true })));
+  const page = await openChat(t, {}, several.address);
+  await hand(page, "paste", png(WIDE));
+  await page.getByText("This model cannot read pictures.").waitFor();
+  assert.equal(await button(page, "Add picture").isVisible(), false);
+
+  await setUp(page, { "Longest answer": "2" });
+  await page.locator("#models").selectOption("second & last");
+  await page.reload();
+  await page.locator("#models").waitFor();
+  assert.match(await (await ask(page, "a")).answer.innerText(), /second & last · \d tokens/);
+  await page.locator("#models option", { hasText: "(loaded)" }).waitFor({ state: "attached" });
+  assert.deepEqual(await texts(page, "#models option"), ["first", "second & last (loaded)"]);
+  await page.getByRole("link", { name: "Monitor" }).click();
+  await page.locator("#requests tbody tr").waitFor();
+  await page.locator("#models").selectOption("first");
+  await page.locator("#tiles", { hasText: "Unloaded" }).waitFor();
 });
 
 test("settings and effort reach the request, and a refusal is shown", async (t) => {

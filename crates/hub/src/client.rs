@@ -7,8 +7,10 @@ use std::time::Duration;
 use cuesta_formats::quoted;
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
+use ureq::config::ConfigBuilder;
 use ureq::http::{Response, Uri};
 use ureq::tls::{RootCerts, TlsConfig};
+use ureq::typestate::AgentScope;
 use ureq::{Agent, Body, Proxy};
 
 use crate::listing::Entry;
@@ -47,6 +49,18 @@ impl Origin {
     }
 }
 
+/// The settings of a client that trusts the system's certificates, and leaves statuses and redirects to its caller.
+pub fn web_client() -> ConfigBuilder<AgentScope> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far sooner than aws-lc")]
+    let provider = Arc::new(rustls::crypto::ring::default_provider());
+    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
+    Agent::config_builder()
+        .tls_config(tls.build())
+        .user_agent(concat!("cuesta/", env!("CARGO_PKG_VERSION")))
+        .http_status_as_error(false)
+        .max_redirects(0)
+}
+
 impl<'a> Client<'a> {
     pub fn new(settings: &'a Settings) -> Result<Client<'a>, Error> {
         let endpoint = settings.endpoint.trim_end_matches('/');
@@ -55,17 +69,9 @@ impl<'a> Client<'a> {
         if settings.token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
             return Err(Error::Setting("HF_TOKEN or the token file holds more than a token; copy it again".into()));
         }
-        #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far sooner than aws-lc")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
-        let tls =
-            TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
         let connect = Some(settings.timeout.min(Duration::from_secs(15)));
-        let config = Agent::config_builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("cuesta/", env!("CARGO_PKG_VERSION")))
+        let config = web_client()
             .proxy(settings.system_proxy.then(Proxy::try_from_env).flatten())
-            .http_status_as_error(false)
-            .max_redirects(0)
             .timeout_resolve(connect)
             .timeout_connect(connect)
             .timeout_recv_response(Some(settings.timeout))

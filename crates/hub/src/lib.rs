@@ -20,6 +20,7 @@ mod settings;
 mod store;
 
 pub use catalog::{RELEASES, Release, Role, best_that_fits};
+pub use client::web_client;
 pub use cuesta_system::memory::total_bytes as memory_bytes;
 pub use error::Error;
 pub use import::{Quant, import};

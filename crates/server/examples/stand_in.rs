@@ -5,6 +5,7 @@
 //! - `answers`: pairs of a cue and an answer, which begins inside the reasoning.
 //! - `vocabulary`: a GGUF file whose tokens to use, in place of one for each byte.
 //! - `delay_seconds`: how long after the start the first step ends.
+//! - `sees`: take pictures, as a model with a vision tower does.
 //! - `key` and `log_prompts`: as the flags of `cuesta serve`.
 //! - `in_process`: run the engine inside the server, and not in a child as `cuesta serve` does.
 
@@ -47,6 +48,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let answers: Vec<(String, String)> = serde_json::from_value(wanted["answers"].clone())?;
     let answers = answers.into_iter().map(|(cue, answer)| (cue, format!("\n{answer}"))).collect();
     let mut script = Script { answers, context: 262_144, rows: 8192, ..Script::thinking("") };
+    script.sees = wanted["sees"] == true;
     if let Some(path) = wanted["vocabulary"].as_str() {
         script.vocabulary = Gguf::open(std::path::Path::new(path))?.header().metadata().clone();
     }

@@ -22,7 +22,7 @@ pub(crate) fn health(app: &App, model: &ServedModel) -> Value {
         "max_context": model.engine.limits().context,
         "device": model.engine.device_name(),
         "loaded": absence(model).is_none(),
-        "images": false,
+        "images": model.pictures.is_some(),
         "api_key": app.settings.access.has_keys(),
     })
 }
@@ -35,6 +35,7 @@ pub(crate) fn models(app: &App, model: &ServedModel) -> Value {
 
 pub(crate) fn model(app: &App, model: &ServedModel) -> Value {
     let limits = model.engine.limits();
+    let inputs: &[_] = if model.pictures.is_some() { &["text", "image"] } else { &["text"] };
     json!({
         "id": model.name,
         "object": "model",
@@ -49,7 +50,7 @@ pub(crate) fn model(app: &App, model: &ServedModel) -> Value {
         "max_input_tokens": limits.context,
         "meta": {"n_ctx": limits.context, "n_vocab": limits.vocabulary},
         "status": {"value": absence(model).unwrap_or("loaded")},
-        "architecture": {"input_modalities": ["text"], "output_modalities": ["text"]},
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
     })
 }
 
@@ -78,7 +79,7 @@ pub(crate) fn props(_: &App, model: &ServedModel) -> Value {
             "supports_system_role": !template.is_empty(),
             "supports_preserve_reasoning": template.contains("reasoning_content"),
         },
-        "modalities": {"vision": false, "audio": false},
+        "modalities": {"vision": model.pictures.is_some(), "audio": false},
         "is_sleeping": absence(model) == Some("unloaded"),
         "build_info": concat!("cuesta ", env!("CARGO_PKG_VERSION")),
     })

@@ -91,7 +91,7 @@ impl Access {
     }
 }
 
-fn lists(entries: &[String], wanted: &str) -> bool {
+pub(crate) fn lists(entries: &[String], wanted: &str) -> bool {
     entries
         .iter()
         .map(|entry| entry.trim().trim_end_matches('/'))

@@ -11,20 +11,25 @@ use crate::error::{Cause, Refusal};
 
 /// Several times the text of a million tokens.
 pub const BODY_LIMIT: usize = 32 << 20;
+/// For a model that reads pictures: a few hundred screenshots.
+const LIMIT_WITH_PICTURES: usize = 256 << 20;
+/// A run of base64 that is this long is taken for a picture.
+const LEAST_PICTURE_BYTES: usize = 1024;
 /// The limit that serde_json keeps.
 const NESTING_LIMIT: usize = 127;
 const BODY_DEADLINE: Duration = Duration::from_secs(120);
 /// How long the rest of a refused body is read, so that its sender gets to see the refusal.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(10);
 
-pub(crate) async fn read(body: Body) -> Result<Vec<u8>, Refusal> {
-    let mut too_large = body.size_hint().lower() > BODY_LIMIT as u64;
+pub(crate) async fn read(body: Body, with_pictures: bool) -> Result<Vec<u8>, Refusal> {
+    let limit = if with_pictures { LIMIT_WITH_PICTURES } else { BODY_LIMIT };
+    let mut too_large = body.size_hint().lower() > limit as u64;
     let mut chunks = body.into_data_stream();
     let mut bytes = Vec::new();
     let collect = async {
         while !too_large && let Some(chunk) = chunks.next().await {
             bytes.extend_from_slice(&chunk?);
-            too_large = bytes.len() > BODY_LIMIT;
+            too_large = bytes.len() > limit;
         }
         Ok::<_, axum::Error>(())
     };
@@ -34,7 +39,7 @@ pub(crate) async fn read(body: Body) -> Result<Vec<u8>, Refusal> {
         .map_err(|error| Refusal::new(Cause::Invalid, format!("the body could not be read: {error}")))?;
     if too_large {
         drain(chunks);
-        return Err(Refusal::new(Cause::TooLarge, format!("the body is over the limit of {} MiB", BODY_LIMIT >> 20)));
+        return Err(Refusal::new(Cause::TooLarge, format!("the body is over the limit of {} MiB", limit >> 20)));
     }
     Ok(bytes)
 }
@@ -47,6 +52,11 @@ pub(crate) fn drain(mut chunks: BodyDataStream) {
 pub(crate) fn parse(mut bytes: Vec<u8>) -> Result<Value, Refusal> {
     if bytes.is_empty() {
         return Ok(Value::Object(Default::default()));
+    }
+    // Small values take many times their size once they are parsed.
+    if bytes.len() > BODY_LIMIT && bytes_beside_pictures(&bytes) > BODY_LIMIT {
+        let problem = format!("the body is over the limit of {} MiB, not counting its pictures", BODY_LIMIT >> 20);
+        return Err(Refusal::new(Cause::TooLarge, problem));
     }
     let read = |bytes: &[u8]| serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
     let parsed = read(&bytes).or_else(|_| {
@@ -62,6 +72,20 @@ pub(crate) fn parse(mut bytes: Vec<u8>) -> Result<Value, Refusal> {
         Err(error) => format!("is not valid JSON: {error}"),
     };
     Err(Refusal::new(Cause::Invalid, format!("the body {problem}")))
+}
+
+/// Some clients escape each `/`, or wrap their lines with `\n`.
+fn bytes_beside_pictures(json: &[u8]) -> usize {
+    const IS_BASE64: [bool; 256] = {
+        let (mut table, mut byte) = ([false; 256], 0u8);
+        while byte.is_ascii() {
+            table[byte as usize] = byte.is_ascii_alphanumeric() || matches!(byte, b'+' | b'/' | b'-' | b'_' | b'\\');
+            byte += 1;
+        }
+        table
+    };
+    let runs = json.split(|&byte| !IS_BASE64[byte as usize]).map(<[u8]>::len);
+    json.len() - runs.filter(|&bytes| bytes >= LEAST_PICTURE_BYTES).sum::<usize>()
 }
 
 /// JavaScript clients cut strings in the middle of an emoji, and send the half again with every later turn.
@@ -97,6 +121,13 @@ mod tests {
         let nested = |levels: usize| format!("{}1{}", r#"{"a":"#.repeat(levels), "}".repeat(levels)).into_bytes();
         assert!(parse(nested(NESTING_LIMIT)).is_ok());
         assert!(parse(nested(NESTING_LIMIT + 1)).unwrap_err().message.contains("nests deeper"));
+    }
+
+    #[test]
+    fn only_pictures_may_take_a_body_past_its_limit() {
+        let body = |filling: &str| format!(r#"{{"a": "{}"}}"#, filling.repeat(BODY_LIMIT / 4)).into_bytes();
+        assert!(parse(body("aB+/")).is_ok());
+        assert!(parse(body("a, b")).unwrap_err().message.contains("not counting its pictures"));
     }
 
     #[test]

@@ -1,55 +1,110 @@
-//! Reads the text of a message's content, and the arguments of a call in the history, for every protocol.
+//! Reads the text and pictures of a message's content, and the arguments of a call in the history, for every protocol.
 
+use cuesta_picture::Picture;
 use serde_json::{Map, Value};
 
 use crate::error::Refusal;
+use crate::exchange::Call;
 use crate::field::Field;
+use crate::{Message, Role, pictures};
 
-const MEDIA: [&str; 8] =
-    ["image", "image_url", "input_image", "input_audio", "video_url", "file", "input_file", "document"];
+const PICTURES: [&str; 3] = ["image", "image_url", "input_image"];
+const OTHER_MEDIA: [&str; 5] = ["input_audio", "video_url", "file", "input_file", "document"];
 const LEFT_OUT: &str = "[an attachment that this model cannot read]";
 
-/// What to do with an image, a sound or a file.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Media {
-    /// The user has just attached it, and should learn that it cannot be seen.
-    Refuse,
-    /// It is history, and a refusal would come again with every later turn.
-    Mention,
+/// Gathers the parts of one message.
+pub(crate) struct Content<'a> {
+    call: &'a Call,
+    /// Goes between two texts.
+    separator: &'static str,
+    /// Whether the message ends the request.
+    is_new: bool,
+    message: Message,
+    ends_in_text: bool,
 }
 
-impl Media {
-    pub fn of_message(from_user: bool, index: usize, messages: &Field<'_>) -> Self {
-        let is_last = messages.value.as_array().is_some_and(|messages| index + 1 == messages.len());
-        if from_user && is_last { Self::Refuse } else { Self::Mention }
+impl<'a> Content<'a> {
+    pub fn new(call: &'a Call, role: Role, separator: &'static str, is_new: bool) -> Self {
+        Self { call, separator, is_new, message: Message::new(role, ""), ends_in_text: false }
     }
-}
 
-/// A string, or parts whose texts are joined by `separator`.
-pub(crate) fn text(content: &Field<'_>, separator: &str, media: Media) -> Result<String, Refusal> {
-    match content.value {
-        Value::String(text) => Ok(text.clone()),
-        Value::Null | Value::Array(_) => {
-            let texts = content.items()?.filter_map(|item| part(&item, media).transpose());
-            Ok(texts.collect::<Result<Vec<_>, _>>()?.join(separator))
+    /// The message of a string, or of a list of parts.
+    pub fn read(mut self, content: &Field<'_>) -> Result<Message, Refusal> {
+        match content.value {
+            Value::String(text) => self.add_text(text),
+            Value::Null | Value::Array(_) => content.items()?.try_for_each(|part| self.add(&part))?,
+            _ => return Err(content.invalid("must be a string or an array of parts")),
         }
-        _ => Err(content.invalid("must be a string or an array of parts")),
+        Ok(self.finish())
+    }
+
+    pub fn finish(self) -> Message {
+        self.message
+    }
+
+    pub fn is_empty(&self) -> bool {
+        !self.ends_in_text && self.message.pictures.is_empty()
+    }
+
+    pub fn add_text(&mut self, text: &str) {
+        let separator = if std::mem::replace(&mut self.ends_in_text, true) { self.separator } else { "" };
+        self.message.content.extend([separator, text]);
+    }
+
+    /// A part of an unknown kind adds nothing.
+    pub fn add(&mut self, part: &Field<'_>) -> Result<(), Refusal> {
+        if let Value::String(text) = part.value {
+            self.add_text(text);
+            return Ok(());
+        }
+        part.object()?;
+        match part.get("type").string()?.unwrap_or("text") {
+            "text" | "input_text" | "output_text" => self.add_text(part.get("text").required_string()?),
+            "document" if part.value["source"]["type"] == "text" => {
+                part.get("source").get("data").string()?.into_iter().for_each(|text| self.add_text(text));
+            }
+            // Templates refuse a picture in any other role.
+            kind if PICTURES.contains(&kind) && matches!(self.message.role, Role::User | Role::Tool) => {
+                self.call.tally.count(part)?;
+                match pictures::read(self.call, part, self.is_new) {
+                    Ok(picture) => self.add_picture(picture),
+                    Err(problem) if self.call.model.pictures.is_none() => self.leave_out(part, &problem, LEFT_OUT)?,
+                    Err(problem) => {
+                        self.leave_out(part, &problem, &format!("[a picture was left out: it {problem}]"))?
+                    }
+                }
+            }
+            kind if PICTURES.contains(&kind) || OTHER_MEDIA.contains(&kind) => {
+                let problem = "cannot be read: only text is, and pictures from a user or a tool";
+                self.leave_out(&part.get("type"), problem, LEFT_OUT)?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn add_picture(&mut self, picture: Picture) {
+        self.message.pictures.push((self.message.content.len(), picture));
+        self.ends_in_text = false;
+    }
+
+    /// A user who has just attached it should learn that it cannot be seen. Any other refusal would come again with
+    /// every later turn, so the model is told instead.
+    fn leave_out(&mut self, part: &Field<'_>, problem: &str, note: &str) -> Result<(), Refusal> {
+        let refusal = part.invalid(problem);
+        match (self.is_new, self.message.role) {
+            (true, Role::User) => return Err(refusal),
+            (true, _) => tracing::warn!("the model gets a note in place of an attachment: {}", refusal.message),
+            (false, _) => {}
+        }
+        self.add_text(note);
+        Ok(())
     }
 }
 
-/// A part of an unknown kind has no text.
-pub(crate) fn part<'a>(part: &Field<'a>, media: Media) -> Result<Option<&'a str>, Refusal> {
-    if let Value::String(text) = part.value {
-        return Ok(Some(text));
-    }
-    part.object()?;
-    match part.get("type").string()?.unwrap_or("text") {
-        "text" | "input_text" | "output_text" => part.get("text").required_string().map(Some),
-        "document" if part.value["source"]["type"] == "text" => part.get("source").get("data").string(),
-        kind if !MEDIA.contains(&kind) => Ok(None),
-        _ if media == Media::Mention => Ok(Some(LEFT_OUT)),
-        _ => Err(part.get("type").invalid("must be text: images, sound and files cannot be read")),
-    }
+/// Whether the item with this index ends a list.
+pub(crate) fn is_last(index: usize, list: &Field<'_>) -> bool {
+    list.value.as_array().is_some_and(|items| index + 1 == items.len())
 }
 
 /// Those that were cut off count as none.

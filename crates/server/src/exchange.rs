@@ -17,6 +17,7 @@ use tokio::time::Instant;
 
 use crate::error::{Cause, FieldNames, Refusal};
 use crate::field::Field;
+use crate::pictures::Tally;
 use crate::reply::{Next, Reply, Usage};
 use crate::routes::App;
 use crate::{Delta, ServedModel, Task, anthropic, body, openai};
@@ -70,6 +71,7 @@ pub(crate) struct Call {
     pub model: Arc<ServedModel>,
     pub uri: Uri,
     pub session: Option<String>,
+    pub tally: Tally,
     body: Value,
 }
 
@@ -118,11 +120,13 @@ pub(crate) async fn serve(app: Arc<App>, protocol: Protocol, request: Request) -
 
 async fn prepare(app: Arc<App>, protocol: Protocol, request: Request) -> Result<Prepared, Refusal> {
     let (head, body) = request.into_parts();
-    let bytes = body::read(body).await?;
+    let bytes = body::read(body, app.reads_pictures()).await?;
     let model = app.model()?;
     let session = SESSION_HEADERS.iter().find_map(|&name| head.headers.get(name)?.to_str().ok()).map(String::from);
     // A long prompt takes a while to parse and tokenize, which must not hold up other connections.
-    let work = move || protocol(&Call { app, model, uri: head.uri, session, body: body::parse(bytes)? });
+    let work = move || {
+        protocol(&Call { app, model, uri: head.uri, session, tally: Tally::default(), body: body::parse(bytes)? })
+    };
     let panicked = |_| Refusal::new(Cause::Failed, "the request could not be prepared; the server's log says why");
     tokio::task::spawn_blocking(work).await.map_err(panicked)?
 }

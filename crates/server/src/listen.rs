@@ -20,7 +20,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::patience::Impatient;
 use crate::routes::{self, App};
-use crate::{Access, ServedModel, life, signals};
+use crate::{Access, PictureSources, ServedModel, life, signals};
 
 /// The wait for a request's headers, and so the life of an idle connection.
 const HEADER_DEADLINE: Duration = Duration::from_secs(120);
@@ -43,6 +43,7 @@ pub struct Settings {
     pub access: Access,
     /// Where `/slots` saves conversations.
     pub slot_folder: Option<PathBuf>,
+    pub picture_sources: PictureSources,
 }
 
 impl Default for Settings {
@@ -54,6 +55,7 @@ impl Default for Settings {
             write_deadline: Duration::from_secs(300),
             access: Access::default(),
             slot_folder: None,
+            picture_sources: PictureSources::default(),
         }
     }
 }

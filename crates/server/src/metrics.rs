@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use crate::ServedModel;
+use crate::pictures::Gallery;
 use crate::reply::{Usage, ratio};
 
 #[derive(Clone, Copy)]
@@ -45,7 +46,7 @@ impl Metrics {
     }
 
     /// A name that ends in `_total` is a counter.
-    pub fn render(&self, model: &ServedModel) -> String {
+    pub fn render(&self, model: &ServedModel, gallery: &Gallery) -> String {
         let Totals { requests, usage, latest } = *self.totals();
         let (load, experts) = (model.engine.load(), model.engine.counters());
         let busy = || load.slots.iter().filter(|slot| slot.busy);
@@ -85,6 +86,7 @@ impl Metrics {
             ("cuesta_experts_fetched_total", experts.experts_fetched as f64, "Routed experts fetched over PCIe"),
             ("cuesta_experts_on_cpu_total", experts.experts_on_cpu as f64, "Routed experts computed by the CPU"),
             ("cuesta_expert_file_reads_total", experts.file_reads as f64, "Experts read from the model's files"),
+            ("cuesta_pictures_checked_total", gallery.decoded() as f64, "New pictures decoded to check them"),
             ("cuesta_checkpoints", load.cache.checkpoints as f64, "Checkpoints held"),
             ("cuesta_conversation_ram_bytes", load.cache.ram_bytes as f64, "RAM that conversations take"),
             ("cuesta_conversation_disk_bytes", load.cache.disk_bytes as f64, "Disk that conversations take"),

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use cuesta_engine::{Engine, EngineError, Hints, Request, Sampling, Section, Subject};
+use cuesta_engine::{Engine, EngineError, Hints, PictureRules, PlacedPicture, Request, Sampling, Section, Subject};
 use cuesta_model::MAX_WINDOW;
-use cuesta_text::{Chat, ChatTemplate, Tokenizer};
+use cuesta_text::{Chat, ChatTemplate, PICTURE_PAD, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use crate::answer::{Reading, Scoring};
@@ -14,7 +14,7 @@ use crate::outline::outline;
 use crate::output::{self, Splitter, Stops};
 use crate::sessions::Sessions;
 use crate::steering::Rules;
-use crate::{Answer, Conversation, Effort, Input, Pin, Task, Tool, ToolChoice, conversation, options};
+use crate::{Answer, Conversation, Effort, Input, Pin, Task, Tool, ToolChoice, conversation, options, pictures};
 
 /// Tokens at a prompt's end that are enough to spell `<think>` and a line end, even byte by byte.
 const OPENING_TOKENS: usize = 16;
@@ -35,6 +35,8 @@ pub struct ServedModel {
     pub tokenizer: Arc<Tokenizer>,
     /// Without one, only plain completions work. The error says why.
     pub template: Result<ChatTemplate, cuesta_text::Error>,
+    /// How its vision tower cuts a picture into tokens. Without one, pictures are refused.
+    pub pictures: Option<PictureRules>,
     /// For what a request leaves out.
     pub sampling: Sampling,
     /// Takes the place of `sampling` in a chat with no reasoning.
@@ -44,6 +46,14 @@ pub struct ServedModel {
     pub log_prompts: bool,
     grammars: Grammars,
     sessions: Sessions,
+}
+
+/// An input as the engine takes it, with the chat that it was made from.
+#[derive(Default)]
+struct Encoded {
+    tokens: Vec<u32>,
+    pictures: Vec<PlacedPicture>,
+    chat: Option<Chat>,
 }
 
 /// For what a chat leaves out.
@@ -111,6 +121,7 @@ impl ServedModel {
             engine,
             tokenizer,
             template,
+            pictures: None,
             sampling: Sampling::default(),
             sampling_without_thinking: None,
             chat: ChatDefaults::default(),
@@ -137,7 +148,7 @@ impl ServedModel {
 
     /// The tokens that the model would read. The engine is not involved.
     pub(crate) fn prompt(&self, mut input: Input) -> Result<Vec<u32>, TaskError> {
-        Ok(self.encode(&mut input)?.0)
+        Ok(self.encode(&mut input)?.tokens)
     }
 
     /// Refuses a text that is too long to be worth tokenizing.
@@ -151,16 +162,16 @@ impl ServedModel {
     }
 
     /// Takes the input's messages or tokens.
-    fn encode(&self, input: &mut Input) -> Result<(Vec<u32>, Option<Chat>), TaskError> {
+    fn encode(&self, input: &mut Input) -> Result<Encoded, TaskError> {
         self.check_size(input.text_bytes())?;
         match input {
-            Input::Tokens(tokens) => Ok((std::mem::take(tokens), None)),
+            Input::Tokens(tokens) => Ok(Encoded { tokens: std::mem::take(tokens), ..Encoded::default() }),
             Input::Text(text) => {
                 let mut tokens = self.tokenizer.encode(text, true)?;
                 if let Some(bos) = self.tokenizer.bos().filter(|bos| tokens.first() != Some(bos)) {
                     tokens.insert(0, bos);
                 }
-                Ok((tokens, None))
+                Ok(Encoded { tokens, ..Encoded::default() })
             }
             Input::Conversation(conversation) => {
                 let template = self.template.as_ref().map_err(|error| TaskError::Input(error.to_string()))?;
@@ -168,10 +179,15 @@ impl ServedModel {
                 for (name, value) in &self.chat.variables {
                     conversation.variables.entry(name).or_insert_with(|| value.clone());
                 }
-                let chat = conversation::to_chat(conversation, template.source());
+                let (chat, pictures) = conversation::to_chat(conversation, template.source());
                 let mut tokens = template.encode(&self.tokenizer, &chat)?;
+                let pictures = match self.pictures.zip(self.tokenizer.token(PICTURE_PAD)) {
+                    _ if pictures.is_empty() => Vec::new(),
+                    Some((rules, pad)) => pictures::place(&mut tokens, pad, pictures, &rules),
+                    None => return Err(TaskError::Input("the model has no vision tower".into())),
+                };
                 tokens.extend(self.tokenizer.encode(conversation.prefill.as_deref().unwrap_or_default(), false)?);
-                Ok((tokens, Some(chat)))
+                Ok(Encoded { tokens, pictures, chat: Some(chat) })
             }
         }
     }
@@ -183,7 +199,7 @@ impl ServedModel {
             self.sessions.carry_tools(conversation);
             sent_messages = conversation.messages.len();
         }
-        let (prompt, chat) = self.encode(&mut task.input)?;
+        let Encoded { tokens: prompt, pictures, chat } = self.encode(&mut task.input)?;
         if self.log_prompts {
             tracing::info!("prompt: {:?}", self.tokenizer.decode(&prompt));
         }
@@ -210,6 +226,7 @@ impl ServedModel {
             } else {
                 [self.tokenizer.stop_tokens(), &task.stop_tokens].concat()
             },
+            pictures,
             logprobs: task.logprobs,
             cache_prompt: task.cache_prompt,
             hints: Hints { outline, pin, call_token, transient: task.transient },

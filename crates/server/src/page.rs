@@ -11,8 +11,8 @@ use crate::routes::App;
 use crate::{ServedModel, about};
 
 /// The page runs only its own scripts, talks only to its own server, and cannot turn a string into markup.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; \
-                      base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; \
+                      connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
                       require-trusted-types-for 'script'; trusted-types 'none'";
 
 macro_rules! files {
@@ -26,9 +26,9 @@ macro_rules! files {
 
 /// Paths and contents.
 const FILES: &[(&str, &str)] = files! {
-    "answer.js" "api.js" "base.css" "blocks.js" "charts.js" "chat.css" "chat.js" "dom.js" "expert-map.js" "format.js"
-    "highlight.js" "icon.svg" "inline.js" "main.js" "markdown.js" "message.js" "monitor.css" "monitor.js"
-    "requests.js" "server.js" "settings.js" "storage.js"
+    "answer.js" "api.js" "base.css" "blocks.js" "charts.js" "chat.css" "chat.js" "composer.js" "dom.js" "expert-map.js"
+    "format.js" "highlight.js" "icon.svg" "inline.js" "main.js" "markdown.js" "message.js" "monitor.css" "monitor.js"
+    "picture-store.js" "pictures.js" "requests.js" "server.js" "settings.js" "storage.js"
 };
 
 /// The files hold nothing private, and a browser cannot send a key with them.

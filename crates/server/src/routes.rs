@@ -17,8 +17,9 @@ use serde_json::Value;
 use crate::error::{Cause, Refusal};
 use crate::exchange::{self, Dialect, Protocol, json_response, unix_time};
 use crate::metrics::{Metrics, Outcome};
+use crate::pictures::Gallery;
 use crate::reply::Usage;
-use crate::{ServedModel, Settings, about, anthropic, body, life, native, openai, responses, slots};
+use crate::{ServedModel, Settings, about, anthropic, body, life, native, openai, render, responses, slots};
 
 const ROUTES: &str =
     "POST /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages, and GET /v1/models and /health";
@@ -33,12 +34,13 @@ pub(crate) struct App {
     pub started: u64,
     pub metrics: Arc<Metrics>,
     pub slot_work: Mutex<()>,
+    pub gallery: Gallery,
 }
 
 impl App {
     pub fn new(settings: Settings) -> Self {
-        let (loaded, starting, metrics, slot_work) = Default::default();
-        Self { loaded, starting, settings, started: unix_time(), metrics, slot_work }
+        let (loaded, starting, metrics, slot_work, gallery) = Default::default();
+        Self { loaded, starting, settings, started: unix_time(), metrics, slot_work, gallery }
     }
 
     /// The model, if a request to it would be served.
@@ -46,6 +48,10 @@ impl App {
         let model = self.loaded.get().ok_or_else(|| life::loading(self.starting.get()).0)?;
         model.engine.health()?;
         Ok(model.clone())
+    }
+
+    pub fn reads_pictures(&self) -> bool {
+        self.loaded.get().is_some_and(|model| model.pictures.is_some())
     }
 
     pub fn note_refusal(&self, refusal: &Refusal) {
@@ -75,8 +81,9 @@ pub(crate) fn router(app: Arc<App>) -> Router {
             app.turn_away(&Refusal::new(cause, format!("{what}; the main routes are {ROUTES}")), request)
         }
     };
-    let metrics =
-        report(|app, model| ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render(model)).into_response());
+    let metrics = report(|app, model| {
+        ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render(model, &app.gallery)).into_response()
+    });
     Router::new()
         .merge(crate::page::files())
         .route("/monitor", describe(crate::page::monitor))
@@ -98,6 +105,9 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/responses/input_tokens", accept(responses::count_tokens))
         .route("/messages", accept(anthropic::create))
         .route("/messages/count_tokens", accept(anthropic::count_tokens))
+        .route("/chat/completions/render", accept(render::chat))
+        .route("/completions/render", accept(render::completion))
+        .route("/responses/render", accept(render::response))
         .route("/completion", accept(native::complete))
         .route("/infill", accept(native::infill))
         .route("/tokenize", accept(native::tokenize))

@@ -1,6 +1,7 @@
 //! The one request type. Every protocol, and the terminal, maps to it.
 
 use cuesta_engine::Sampling;
+use cuesta_picture::Picture;
 use serde_json::{Map, Value, json};
 
 use crate::output::Parameters;
@@ -149,6 +150,8 @@ pub enum Role {
 pub struct Message {
     pub role: Role,
     pub content: String,
+    /// In order, each with the byte of `content` before which it stands.
+    pub pictures: Vec<(usize, Picture)>,
     pub reasoning: Option<String>,
     pub calls: Vec<ToolCall>,
     /// The id of the call that a tool's message answers.
@@ -157,7 +160,7 @@ pub struct Message {
 
 impl Message {
     pub fn new(role: Role, content: impl Into<String>) -> Self {
-        Self { role, content: content.into(), reasoning: None, calls: Vec::new(), answers: None }
+        Self { role, content: content.into(), pictures: Vec::new(), reasoning: None, calls: Vec::new(), answers: None }
     }
 }
 

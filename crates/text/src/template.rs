@@ -13,7 +13,7 @@ use serde_json::{Map, Value};
 use crate::mask::Mask;
 use crate::tojson::tojson;
 use crate::tokenizer::{Literals, Part};
-use crate::{Error, Tokenizer, vocabulary};
+use crate::{Error, PICTURE_PAD, Tokenizer, pictures, vocabulary};
 
 const NAME: &str = "chat_template";
 
@@ -23,7 +23,8 @@ const FUEL: u64 = 50_000_000;
 /// A conversation, in the form that templates expect.
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
-    /// Objects with `role` and `content`. The `arguments` of a tool call are an object.
+    /// Objects with `role` and `content`. The `arguments` of a tool call are an object. Content with pictures is a list
+    /// of parts, `{"type": "text", "text": ...}` and `{"type": "image"}`.
     pub messages: Vec<Value>,
     /// Descriptions of the tools that the model may call.
     pub tools: Vec<Value>,
@@ -35,9 +36,15 @@ pub struct Chat {
 
 impl Chat {
     /// What the template sees. `control` is masked everywhere, and `foreign` instead in what users and tools say.
-    fn to_variables(&self, mask: &Mask, control: &[&Literals], foreign: &[&Literals]) -> minijinja::Value {
+    fn to_variables(&self, mask: &Mask, [control, foreign]: [&[&Literals]; 2], spell_out: bool) -> minijinja::Value {
         let is_foreign = |message: &Value| matches!(message["role"].as_str(), Some("user" | "tool"));
-        let hide_message = |message| mask.hide(if is_foreign(message) { foreign } else { control }, message);
+        let hide_message = |message| {
+            let literals = if is_foreign(message) { foreign } else { control };
+            match spell_out && pictures::count(message) > 0 {
+                true => pictures::spell_out(message, mask, literals),
+                false => mask.hide(literals, message),
+            }
+        };
         let tools = self.tools.iter().map(|tool| mask.hide(control, tool));
         let fields = [
             ("messages", self.messages.iter().map(hide_message).collect()),
@@ -88,15 +95,36 @@ impl ChatTemplate {
 
     /// The prompt as text, for display. Use [`Self::encode`] for what the model reads.
     pub fn render(&self, chat: &Chat) -> Result<String, Error> {
-        self.run(chat.to_variables(&Mask::default(), &[], &[]))
+        self.run(chat.to_variables(&Mask::default(), [&[], &[]], !self.source.contains(PICTURE_PAD)))
     }
 
     /// The prompt's tokens. Only the template can write control tokens: their spellings in
     /// messages, tools and variables stay text. So do tags such as `</think>` in what a user or a tool says.
+    ///
+    /// Each picture leaves one [`PICTURE_PAD`]. Where the template does not write them, they are written for it.
     pub fn encode(&self, tokenizer: &Tokenizer, chat: &Chat) -> Result<Vec<u32>, Error> {
+        let wanted: usize = chat.messages.iter().map(pictures::count).sum();
+        if wanted == 0 {
+            return self.encode_with(tokenizer, chat, false);
+        }
+        let control = |spelling| tokenizer.token(spelling).filter(|&id| tokenizer.is_control(id));
+        let [start, pad, end] = pictures::PLACEHOLDER.map(|name| control(name).ok_or(Error::NoPictureToken(name)));
+        let (_, pad, _) = (start?, pad?, end?);
+        let is_whole = |tokens: &Vec<u32>| tokens.iter().filter(|&&token| token == pad).count() == wanted;
+        // Some templates know pictures from a user, and none from a tool.
+        let own = self.source.contains(PICTURE_PAD).then(|| self.encode_with(tokenizer, chat, false));
+        if let Some(tokens) = own.and_then(Result::ok).filter(is_whole) {
+            return Ok(tokens);
+        }
+        let tokens = Some(self.encode_with(tokenizer, chat, true)?).filter(is_whole);
+        tokens.ok_or_else(|| Error::Template("it leaves out or repeats a message that holds a picture".into()))
+    }
+
+    fn encode_with(&self, tokenizer: &Tokenizer, chat: &Chat, spell_out: bool) -> Result<Vec<u32>, Error> {
         let (control, tags) = (tokenizer.control_tokens(), tokenizer.tags());
         let mask = Mask::new([control, tags], &self.source, chat)?;
-        let prompt = self.run(chat.to_variables(&mask, &[control], &[control, tags])).map_err(|error| match error {
+        let variables = chat.to_variables(&mask, [&[control], &[control, tags]], spell_out);
+        let prompt = self.run(variables).map_err(|error| match error {
             Error::Refused(why) => Error::Refused(mask.restore(&why)),
             other => other,
         })?;

@@ -5,7 +5,7 @@ mod engine_process;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use cuesta_server::{ChatDefaults, Effort, Server, Settings};
+use cuesta_server::{ChatDefaults, Effort, PictureSources, Server, Settings};
 
 use self::engine_process::SupervisionFlags;
 use crate::access_flags::AccessFlags;
@@ -38,6 +38,8 @@ pub struct Args {
     #[command(flatten)]
     access: AccessFlags,
     #[command(flatten)]
+    media: MediaFlags,
+    #[command(flatten)]
     supervision: SupervisionFlags,
 }
 
@@ -55,6 +57,29 @@ struct ChatFlags {
     chat_template_kwargs: Option<String>,
 }
 
+#[derive(clap::Args)]
+#[command(next_help_heading = "Pictures by address (by default, a request must hold its pictures)")]
+struct MediaFlags {
+    /// Hosts from which a request may have pictures fetched, each with or without a port; * is any
+    #[arg(long, alias = "allowed-media-domains", value_name = "HOSTS", value_delimiter = ',')]
+    media_hosts: Vec<String>,
+    /// A folder from which a request may have pictures read, as file://NAME
+    #[arg(long, value_name = "FOLDER")]
+    media_path: Option<PathBuf>,
+}
+
+impl MediaFlags {
+    fn sources(self) -> anyhow::Result<PictureSources> {
+        if let Some(path) = self.media_path.as_ref().filter(|path| !path.is_dir()) {
+            anyhow::bail!("--media-path {} is not a folder", path.display());
+        }
+        if let Some(host) = self.media_hosts.iter().find(|host| host.trim_end_matches('/').contains('/')) {
+            anyhow::bail!("--media-hosts takes names such as example.com or example.com:8000, not {host:?}");
+        }
+        Ok(PictureSources { hosts: self.media_hosts, folder: self.media_path })
+    }
+}
+
 impl ChatFlags {
     fn defaults(&self) -> anyhow::Result<ChatDefaults> {
         let variables = serde_json::from_str(self.chat_template_kwargs.as_deref().unwrap_or("{}"));
@@ -70,14 +95,31 @@ impl ChatFlags {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let Args { host, port, alias, slot_save_path, log_prompts, serving, conversations, chat, access, supervision } =
-        args;
+    let Args {
+        host,
+        port,
+        alias,
+        slot_save_path,
+        log_prompts,
+        serving,
+        conversations,
+        chat,
+        access,
+        media,
+        supervision,
+    } = args;
     if let Some(path) = &supervision.engine_for {
         return engine_process::run(path, &serving, &conversations);
     }
     let chat = chat.defaults()?;
-    let settings =
-        Settings { host, port, access: access.access()?, slot_folder: slot_save_path, ..Settings::default() };
+    let settings = Settings {
+        host,
+        port,
+        access: access.access()?,
+        slot_folder: slot_save_path,
+        picture_sources: media.sources()?,
+        ..Settings::default()
+    };
     let server = Server::bind(settings)?;
     let starting = server.starting();
     server.run(move || {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::Value;
 
-use crate::content::{self, Media};
+use crate::content::{self, Content};
 use crate::error::Refusal;
 use crate::exchange::Call;
 use crate::field::Field;
@@ -21,8 +21,8 @@ pub(super) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
     }
     let mut undescribed = tools.iter().filter(|tool| tool.deferred).map(|tool| (tool.name.as_str(), tool)).collect();
     let mut messages = Vec::new();
-    let system = content::text(&body.get("system"), "\n", Media::Mention)?;
-    messages.extend((!system.is_empty()).then(|| Message::new(Role::System, system)));
+    let system = Content::new(call, Role::System, "\n", false).read(&body.get("system"))?;
+    messages.extend((!system.content.is_empty()).then_some(system));
     let list = body.get("messages");
     if list.items()?.next().is_none() {
         return Err(list.invalid("is required, and must hold at least one message"));
@@ -35,13 +35,7 @@ pub(super) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
             "system" | "developer" => Role::System,
             _ => return Err(item.get("role").invalid("must be user or assistant")),
         };
-        read_turn(
-            &item.get("content"),
-            role,
-            Media::of_message(role == Role::User, index, &list),
-            &mut undescribed,
-            &mut messages,
-        )?;
+        read_turn(call, &item.get("content"), role, content::is_last(index, &list), &mut undescribed, &mut messages)?;
     }
     let is_prefill = |last: &mut Message| last.role == Role::Assistant && last.calls.is_empty();
     let prefill = messages.pop_if(is_prefill).map(|last| last.content);
@@ -61,15 +55,17 @@ pub(super) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
 
 /// A user's turn also holds tool results, each of which becomes a message of its own.
 fn read_turn(
+    call: &Call,
     content: &Field<'_>,
     role: Role,
-    media: Media,
+    is_new: bool,
     undescribed: &mut HashMap<&str, &Tool>,
     messages: &mut Vec<Message>,
 ) -> Result<(), Refusal> {
-    let (mut texts, mut thoughts, mut calls, before) = (Vec::new(), Vec::new(), Vec::new(), messages.len());
+    let gather = |role| Content::new(call, role, "\n", is_new);
+    let (mut own, mut thoughts, mut calls, before) = (gather(role), Vec::new(), Vec::new(), messages.len());
     match content.value {
-        Value::String(text) => texts.push(text.as_str()),
+        Value::String(text) => own.add_text(text),
         Value::Array(_) => {
             for block in content.items()? {
                 match block.get("type").string()? {
@@ -81,28 +77,29 @@ fn read_turn(
                     }),
                     Some("tool_result") => messages.push(Message {
                         answers: block.get("tool_use_id").string()?.map(String::from),
-                        ..Message::new(Role::Tool, result(&block.get("content"), undescribed)?)
+                        ..result(gather(Role::Tool), &block.get("content"), undescribed)?
                     }),
-                    _ => texts.extend(content::part(&block, media)?),
+                    _ => own.add(&block)?,
                 }
             }
         }
         _ => return Err(content.invalid("must be a string or an array of blocks")),
     }
-    if messages.len() == before || !texts.is_empty() {
+    if messages.len() == before || !own.is_empty() {
         let reasoning = (!thoughts.is_empty()).then(|| thoughts.join("\n"));
-        messages.push(Message { reasoning, calls, ..Message::new(role, texts.join("\n")) });
+        messages.push(Message { reasoning, calls, ..own.finish() });
     }
     Ok(())
 }
 
 /// A tool that a search finds first is described here, so that the list at the prompt's start stays as it was.
-fn result(content: &Field<'_>, undescribed: &mut HashMap<&str, &Tool>) -> Result<String, Refusal> {
-    let mut text = content::text(content, "\n", Media::Mention)?;
+fn result(parts: Content<'_>, content: &Field<'_>, undescribed: &mut HashMap<&str, &Tool>) -> Result<Message, Refusal> {
+    let mut message = parts.read(content)?;
+    let text = &mut message.content;
     let references = content.value.as_array().into_iter().flatten().filter(|block| block["type"] == "tool_reference");
     for name in references.filter_map(|block| block["tool_name"].as_str()) {
         let line = undescribed.remove(name).map_or_else(|| name.into(), |tool| tool.declaration.to_string());
         text.extend([if text.is_empty() { "" } else { "\n" }, &line]);
     }
-    Ok(text)
+    Ok(message)
 }

@@ -1,6 +1,6 @@
 //! From a chat request's messages and tools to a conversation.
 
-use crate::content::{self, Media};
+use crate::content::{self, Content};
 use crate::error::Refusal;
 use crate::exchange::Call;
 use crate::field::Field;
@@ -11,7 +11,7 @@ const LONGEST_NAME: usize = 250;
 pub(crate) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
     let body = call.body();
     let list = body.get("messages");
-    let messages = list.items()?.enumerate().map(|(index, item)| message(&item, index, &list));
+    let messages = list.items()?.enumerate().map(|(index, item)| message(call, &item, content::is_last(index, &list)));
     let mut messages: Vec<_> = messages.collect::<Result<_, _>>()?;
     if messages.is_empty() {
         return Err(list.invalid("is required, and must hold at least one message"));
@@ -29,7 +29,7 @@ pub(crate) fn conversation(call: &Call) -> Result<Conversation, Refusal> {
     Ok(Conversation { messages, tools, tool_choice, prefill, ..options::conversation(&body, call.session.as_deref())? })
 }
 
-fn message(field: &Field<'_>, index: usize, list: &Field<'_>) -> Result<Message, Refusal> {
+fn message(request: &Call, field: &Field<'_>, is_new: bool) -> Result<Message, Refusal> {
     field.object()?;
     let role = match field.get("role").required_string()? {
         "system" | "developer" => Role::System,
@@ -43,11 +43,10 @@ fn message(field: &Field<'_>, index: usize, list: &Field<'_>) -> Result<Message,
         return Err(content.invalid("is required"));
     }
     Ok(Message {
-        role,
-        content: content::text(&content, "", Media::of_message(role == Role::User, index, list))?,
         reasoning: field.get("reasoning_content").or(field.get("reasoning")).value.as_str().map(String::from),
         calls: field.get("tool_calls").items()?.map(|item| call(&item)).collect::<Result<_, _>>()?,
         answers: field.get("tool_call_id").string()?.map(String::from),
+        ..Content::new(request, role, "", is_new).read(&content)?
     })
 }
 

@@ -14,7 +14,7 @@ use response::Writer;
 pub(crate) use response::{chat_logprobs, progress};
 
 pub(crate) const CHAT_FIELDS: FieldNames = FieldNames { input: "messages", format: "response_format" };
-const PROMPT_FIELDS: FieldNames = FieldNames { input: "prompt", format: "response_format" };
+pub(crate) const PROMPT_FIELDS: FieldNames = FieldNames { input: "prompt", format: "response_format" };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Endpoint {

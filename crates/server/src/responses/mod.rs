@@ -12,7 +12,7 @@ use crate::reply::Usage;
 use crate::{Input, Task, options};
 use response::Writer;
 
-const FIELDS: FieldNames = FieldNames { input: "input", format: "text.format" };
+pub(crate) const FIELDS: FieldNames = FieldNames { input: "input", format: "text.format" };
 /// Begins an `encrypted_content` of ours, whose rest is the reasoning. Some clients send back nothing else of it.
 const REASONING_MARK: &str = "plain1:";
 
@@ -36,8 +36,12 @@ pub(crate) fn create(call: &Call) -> Result<Prepared, Refusal> {
     }
 }
 
+pub(crate) fn input(call: &Call) -> Result<Input, Refusal> {
+    Ok(Input::Conversation(request::conversation(call)?.0))
+}
+
 pub(crate) fn count_tokens(call: &Call) -> Result<Prepared, Refusal> {
-    let prompt = call.model.prompt(Input::Conversation(request::conversation(call)?.0));
+    let prompt = call.model.prompt(input(call)?);
     let tokens = prompt.map_err(|error| Refusal::of_task(error, FIELDS))?.len();
     Ok(Prepared::Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
 }

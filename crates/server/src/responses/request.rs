@@ -4,7 +4,7 @@ use serde_json::{Map, Value};
 
 use super::REASONING_MARK;
 use super::tools::{self, Catalog};
-use crate::content::{self, Media};
+use crate::content::{self, Content};
 use crate::error::Refusal;
 use crate::exchange::Call;
 use crate::field::Field;
@@ -38,7 +38,7 @@ pub(super) fn conversation(call: &Call) -> Result<(Conversation, Catalog), Refus
         Value::String(text) => history.messages.push(Message::new(Role::User, text)),
         Value::Array(items) if !items.is_empty() => {
             for (index, item) in input.items()?.enumerate() {
-                history.read(&item, Media::of_message(item.value["role"] == "user", index, &input))?;
+                history.read(call, &item, content::is_last(index, &input))?;
             }
         }
         _ => return Err(input.invalid("is required, as a string or an array of at least one item")),
@@ -55,12 +55,12 @@ pub(super) fn conversation(call: &Call) -> Result<(Conversation, Catalog), Refus
 
 impl History {
     /// An item of an unknown type is left out.
-    fn read(&mut self, item: &Field<'_>, media: Media) -> Result<(), Refusal> {
+    fn read(&mut self, call: &Call, item: &Field<'_>, is_new: bool) -> Result<(), Refusal> {
         item.object()?;
         let name =
             || Ok::<_, Refusal>(tools::flat_name(item.get("namespace").string()?, item.get("name").required_string()?));
         match item.get("type").string()?.unwrap_or("message") {
-            "message" => self.read_message(item, media)?,
+            "message" => self.read_message(call, item, is_new)?,
             "reasoning" => {
                 let text = reasoning(item);
                 let is_fresh = |turn: &Message| turn.content.is_empty() && turn.calls.is_empty();
@@ -77,15 +77,15 @@ impl History {
             }
             "function_call_output" | "custom_tool_call_output" => {
                 let output = item.get("output");
-                let text = match output.value {
-                    Value::Object(_) => output.value.to_string(),
-                    _ => content::text(&output, "\n", Media::Mention)?,
+                let result = match output.value {
+                    Value::Object(_) => Message::new(Role::Tool, output.value.to_string()),
+                    _ => Content::new(call, Role::Tool, "\n", is_new).read(&output)?,
                 };
-                self.add_result(item, text)?;
+                self.add_result(item, result)?;
             }
             "tool_search_output" => {
                 let text = self.add_found_tools(item)?;
-                self.add_result(item, text)?;
+                self.add_result(item, Message::new(Role::Tool, text))?;
             }
             "additional_tools" => {
                 let text = self.add_found_tools(item)?;
@@ -99,17 +99,17 @@ impl History {
         Ok(())
     }
 
-    fn read_message(&mut self, item: &Field<'_>, media: Media) -> Result<(), Refusal> {
+    fn read_message(&mut self, call: &Call, item: &Field<'_>, is_new: bool) -> Result<(), Refusal> {
         let role = match item.get("role").required_string()? {
             "system" | "developer" => Role::System,
             "user" => Role::User,
             "assistant" => Role::Assistant,
             _ => return Err(item.get("role").invalid("must be system, developer, user or assistant")),
         };
-        let text = content::text(&item.get("content"), "\n", media)?;
+        let message = Content::new(call, role, "\n", is_new).read(&item.get("content"))?;
         match role {
-            Role::Assistant => self.assistant(|turn| turn.content.is_empty()).content = text,
-            _ => self.messages.push(Message::new(role, text)),
+            Role::Assistant => self.assistant(|turn| turn.content.is_empty()).content = message.content,
+            _ => self.messages.push(message),
         }
         Ok(())
     }
@@ -129,9 +129,9 @@ impl History {
         Ok(())
     }
 
-    fn add_result(&mut self, item: &Field<'_>, text: String) -> Result<(), Refusal> {
+    fn add_result(&mut self, item: &Field<'_>, result: Message) -> Result<(), Refusal> {
         let answers = item.get("call_id").string()?.map(String::from);
-        self.messages.push(Message { answers, ..Message::new(Role::Tool, text) });
+        self.messages.push(Message { answers, ..result });
         Ok(())
     }
 

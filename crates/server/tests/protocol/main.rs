@@ -7,6 +7,7 @@ mod constraints;
 mod life;
 mod messages;
 mod native;
+mod pictures;
 mod refusals;
 mod responses;
 mod reuse;

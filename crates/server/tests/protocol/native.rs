@@ -95,3 +95,16 @@ fn a_body_may_come_in_chunks() {
     let request = format!("{head}9\r\n{{\"content\r\n6\r\n\":\"a\"}}\r\n0\r\n\r\n");
     assert_eq!(Exchange::raw(server.address(), request.as_bytes()).json(), (200, json!({"tokens": [97]})));
 }
+
+#[test]
+fn a_router_gets_the_tokens_that_the_model_would_read() {
+    for (path, pointer) in [(CHAT, "/token_ids"), (RESPONSES, "/token_ids"), (COMPLETIONS, "/0/token_ids")] {
+        let script = Script::new("");
+        let (seen, server) = (script.seen.clone(), serve(script));
+        let rendered = ask(&server, &format!("{path}/render"), json!({"stream": true}));
+        assert_eq!(*seen.lock().unwrap(), "");
+        ask(&server, path, json!({"max_tokens": 1}));
+        let text = ask(&server, "/detokenize", json!({"tokens": rendered.pointer(pointer)}));
+        assert_eq!(text["content"], *seen.lock().unwrap());
+    }
+}

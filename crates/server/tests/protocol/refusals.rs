@@ -12,7 +12,7 @@ fn a_bad_field_is_named() {
         (CHAT, json!({"messages": [7]}), "messages[0]"),
         (CHAT, json!({"messages": [{"role": "robot", "content": "hi"}]}), "messages[0].role"),
         (CHAT, user(json!(7)), "messages[0].content"),
-        (CHAT, user(json!([{"type": "image_url"}])), "messages[0].content[0].type"),
+        (CHAT, user(json!([{"type": "input_audio"}])), "messages[0].content[0].type"),
         (CHAT, user(json!("forbidden")), "messages"),
         (CHAT, json!({"temperature": -1}), "temperature"),
         (CHAT, json!({"temperature": "hot"}), "temperature"),

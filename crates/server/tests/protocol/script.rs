@@ -1,24 +1,40 @@
 //! A stand-in for a model, which writes answers that are given to it. Like a recurrent model it cannot be rewound.
 
 use std::ops::Range;
+use std::path::Path;
 use std::sync::mpsc::Receiver;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cuesta_engine::{CacheOptions, Drafting, Engine, Sampling};
-use cuesta_formats::Metadata;
-use cuesta_model::{Backend, Checkpoint, Counters, Limits, MAX_WINDOW, Span, StateLayout, StepError};
+use cuesta_formats::{Gguf, Metadata};
+use cuesta_model::{
+    Backend, Checkpoint, Counters, Limits, MAX_WINDOW, PictureRules, ResizedPicture, Span, StateLayout, StepError,
+    Tower, is_picture_token,
+};
 use cuesta_server::ServedModel;
-use cuesta_text::{ChatTemplate, Tokenizer, byte_spelling};
+use cuesta_text::{ChatTemplate, PICTURE_PAD, Tokenizer, byte_spelling};
 
-const CONTROL: [&str; 7] =
-    ["<|im_end|>", "<|answer|>", "<|tool_call|>", "<|im_start|>", "<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"];
+const CONTROL: [&str; 10] = [
+    "<|im_end|>",
+    "<|answer|>",
+    "<|tool_call|>",
+    "<|im_start|>",
+    "<|fim_prefix|>",
+    "<|fim_suffix|>",
+    "<|fim_middle|>",
+    "<|vision_start|>",
+    "<|image_pad|>",
+    "<|vision_end|>",
+];
 const TAGS: [&str; 6] = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"];
 /// The ids of the first two control tokens, if there is a token for each byte.
 pub const END: u32 = 256;
 pub const ANSWER: u32 = 257;
 /// A byte that makes the backend fail. The model never writes it.
 pub const POISON: char = '\u{7}';
+/// Pixels along the side of a picture's token.
+pub const TOKEN_SIDE: u32 = 8;
 /// The tokens before an answer in which its cue is looked for.
 const CUE_TOKENS: usize = 4096;
 const GATE_DEADLINE: Duration = Duration::from_secs(3600);
@@ -44,6 +60,8 @@ pub struct Script {
     pub sequences: usize,
     pub rows: usize,
     pub drafting: Drafting,
+    /// Whether it takes pictures. They are decoded and resized, and then make no difference to it.
+    pub sees: bool,
     /// The first step waits for this to close.
     pub gate: Option<Receiver<()>>,
     /// The text of the sequence that was last stepped, kept up to date while another handle exists.
@@ -66,6 +84,7 @@ impl Script {
             sequences: 1,
             rows: 64,
             drafting: Drafting::off(),
+            sees: false,
             gate: None,
             seen: Arc::default(),
         }
@@ -97,7 +116,9 @@ impl Script {
         let tokenizer = Arc::new(Tokenizer::from_metadata(&metadata).unwrap());
         let template = ChatTemplate::with_source(&metadata, self.template);
         let drafting = std::mem::replace(&mut self.drafting, Drafting::off());
+        let tower = self.sees.then(tower);
         let backend = Scripted {
+            tower: tower.clone(),
             answers: self.answers.iter().map(|(_, answer)| tokenizer.encode(answer, true).unwrap()).collect(),
             tokenizer: tokenizer.clone(),
             sequences: vec![Sequence::default(); self.sequences],
@@ -107,9 +128,19 @@ impl Script {
         let cache = CacheOptions { ram_bytes: 64 << 20, ..CacheOptions::default() };
         let engine = start(Box::new(backend), drafting, &cache, tokenizer.clone());
         let mut model = ServedModel::new("scripted".into(), engine, tokenizer, template);
-        model.sampling = Sampling::greedy();
+        (model.sampling, model.pictures) = (Sampling::greedy(), tower.map(|tower| tower.rules));
         model
     }
+}
+
+/// Only its rules matter.
+fn tower() -> Arc<Tower> {
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    let [model, file] =
+        ["qwen35-odd.gguf", "pictures/mmproj-qwen35-odd.gguf"].map(|name| Gguf::open(&fixtures.join(name)).unwrap());
+    let mut tower = Tower::new(Arc::new(file), model.header(), Default::default()).unwrap();
+    tower.rules = PictureRules { token_side: TOKEN_SIDE, least_tokens: 1, most_tokens: 64 };
+    Arc::new(tower)
 }
 
 #[derive(Clone, Default)]
@@ -121,6 +152,7 @@ struct Sequence {
 
 struct Scripted {
     script: Script,
+    tower: Option<Arc<Tower>>,
     answers: Vec<Vec<u32>>,
     tokenizer: Arc<Tokenizer>,
     sequences: Vec<Sequence>,
@@ -173,7 +205,9 @@ impl Backend for Scripted {
             sequence.tokens.extend(span.tokens);
             let tokens = &self.sequences[span.sequence].tokens;
             if Arc::strong_count(&self.script.seen) > 1 {
-                *self.script.seen.lock().unwrap() = self.tokenizer.decode(tokens);
+                let pad = self.tokenizer.token(PICTURE_PAD).unwrap();
+                let named: Vec<_> = tokens.iter().map(|&id| if is_picture_token(id) { pad } else { id }).collect();
+                *self.script.seen.lock().unwrap() = self.tokenizer.decode(&named);
             }
             for end in tokens.len() + 1 - span.outputs..=tokens.len() {
                 let mut row = vec![0.0; self.tokenizer.vocabulary()];
@@ -217,6 +251,14 @@ impl Backend for Scripted {
         self.sequences[sequence].tokens.splice(start.., tokens.iter().copied());
         self.sequences[sequence].floor = start + tokens.len();
         Ok(())
+    }
+
+    fn tower(&self) -> Option<&Arc<Tower>> {
+        self.tower.as_ref()
+    }
+
+    fn encode(&mut self, _: usize, _: &ResizedPicture) -> Result<bool, StepError> {
+        Ok(true)
     }
 
     fn counters(&self) -> Counters {

@@ -1,0 +1,60 @@
+// The box to write in, and the ways to put a picture in it.
+
+import { find, fitToText, makeMessageBox } from "./dom.js";
+import { PICTURE_TYPES, Tray } from "./pictures.js";
+import { model, serverEvents } from "./server.js";
+
+/** @import {Message} from "./storage.js" */
+
+const form = find("#composer", HTMLFormElement);
+const prompt = find("#prompt", HTMLTextAreaElement);
+const tray = new Tray(prompt);
+
+/** @param {FileList | null | undefined} files */
+function attach(files) {
+  if (model?.sees === false) tray.say("This model cannot read pictures.");
+  else void tray.add([...(files ?? [])]);
+}
+
+function takePictures() {
+  const [button, chooser] = [find("#attach", HTMLElement), find("#picture-files", HTMLInputElement)];
+  chooser.accept = PICTURE_TYPES.join();
+  button.addEventListener("click", () => chooser.click());
+  chooser.addEventListener("change", () => {
+    attach(chooser.files);
+    chooser.value = "";
+  });
+  serverEvents.addEventListener("change", () => (button.hidden = model ? !model.sees : button.hidden));
+  prompt.addEventListener("paste", (event) => {
+    // Office programs copy a picture of the text along with it.
+    if (!event.clipboardData?.files.length || event.clipboardData.types.includes("text/rtf")) return;
+    event.preventDefault();
+    attach(event.clipboardData.files);
+  });
+  const view = find("#chat-view", HTMLElement);
+  for (const type of /** @type {const} */ (["dragover", "dragleave", "drop"])) {
+    view.addEventListener(type, (event) => {
+      if (!event.dataTransfer?.types.includes("Files")) return;
+      event.preventDefault();
+      form.classList.toggle("target", type === "dragover");
+      if (type === "drop") attach(event.dataTransfer.files);
+    });
+  }
+}
+
+/**
+ * @param {() => boolean} isBusy
+ * @param {(question: Message) => void} send
+ */
+export function startComposer(isBusy, send) {
+  form.prepend(tray.element);
+  makeMessageBox(prompt);
+  takePictures();
+  form.addEventListener("submit", (event) => {
+    event.preventDefault();
+    if (isBusy() || !(prompt.value.trim() || tray.ids.length > 0)) return;
+    send({ role: "user", content: prompt.value, pictures: tray.take() });
+    prompt.value = "";
+    fitToText(prompt);
+  });
+}

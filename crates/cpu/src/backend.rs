@@ -281,6 +281,18 @@ impl Backend for CpuBackend {
         self.step.sequences.get(sequence).map(|own| &own.pictures)
     }
 
+    fn tuning(&self) -> cuesta_model::Tuning {
+        cuesta_model::Tuning { pool_workers: Some(self.step.workers.pool.threads()), ..Default::default() }
+    }
+
+    fn tune(&mut self, tuning: cuesta_model::Tuning) -> Result<(), StepError> {
+        let threads = tuning.pool_workers.unwrap_or_else(Pool::default_threads);
+        if threads != self.step.workers.pool.threads() {
+            self.step.workers.pool = Pool::new(threads);
+        }
+        Ok(())
+    }
+
     fn can_draft(&self) -> bool {
         self.draft.is_some()
     }

@@ -56,6 +56,12 @@ pub struct EngineFlags {
     /// VRAM to leave free [default: 700, or 96 under --vram-limit-mib]
     #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24))]
     vram_reserve_mib: Option<usize>,
+    /// Keep all the VRAM that the start took, whatever other programs need
+    #[arg(long)]
+    no_vram_yield: bool,
+    /// Keep all the VRAM that the start took, whatever other programs need
+    #[arg(long)]
+    no_vram_yield: bool,
     /// Experts to keep on the card, counted at the largest one's size
     #[arg(long, value_name = "N|auto", value_parser = auto_or(0, 1 << 24), default_value = "auto")]
     expert_cache: Auto,
@@ -181,6 +187,8 @@ impl EngineFlags {
                 no_graphs: self.no_graphs,
                 no_overlap: self.no_overlap,
                 no_read_ahead: self.no_read_ahead,
+                no_vram_yield: self.no_vram_yield,
+                no_vram_yield: self.no_vram_yield,
                 no_matrix_instructions: self.no_matrix_instructions,
                 no_tiled_attention: self.no_tiled_attention,
                 no_prompt_kernels: self.no_prompt_kernels,

@@ -6,13 +6,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cuesta_conversations::{CacheOptions, SlotError, SlotReport, Usage};
-use cuesta_model::{Backend, Counters, Limits};
+use cuesta_model::{Backend, Counters, Limits, VramUse};
 use serde::{Deserialize, Serialize};
 
 use crate::generation::Outlet;
 use crate::local::Local;
 use crate::supervisor::Supervised;
-use crate::{Drafting, EngineError, Generation, Request, Supervision};
+use crate::{Drafting, EngineError, Generation, Request, Setup, Supervision};
 
 /// Requests that may wait for a sequence.
 pub const QUEUE_LIMIT: usize = 256;
@@ -73,6 +73,8 @@ pub(crate) trait Service: Send + Sync {
     fn submit(&self, request: Request, outlet: Outlet) -> Result<u64, EngineError>;
     fn cancel(&self, ticket: u64, abandoned: bool);
     fn act_on_slot(&self, slot: usize, action: SlotAction, path: &Path) -> Result<SlotReport, SlotError>;
+    fn vram(&self, reserve: Option<u64>) -> Result<Option<VramUse>, String>;
+    fn setup(&self) -> Option<Setup>;
     fn wake(&self);
     fn await_ready(&self) -> Result<(), String>;
     fn unload(&self) -> Result<(), &'static str>;
@@ -152,6 +154,17 @@ impl Engine {
     /// Empties an idle sequence, and forgets its conversation.
     pub fn erase_slot(&self, slot: usize) -> Result<SlotReport, SlotError> {
         self.0.act_on_slot(slot, SlotAction::Erase, Path::new(""))
+    }
+
+    /// The card's memory, once `reserve` bytes are kept free in place of the flag's. `None` while the model is not
+    /// loaded; the reserve then holds from the next load on.
+    pub fn vram(&self, reserve: Option<u64>) -> Result<Option<VramUse>, String> {
+        self.0.vram(reserve)
+    }
+
+    /// What the latest start found of a calibration. `None` if the engine takes none, or has no supervisor.
+    pub fn setup(&self) -> Option<Setup> {
+        self.0.setup()
     }
 
     /// Begins to load the model, if it is unloaded.

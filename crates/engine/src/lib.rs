@@ -6,6 +6,7 @@
 //!
 //! A server puts that thread in a child process, with [`Engine::supervise`]. The handle is the same.
 
+mod calibration;
 mod drafts;
 mod expert_profile;
 mod generation;
@@ -26,6 +27,10 @@ mod supervisor;
 mod watch;
 mod worker;
 
+pub use calibration::{
+    CALIBRATION_RANGE, CALIBRATION_SECONDS, Calibration, CalibrationError, CalibrationProgress, Calibrations, Setup,
+    Speed, Trial, Verdict, calibrate,
+};
 pub use cuesta_conversations::{
     CacheOptions, DiskOptions, Hints, Section, SlotError, SlotReport, Subject, Usage, fingerprint, spare_ram_share,
 };

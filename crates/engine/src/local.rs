@@ -9,7 +9,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use cuesta_conversations::{CacheOptions, Host, Sequences, SlotError, SlotReport, Usage};
-use cuesta_model::{Backend, Counters, Limits, StepError};
+use cuesta_model::{Backend, Counters, Limits, StepError, VramUse};
 
 use crate::generation::Outlet;
 use crate::handle::{HEALTH_INTERVAL, Service, SlotAction};
@@ -17,12 +17,14 @@ use crate::job::Waiting;
 use crate::pictures::Namer;
 use crate::supervisor::wire::Pulse;
 use crate::worker::{SAVE_DEADLINE, Worker};
-use crate::{Drafting, EngineError, Life, Load, QUEUE_LIMIT, Request, Slot};
+use crate::{Drafting, EngineError, Life, Load, QUEUE_LIMIT, Request, Setup, Slot};
 
 /// A step that takes longer counts as a hang.
 pub(crate) const STEP_DEADLINE: Duration = Duration::from_secs(900);
 /// How long the last handle waits for conversations to be saved and the backend to be released.
 pub(crate) const EXIT_DEADLINE: Duration = SAVE_DEADLINE.saturating_add(Duration::from_secs(5));
+
+pub(crate) const NO_CARD: &str = "the model does not run on a card";
 
 /// Work for the engine's thread, between two steps. An error is the backend's failure.
 pub(crate) type Errand = Box<dyn FnOnce(&mut Sequences, &mut dyn Backend) -> Result<(), String> + Send>;
@@ -215,6 +217,18 @@ impl Service for Local {
             SlotAction::Restore => cuesta_conversations::restore_slot(&*self.shared, slot, path),
             SlotAction::Erase => cuesta_conversations::erase_slot(&*self.shared, slot),
         }
+    }
+
+    fn vram(&self, reserve: Option<u64>) -> Result<Option<VramUse>, String> {
+        let vram = self.shared.visit(move |_, backend| {
+            reserve.map_or(Ok(()), |bytes| backend.set_reserve(bytes))?;
+            Ok(backend.vram())
+        });
+        vram.map_err(|error| error.to_string())?.map(Some).ok_or_else(|| NO_CARD.into())
+    }
+
+    fn setup(&self) -> Option<Setup> {
+        None
     }
 
     fn wake(&self) {}

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use cuesta_model::{Counters, Limits, MAX_WINDOW};
+use cuesta_model::{Counters, Limits, MAX_WINDOW, Tuning};
 
 use crate::{Guidance, Hints, PlacedPicture, Sampling};
 
@@ -30,6 +30,8 @@ pub struct Request {
     /// Tokens fed in one step while forced ones last, as when every draft is accepted. From 1 to [`MAX_WINDOW`].
     /// A draft layer in use still makes those drafts.
     pub window: usize,
+    /// For calibration: settings to run with. The request ends as cancelled if another joins it.
+    pub tuning: Option<Tuning>,
 }
 
 impl Request {
@@ -47,6 +49,7 @@ impl Request {
             hints: Hints::default(),
             forced: Vec::new(),
             window: 1,
+            tuning: None,
         }
     }
 

@@ -21,7 +21,7 @@ use std::sync::mpsc::channel;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use cuesta_model::{Counters, Limits};
+use cuesta_model::{Counters, Limits, VramUse};
 
 pub use self::child::Parent;
 use self::keeper::{KILL_DEADLINE, Keeper};
@@ -30,8 +30,8 @@ use self::state::{Pending, State};
 use self::wire::{Order, Reply};
 use crate::generation::Outlet;
 use crate::handle::{HEALTH_INTERVAL, Service, SlotAction};
-use crate::local::{EXIT_DEADLINE, STEP_DEADLINE};
-use crate::{EngineError, Life, Load, LoadOptions, QUEUE_LIMIT, Request, SlotError, SlotReport};
+use crate::local::{EXIT_DEADLINE, NO_CARD, STEP_DEADLINE};
+use crate::{EngineError, Life, Load, LoadOptions, QUEUE_LIMIT, Request, Setup, SlotError, SlotReport};
 
 const FIRST_STAGE: &str = "starting its process";
 /// The monitor is asked on a thread that serves connections.
@@ -167,6 +167,23 @@ impl Service for Supervised {
             Some(Reply::Slot(outcome)) => Ok(outcome?),
             _ => Err(SlotError::Stopped("the engine failed, or did not answer; try again".into())),
         }
+    }
+
+    fn vram(&self, reserve: Option<u64>) -> Result<Option<VramUse>, String> {
+        let vram = match self.ask(|ticket| Order::Vram { ticket, reserve }, STEP_DEADLINE) {
+            Some(Reply::Vram(vram)) => vram?,
+            _ => None,
+        };
+        let mut state = self.shared.lock();
+        if !state.about.as_ref().is_some_and(|about| about.on_card) {
+            return Err(NO_CARD.into());
+        }
+        state.reserve = reserve.or(state.reserve);
+        Ok(vram)
+    }
+
+    fn setup(&self) -> Option<Setup> {
+        self.shared.lock().setup.clone()
     }
 
     fn wake(&self) {

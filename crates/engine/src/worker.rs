@@ -5,7 +5,7 @@ use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
 use cuesta_conversations::{Claim, DISK_PAUSE, Prompt, Sequences};
-use cuesta_model::{Backend, Limits, Span, StepError};
+use cuesta_model::{Backend, Limits, Span, StepError, Tuning};
 
 use crate::drafts::Drafter;
 use crate::job::{Job, Waiting};
@@ -41,6 +41,9 @@ pub(crate) struct Worker<'a> {
     scheduler: Scheduler,
     drafter: Drafter,
     steps: u64,
+    /// The backend's own settings, and those of a request that have taken their place.
+    standing: Tuning,
+    trial: Option<Tuning>,
 }
 
 fn prompt(request: &Request) -> Prompt<'_> {
@@ -54,6 +57,8 @@ impl<'a> Worker<'a> {
             jobs: Vec::new(),
             arrival: None,
             drafter: Drafter::new(drafting, &*backend),
+            standing: backend.tuning(),
+            trial: None,
             backend,
             shared,
             limits,
@@ -70,6 +75,8 @@ impl<'a> Worker<'a> {
             next.into_iter().for_each(|waiting| self.admit(waiting));
             self.untidy |= !errands.is_empty();
             errands.into_iter().try_for_each(|errand| errand(&mut self.sequences, &mut *self.backend))?;
+            let idle = self.is_idle();
+            self.backend.tend(idle).map_err(|error| error.to_string())?;
             self.work().map_err(|error| error.to_string())?;
             self.retire();
         }
@@ -78,7 +85,7 @@ impl<'a> Worker<'a> {
         self.sequences.close(&mut *self.backend, deadline).map_err(|error| error.to_string())
     }
 
-    /// Waits until there is work, and takes the errands and the next request. `None` once the engine is stopped.
+    /// Waits for work or the backend's next upkeep, and takes the errands and the next request. `None` once stopped.
     fn wait(&mut self) -> Option<(Vec<Errand>, Option<Waiting>)> {
         let mut state = self.shared.lock();
         state.step_began = None;
@@ -87,7 +94,12 @@ impl<'a> Worker<'a> {
         state.slots.extend((0..self.limits.sequences).map(|sequence| self.slot(sequence)));
         while !self.untidy && self.is_idle() && !has_call(&state, self.sequences.any_idle()) {
             self.shared.pulse(&state, true);
-            state = self.shared.changed.wait(state).unwrap_or_else(PoisonError::into_inner);
+            let wait;
+            let patience = self.backend.tending_interval().unwrap_or(Duration::MAX);
+            (state, wait) = self.shared.changed.wait_timeout(state, patience).unwrap_or_else(PoisonError::into_inner);
+            if wait.timed_out() {
+                break;
+            }
         }
         if state.stopped.is_some() {
             return None;
@@ -178,6 +190,10 @@ impl<'a> Worker<'a> {
     }
 
     fn step(&mut self, step: &Step) -> Result<(), StepError> {
+        let trial = if let [job] = &self.jobs[..] { job.request.tuning } else { None };
+        if std::mem::replace(&mut self.trial, trial) != trial {
+            self.backend.tune(trial.unwrap_or(self.standing))?;
+        }
         let began = Instant::now();
         let looked = self.look(step);
         let rows = if matches!(looked, Ok(false)) { step.grants.iter().map(|&(_, rows)| rows).sum() } else { 0 };
@@ -248,7 +264,11 @@ impl<'a> Worker<'a> {
     }
 
     fn retire(&mut self) {
-        for mut job in self.jobs.extract_if(.., |job| job.outcome.is_some() || job.outlet.is_cancelled()) {
+        let crowded = self.jobs.len() + usize::from(self.arrival.is_some()) > 1;
+        let has_ended = |job: &mut Job| {
+            job.outcome.is_some() || job.outlet.is_cancelled() || (crowded && job.request.tuning.is_some())
+        };
+        for mut job in self.jobs.extract_if(.., has_ended) {
             let counters = self.backend.counters();
             self.shared.lock().counters = counters;
             self.sequences.release(job.sequence);

@@ -2,21 +2,27 @@
 
 mod insight;
 mod transfer;
+mod tuning;
+mod yielding;
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuesta_driver::DeviceMemory;
 use cuesta_formats::Gguf;
 use cuesta_kernels::abi;
 use cuesta_model::{
     Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, Pictures, ProfileEntry, Program, Span,
-    StepError,
+    StepError, Tuning, VramUse,
 };
 use cuesta_plan::Size;
 use cuesta_simd::Pool;
 use tracing::{info, warn};
 
+use self::tuning::Tuner;
+use self::yielding::Yielding;
+use crate::arena::Arena;
 use crate::card::Card;
 use crate::carve::ALIGNMENT;
 use crate::command::Launch;
@@ -44,6 +50,7 @@ pub struct Machine {
     pub program: Program,
     pub options: GpuOptions,
     pub layout: Layout,
+    /// It may change between two steps, as other programs want VRAM.
     pub arena: Range<u64>,
     pub pages: Pages,
     pub store: Store,
@@ -60,7 +67,7 @@ pub struct Machine {
     pub counters: Counters,
     pub profile: Option<Profile>,
     pub serial: u32,
-    _memory: [DeviceMemory; 2],
+    _fixed: DeviceMemory,
     pub card: Card,
 }
 
@@ -85,6 +92,8 @@ pub struct GpuBackend {
     windows: Windows,
     prompts: Prompts,
     machine: Machine,
+    yielding: Yielding,
+    tuner: Tuner,
     sequences: Vec<Sequence>,
     limits: Limits,
     draft_tokens: usize,
@@ -100,8 +109,8 @@ impl GpuBackend {
 
         let device = &card.device;
         let fixed = device.allocate(sizing.needs.fixed() as usize)?;
-        let arena_memory = device.allocate(plan.arena_bytes.next_multiple_of(ALIGNMENT) as usize)?;
-        let arena = arena_memory.address()..arena_memory.address() + arena_memory.len() as u64;
+        let arena_memory = Arena::new(&card, plan.arena_bytes.next_multiple_of(ALIGNMENT), options.yields)?;
+        let arena = arena_memory.range();
         let layout = Layout::new(&program, &options, plan.context, fixed.address());
         let slots_start = arena.start + plan.cache_offset / ALIGNMENT * ALIGNMENT;
         let slots = slots_start..slots_start + plan.cache_bytes;
@@ -146,7 +155,7 @@ impl GpuBackend {
             counters: Counters::default(),
             profile: None,
             serial: 0,
-            _memory: [fixed, arena_memory],
+            _fixed: fixed,
             file,
             program,
             options,
@@ -162,6 +171,8 @@ impl GpuBackend {
         Ok(GpuBackend {
             windows,
             prompts,
+            yielding: Yielding::new(arena_memory, &machine.options),
+            tuner: Tuner::new(&machine.options),
             machine,
             sequences: vec![Sequence::default(); sequences],
             limits,
@@ -246,7 +257,7 @@ impl Machine {
     }
 
     pub fn may_miss(&self) -> bool {
-        self.residence.cache.slots() < self.layout.layers.expert_count()
+        self.residence.cache.slots() < self.layout.layers.expert_count() || self.residence.is_cut()
     }
 
     /// Answers the card's request for missed experts, if there is a new one.
@@ -292,6 +303,16 @@ impl Backend for GpuBackend {
             self.machine.pages.resize(span.sequence, own.tokens.len());
             self.machine.counters.kv_on_card += own.tokens.len() as u64;
             own.drafted = false;
+        }
+        if let Err(error) = self.secure(0) {
+            for span in spans {
+                let own = &mut self.sequences[span.sequence];
+                // Whether drafts had been made is no longer known.
+                own.drafted = true;
+                let (length, settled) = (own.tokens.len() - span.tokens.len(), own.settled);
+                self.cut(span.sequence, length, settled);
+            }
+            return Err(error.into());
         }
         if !spans.is_empty() {
             let ran = self.run(spans);
@@ -373,6 +394,30 @@ impl Backend for GpuBackend {
 
     fn insight(&self) -> cuesta_model::Insight {
         insight::of(&self.machine)
+    }
+
+    fn tuning(&self) -> Tuning {
+        tuning::of(&self.machine.options)
+    }
+
+    fn tune(&mut self, tuning: Tuning) -> std::result::Result<(), StepError> {
+        Ok(self.retune(tuning)?)
+    }
+
+    fn tending_interval(&self) -> Option<Duration> {
+        self.yielding.interval()
+    }
+
+    fn tend(&mut self, idle: bool) -> std::result::Result<(), StepError> {
+        Ok(self.follow_free_vram(idle)?)
+    }
+
+    fn vram(&self) -> Option<VramUse> {
+        self.vram_use().inspect_err(|error| warn!("cannot read the card's free memory: {error}")).ok()
+    }
+
+    fn set_reserve(&mut self, bytes: u64) -> std::result::Result<(), StepError> {
+        Ok(self.change_reserve(bytes)?)
     }
 
     fn can_draft(&self) -> bool {

@@ -6,6 +6,7 @@
 //! A step of up to eight rows is a *window*: one graph, during which the host computes the experts that the card
 //! lacks. A longer step is a *prompt*: launched kernel by kernel, with missing experts streamed to the card.
 
+mod arena;
 mod backend;
 mod card;
 mod carve;

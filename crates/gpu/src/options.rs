@@ -34,6 +34,8 @@ pub struct GpuOptions {
     pub vram_limit_bytes: Option<u64>,
     /// VRAM left free for graphs and for other programs.
     pub vram_reserve_bytes: u64,
+    /// Whether the expert cache shrinks to keep that much free, and grows back.
+    pub yields: bool,
     /// RAM that is free or can be freed, if known.
     pub ram_bytes: Option<u64>,
     /// Whether the card counts as sharing the RAM, whatever its driver says.
@@ -83,6 +85,7 @@ impl Default for GpuOptions {
             threads: cuesta_simd::Pool::default_threads(),
             vram_limit_bytes: None,
             vram_reserve_bytes: 700 << 20,
+            yields: true,
             ram_bytes: None,
             unified_memory: false,
             resident_budget_bytes: None,

@@ -38,6 +38,17 @@ impl Pages {
         }
     }
 
+    /// Follows an arena that has moved with its contents.
+    pub fn move_to(&mut self, arena: u64) {
+        for index in 0..self.owned.len() * self.sequence_pages {
+            let page = self.table.get(index);
+            if (self.arena..self.end()).contains(&page) {
+                self.table.set(index, page - self.arena + arena);
+            }
+        }
+        self.arena = arena;
+    }
+
     /// The address after the last page in use.
     pub fn end(&self) -> u64 {
         self.arena + self.count * self.page_bytes

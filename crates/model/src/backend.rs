@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
-use crate::{Logits, Pictures, ResizedPicture, StateLayout, Tower};
+use crate::{Logits, Pictures, ResizedPicture, StateLayout, Tower, Tuning, VramUse};
 
 /// The longest span of which any prefix can be kept by [`Backend::truncate`].
 pub const MAX_WINDOW: usize = 8;
@@ -192,6 +193,36 @@ pub trait Backend: Send {
     /// A sequence's pictures, for checking a tower's results.
     fn pictures(&self, _sequence: usize) -> Option<&Pictures> {
         None
+    }
+
+    /// The settings in use.
+    fn tuning(&self) -> Tuning {
+        Tuning::default()
+    }
+
+    /// Replaces them. What the load had [switched off](Tuning::switches) stays off.
+    fn tune(&mut self, _tuning: Tuning) -> Result<(), StepError> {
+        Ok(())
+    }
+
+    /// How often [`Backend::tend`] should be called while there are no steps, if at all.
+    fn tending_interval(&self) -> Option<Duration> {
+        None
+    }
+
+    /// Gives VRAM to other programs, or takes it back. It is cheap enough to call between any two steps.
+    fn tend(&mut self, _idle: bool) -> Result<(), StepError> {
+        Ok(())
+    }
+
+    /// `None` without a card.
+    fn vram(&self) -> Option<VramUse> {
+        None
+    }
+
+    /// Keeps this much VRAM free from now on, as far as the expert cache can give it.
+    fn set_reserve(&mut self, _bytes: u64) -> Result<(), StepError> {
+        Ok(())
     }
 
     /// Whether the model has a draft layer.

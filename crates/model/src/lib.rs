@@ -24,6 +24,7 @@ mod sidecar;
 mod tensors;
 mod tower;
 mod transfer;
+mod tuning;
 mod weights;
 
 use cuesta_formats::{Header, quoted};
@@ -39,6 +40,7 @@ pub use rope::{ModelOptions, RopeScaling};
 pub use sidecar::{has_own_draft_layer, takes_draft_layer};
 pub use tower::*;
 pub use transfer::{PAGE_TOKENS, StateLayout};
+pub use tuning::{Tuning, VramUse};
 
 /// The program for a file, after checking every key and tensor that it relies on. No tensor data is read.
 pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelError> {

@@ -16,7 +16,7 @@ use super::wire::{self, About, Order, Pulse, Reply, Report, Stage};
 use crate::generation::{Outlet, Wishes};
 use crate::handle::Service;
 use crate::local::{Local, Observer};
-use crate::{CacheOptions, Drafting, EngineError, Event, Guidance, LoadOptions, LoadProgress, LoadStage};
+use crate::{CacheOptions, Drafting, EngineError, Event, Guidance, LoadOptions, LoadProgress, LoadStage, Setup};
 
 /// How often the process tells what it is doing, if that is nothing new.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -90,6 +90,14 @@ impl Parent {
         self.reporter.fail(reason)
     }
 
+    /// Applies a calibration, which the server drops if the start fails from here on.
+    pub fn calibrate(&self, backend: &mut dyn Backend, setup: &Setup) {
+        self.reporter.send(&Report::Setup(Box::new(setup.clone())));
+        if let Err(error) = setup.apply(backend) {
+            self.fail(&error.to_string());
+        }
+    }
+
     /// Serves until the server says to stop. `guidance` follows a [recipe](Guidance::with_recipe).
     pub fn serve(
         self,
@@ -152,6 +160,9 @@ impl Parent {
                         let outcome = engine.act_on_slot(slot, action, Path::new(&path));
                         reporter.send(&Report::Reply(ticket, Reply::Slot(outcome.map_err(Into::into))));
                     });
+                }
+                Order::Vram { ticket, reserve } => {
+                    scope.spawn(move || reporter.send(&Report::Reply(ticket, Reply::Vram(engine.vram(reserve)))));
                 }
                 Order::Monitor { ticket } => {
                     reporter.send(&Report::Reply(ticket, Reply::Monitor(engine.report().to_string())));

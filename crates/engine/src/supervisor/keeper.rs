@@ -11,7 +11,7 @@ use super::process::{Process, cause_of};
 use super::wire::{Order, Report, Stage, VERSION};
 use super::{PLAIN_CPU, Remedy, Shared, Supervision, record};
 use crate::local::{EXIT_DEADLINE, STEP_DEADLINE};
-use crate::{EngineError, Life};
+use crate::{EngineError, Life, Setup};
 
 const TICK: Duration = Duration::from_millis(50);
 /// The longest silence of a start, and of a step on a card. The latter is over the card's own deadline.
@@ -29,6 +29,10 @@ pub(super) struct Keeper {
     /// The card and driver, once one has been seen, and what was remembered of them then.
     card: Option<(String, Vec<Remedy>)>,
     on_card: bool,
+    /// Of the process that is starting.
+    setup: Option<Setup>,
+    /// Whether a calibration has failed that could not be removed.
+    shuns_calibration: bool,
     stage: Stage,
     doing: String,
     call: Option<String>,
@@ -49,7 +53,19 @@ impl Keeper {
         let mut ladder = Ladder::default();
         ladder.given = Remedy::ALL.into_iter().filter(|remedy| remedy.is_on(&options.load)).collect();
         let (stage, doing) = (Stage::Opening, String::new());
-        Self { shared, options, ladder, card: None, on_card: false, stage, doing, call: None, shown: Instant::now() }
+        Self {
+            shared,
+            options,
+            ladder,
+            card: None,
+            on_card: false,
+            setup: None,
+            shuns_calibration: false,
+            stage,
+            doing,
+            call: None,
+            shown: Instant::now(),
+        }
     }
 
     pub fn run(mut self) {
@@ -70,9 +86,11 @@ impl Keeper {
 
     fn run_process(&mut self) -> Result<(), String> {
         (self.stage, self.doing, self.call) = (Stage::Opening, super::FIRST_STAGE.into(), None);
+        self.setup = None;
         (self.shared.lock().heard, self.shown) = (Instant::now(), Instant::now());
         let process = (self.options.command)().and_then(|mut command| {
             command.envs(self.ladder.taken.contains(&Remedy::PlainCpu).then_some(PLAIN_CPU));
+            command.args(self.shuns_calibration.then_some("--no-calibration"));
             Process::spawn(command, &self.shared)
         });
         let mut process = process.map_err(|error| format!("cannot start the engine's process: {error}"))?;
@@ -119,6 +137,10 @@ impl Keeper {
 
     fn recover(&mut self, cause: Cause) -> Result<(), String> {
         let fault = Fault { stage: self.stage, doing: self.doing.clone(), cause };
+        if let Some(setup) = self.setup.take().filter(Setup::is_in_effect) {
+            self.shuns_calibration = !setup.drop_after(&fault.to_string());
+            return Ok(());
+        }
         match self.ladder.after(&fault, self.on_card, Instant::now()) {
             Verdict::Restart => warn!("{fault}. Restarting it"),
             Verdict::StepDown(remedy) => {
@@ -218,10 +240,12 @@ impl Keeper {
                 (self.stage, self.doing, self.shown) = (stage, name, Instant::now());
             }
             Report::Call(call) => self.call = call,
+            Report::Setup(setup) => self.setup = Some(*setup),
             Report::Ready(about) => {
                 (self.stage, self.doing, self.on_card) = (Stage::Serving, "serving".into(), about.on_card);
                 self.ladder.started();
                 info!("the engine is up after {:.1} s, as process {}", began.elapsed().as_secs_f32(), process.id());
+                self.shared.lock().setup = self.setup.take();
                 self.shared.lock().connect(process.link.clone(), about);
                 self.shared.changed.notify_all();
             }

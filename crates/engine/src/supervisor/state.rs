@@ -11,7 +11,7 @@ use super::FIRST_STAGE;
 use super::process::Link;
 use super::wire::{About, Order, Pulse, Reply, Report};
 use crate::generation::Outlet;
-use crate::{EngineError, Event, Life};
+use crate::{EngineError, Event, Life, Setup};
 
 pub(super) struct Pending {
     pub outlet: Outlet,
@@ -26,6 +26,9 @@ pub(super) struct State {
     pub life: Life,
     /// Of the latest process that came up.
     pub about: Option<About>,
+    pub setup: Option<Setup>,
+    /// The VRAM that a user has asked to be kept free, which each process is told.
+    pub reserve: Option<u64>,
     /// Present while the engine is ready.
     pub link: Option<Link>,
     /// Numbers the processes, so that the late words of one are not taken for the next one's.
@@ -56,6 +59,8 @@ impl State {
         Self {
             life: starting(),
             about: None,
+            setup: None,
+            reserve: None,
             link: None,
             run: 0,
             requests: BTreeMap::new(),
@@ -130,6 +135,10 @@ impl State {
     pub fn connect(&mut self, link: Link, about: About) {
         if self.is_dismissed() {
             return link.send(&Order::Stop);
+        }
+        if self.reserve.is_some() {
+            // Nobody waits for this ticket's reply.
+            link.send(&Order::Vram { ticket: u64::MAX, reserve: self.reserve });
         }
         let context = about.limits.context;
         self.requests.retain(|&ticket, Pending { outlet, prompt_tokens, frame, .. }| {

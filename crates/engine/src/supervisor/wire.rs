@@ -5,13 +5,13 @@
 use std::ffi::OsString;
 use std::io::{self, Read};
 
-use cuesta_model::{Counters, Limits, StepError};
+use cuesta_model::{Counters, Limits, StepError, VramUse};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Remedy;
 use crate::handle::SlotAction;
-use crate::{Event, Request, Slot, SlotError, SlotReport, Usage};
+use crate::{Event, Request, Setup, Slot, SlotError, SlotReport, Usage};
 
 pub(super) const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// Far above any request that the server accepts.
@@ -42,6 +42,10 @@ pub(super) enum Order {
     Monitor {
         ticket: u64,
     },
+    Vram {
+        ticket: u64,
+        reserve: Option<u64>,
+    },
     /// Save the conversations and exit.
     Stop,
 }
@@ -59,6 +63,8 @@ pub(super) enum Report {
     Disk,
     /// The driver's function that is running. This is no sign of life.
     Call(Option<String>),
+    /// The calibration that it is about to apply, if any.
+    Setup(Box<Setup>),
     Ready(About),
     Pulse(Pulse),
     Event(u64, Event),
@@ -100,6 +106,7 @@ pub(super) enum Reply {
     Slot(Result<SlotReport, SlotFailure>),
     /// JSON.
     Monitor(String),
+    Vram(Result<Option<VramUse>, String>),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -52,6 +52,7 @@ impl GpuBackend {
         own.tokens.truncate(start);
         own.append(tokens);
         self.cut(sequence, end, end);
+        self.secure(0).inspect_err(|_| self.cut(sequence, start, start))?;
         self.machine.residence.take_back(self.machine.pages.end(), &self.machine.store)?;
         Ok(self.machine.card.write(self.page_address(sequence, start), bytes)?)
     }

@@ -33,7 +33,9 @@ pub struct Residence {
     waiting: VecDeque<Upload>,
     in_flight: VecDeque<(Event, Vec<Upload>)>,
     usable: Range<u64>,
-    /// Where the last slot ends.
+    /// All the slots. The cache counts its offsets from their start.
+    slots: Range<u64>,
+    /// Where those end that have not been given to other programs.
     end: u64,
     /// Whether slots have come back that the next update must fill.
     regained: bool,
@@ -49,7 +51,7 @@ impl Residence {
             expert_bytes: layer.slab.bytes as u64,
         };
         let shapes: Vec<_> = layers.0.iter().map(shape).collect();
-        let mut cache = Cache::new(&shapes, slots.clone(), options.adaptation);
+        let mut cache = Cache::new(&shapes, 0..slots.end - slots.start, options.adaptation);
         Ok(Residence {
             keeper: options.expert_profile.as_ref().and_then(|file| Keeper::start(file, &shapes, &mut cache)),
             table: AddressTable::new(device, table, layers.expert_count())?,
@@ -61,7 +63,8 @@ impl Residence {
             waiting: VecDeque::new(),
             in_flight: VecDeque::new(),
             end: slots.end,
-            usable: slots,
+            usable: slots.clone(),
+            slots,
             regained: true,
             adapt_every: options.adaptation.every,
             windows: 0,
@@ -111,6 +114,42 @@ impl Residence {
         if lent { self.fill(store) } else { Ok(()) }
     }
 
+    /// The same, and fills every empty slot.
+    pub fn refill(&mut self, start: u64, store: &Store) -> Result<()> {
+        self.restrict(start..self.end)?;
+        self.fill(store)
+    }
+
+    /// Follows the arena's end. Slots that come back are filled beside decoding.
+    pub fn end_at(&mut self, end: u64) -> Result<()> {
+        let lent = self.usable.end < self.end;
+        self.end = end.min(self.slots.end);
+        self.restrict(self.usable.start..if lent { self.usable.end.min(self.end) } else { self.end })
+    }
+
+    /// Follows an arena that has moved by a wrapping `shift`, and lost its experts. All the slots then count as lent.
+    pub fn move_by(&mut self, shift: u64) -> Result<()> {
+        self.restrict(0..0)?;
+        self.slots = self.slots.start.wrapping_add(shift)..self.slots.end.wrapping_add(shift);
+        self.end = self.slots.end;
+        Ok(())
+    }
+
+    /// Whether other programs have some of the slots.
+    pub fn is_cut(&self) -> bool {
+        self.end < self.slots.end
+    }
+
+    /// The room for experts from `start` on.
+    pub fn bytes_from(&self, start: u64) -> u64 {
+        self.end.saturating_sub(start.max(self.slots.start))
+    }
+
+    pub fn set_pace(&mut self, every: usize, max_swaps: usize) {
+        self.adapt_every = every;
+        self.cache.set_pace(every, max_swaps);
+    }
+
     /// Gives up the slots outside `usable`, and takes back those inside. No kernel may be running.
     pub fn restrict(&mut self, usable: Range<u64>) -> Result<()> {
         if usable == self.usable {
@@ -119,7 +158,8 @@ impl Residence {
         self.regained |= usable.start < self.usable.start || usable.end > self.usable.end;
         self.usable = usable.clone();
         let mut unlanded = false;
-        for expert in self.cache.restrict(usable) {
+        let [start, end] = [usable.start, usable.end].map(|address| address.saturating_sub(self.slots.start));
+        for expert in self.cache.restrict(start..end) {
             unlanded |= self.table.get(expert as usize) == 0;
             self.evict(expert);
         }
@@ -142,8 +182,9 @@ impl Residence {
             (self.windows, self.regained) = (0, false);
             for swap in self.cache.update() {
                 swap.evicted.into_iter().for_each(|expert| self.evict(expert));
-                self.assigned[swap.admitted as usize] = swap.offset;
-                self.waiting.push_back((swap.admitted, swap.offset));
+                let address = self.slots.start + swap.offset;
+                self.assigned[swap.admitted as usize] = address;
+                self.waiting.push_back((swap.admitted, address));
             }
         }
         self.send(store)

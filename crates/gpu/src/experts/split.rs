@@ -24,6 +24,7 @@ impl Cost {
     }
 }
 
+#[derive(Clone)]
 struct Layer {
     cpu: Cost,
     bus: Cost,
@@ -32,9 +33,10 @@ struct Layer {
     bus_age: u32,
 }
 
+#[derive(Clone)]
 pub struct Splitter {
     layers: Vec<Layer>,
-    fixed_share: Option<f32>,
+    pub fixed_share: Option<f32>,
 }
 
 /// A side that has had no work for this many steps gets all of it once, or a stale estimate would stand for ever.

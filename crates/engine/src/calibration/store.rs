@@ -1,0 +1,193 @@
+//! Keeps a calibration in a file for each machine and model.
+//!
+//! The key leaves out cuesta's version and the driver's, so a result outlives updates. The format's version is in the
+//! file's name, so a later format is never touched.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use cuesta_formats::Header;
+use cuesta_model::{Backend, Span, StepError, Tuning};
+use cuesta_simd::Pool;
+use serde::{Deserialize, Serialize};
+use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
+use tracing::{info, warn};
+
+use super::{CalibrationError, Speed};
+
+const FORMAT: u32 = 1;
+const MOST_BYTES: u64 = 64 << 10;
+
+/// Where a start looks for its calibration.
+pub struct Calibrations {
+    pub folder: PathBuf,
+    /// The user's flags, which win.
+    pub given: Tuning,
+}
+
+/// What one start found.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Setup {
+    pub(crate) key: String,
+    pub(crate) file: OsString,
+    pub(crate) stored: Option<Tuning>,
+    pub(super) given: Tuning,
+    /// What flags and fallbacks have turned off.
+    pub(super) switches: Tuning,
+    pub(super) on_card: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Record {
+    settings: Tuning,
+    /// The rest is for people.
+    #[serde(default)]
+    key: String,
+    #[serde(default)]
+    tokens_per_second: f64,
+    #[serde(default)]
+    measured_by: String,
+}
+
+impl Calibrations {
+    pub fn look_up(&self, backend: &dyn Backend, model: &Header) -> Setup {
+        let on_card = backend.counters().peak_vram_bytes > 0;
+        let card = match backend.vram() {
+            Some(vram) => format!("{}, {} GiB", backend.device_name(), vram.total_bytes.div_ceil(1 << 30)),
+            None if on_card => backend.device_name(),
+            None => "no card".into(),
+        };
+        let key = format!("{card} | {} | {}", describe_host(), describe_model(model));
+        let file = self.folder.join(format!("{:016x}.v{FORMAT}.json", fnv(&key)));
+        let stored = read(&file).inspect_err(|error| warn!("ignoring {}: {error}", file.display())).unwrap_or_default();
+        Setup { key, file: file.into(), stored, given: self.given, switches: backend.tuning().switches(), on_card }
+    }
+}
+
+impl Setup {
+    pub(super) fn standing(&self) -> Tuning {
+        self.given.or(self.stored.unwrap_or_default())
+    }
+
+    /// Whether the calibration changes anything.
+    pub(crate) fn is_in_effect(&self) -> bool {
+        self.standing() != self.given
+    }
+
+    pub(crate) fn apply(&self, backend: &mut dyn Backend) -> Result<(), StepError> {
+        let Some(stored) = self.stored else { return Ok(()) };
+        let (file, standing) = (Path::new(&self.file).display(), self.standing());
+        match standing == stored.or(self.given) {
+            true => info!("calibrated: using {stored}, from {file}"),
+            false => info!("calibrated: {file} has {stored}, but flags win; using {standing}"),
+        }
+        backend.tune(standing)
+    }
+
+    /// For a start with no supervisor: applies the calibration, and drops it if a first token then fails.
+    pub fn start(&self, backend: &mut dyn Backend) -> Result<(), StepError> {
+        self.apply(backend)?;
+        if self.is_in_effect() {
+            let ran = backend.step(&[Span { sequence: 0, tokens: &[0], outputs: 1 }]).map(drop);
+            if let Err(error) = ran {
+                self.drop_after(&format!("the first token failed: {error}"));
+                return Err(error);
+            }
+            backend.truncate(0, 0);
+        }
+        Ok(())
+    }
+
+    /// Says whether the file is gone.
+    pub(crate) fn drop_after(&self, failure: &str) -> bool {
+        let (stored, file) = (self.stored.unwrap_or_default(), Path::new(&self.file).display());
+        let removed = self.keep(None);
+        match &removed {
+            Ok(()) => warn!("{failure}. Dropping the calibration ({stored}) in {file}"),
+            Err(error) => warn!("{failure}. The calibration ({stored}) may be the cause, but it stays: {error}"),
+        }
+        removed.is_ok()
+    }
+
+    /// Stores a winner, or removes what is stored.
+    pub(super) fn keep(&self, winner: Option<Speed>) -> Result<(), CalibrationError> {
+        let path = Path::new(&self.file);
+        let written = match winner {
+            Some(Speed { settings, tokens_per_second }) => {
+                let measured_by = format!("cuesta {}", env!("CARGO_PKG_VERSION"));
+                write(path, &Record { settings, key: self.key.clone(), tokens_per_second, measured_by })
+            }
+            None if path.exists() => fs::remove_file(path),
+            None => Ok(()),
+        };
+        written.map_err(|source| CalibrationError::Store { path: path.into(), source })
+    }
+}
+
+fn describe_host() -> String {
+    let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
+    let system = System::new_with_specifics(wanted.with_memory(MemoryRefreshKind::nothing().with_ram()));
+    let processor = system.cpus().first().map_or("", |cpu| cpu.brand().trim());
+    let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    // The system keeps a part of the RAM for itself, which changes with its updates.
+    format!("{processor}, {threads} threads | {} GiB RAM", 4 * system.total_memory().div_ceil(4 << 30))
+}
+
+fn describe_model(header: &Header) -> String {
+    let architecture = header.metadata().optional::<&str>("general.architecture").ok().flatten().unwrap_or_default();
+    format!("{architecture}, {} bytes", header.tensors().iter().map(|tensor| tensor.bytes).sum::<u64>())
+}
+
+/// FNV-1a, as the standard library's hash may change with the compiler.
+fn fnv(text: &str) -> u64 {
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3))
+}
+
+fn read(path: &Path) -> io::Result<Option<Tuning>> {
+    match fs::metadata(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Ok(file) if !file.is_file() || file.len() > MOST_BYTES => Err(io::Error::other("it is not a calibration")),
+        _ => parse(&fs::read_to_string(path)?).map(Some),
+    }
+}
+
+fn parse(text: &str) -> io::Result<Tuning> {
+    let Record { settings, .. } = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
+    let is_sound = settings.pool_workers.is_none_or(|threads| (1..=Pool::MAX_THREADS).contains(&threads))
+        && settings.pcie_frac.is_none_or(|share| (0.0..=1.0).contains(&share));
+    if is_sound { Ok(settings) } else { Err(io::Error::other(format!("{settings} is out of range"))) }
+}
+
+fn write(path: &Path, record: &Record) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let aside = path.with_extension(format!("{}.part", std::process::id()));
+    fs::write(&aside, serde_json::to_string_pretty(record)? + "\n")?;
+    fs::rename(aside, path)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const FILE: &str = "\u{feff}{\"settings\": {\"pcie_frac\": 0.25,\r\n\"of_a_later_version\": 1}, \"more\": []}";
+
+    #[test]
+    fn files_keep_their_names_and_meaning_across_versions() {
+        assert_eq!(fnv("foobar"), 0x8594_4171_f739_67e8);
+        assert_eq!(parse(FILE).unwrap(), Tuning { pcie_frac: Some(0.25), ..Tuning::default() });
+    }
+
+    #[test]
+    fn a_damaged_file_gives_an_error_or_settings_in_range() {
+        assert!(parse(r#"{"settings": {"pool_workers": 0}}"#).is_err());
+        let mut random = fastrand::Rng::with_seed(6);
+        for _ in 0..2000 {
+            let mut letters: Vec<char> = FILE.chars().collect();
+            let at = random.usize(..letters.len());
+            letters[at] = random.choice("-9e.\"{}, ".chars().collect::<Vec<_>>()).unwrap();
+            let share = parse(&String::from_iter(letters)).ok().and_then(|settings| settings.pcie_frac);
+            assert!(share.is_none_or(|share| (0.0..=1.0).contains(&share)));
+        }
+    }
+}

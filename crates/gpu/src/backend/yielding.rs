@@ -1,0 +1,199 @@
+//! Gives the end of the arena back to the driver while other programs need the card, and takes it again.
+
+use std::time::{Duration, Instant};
+
+use cuesta_experts::Yielder;
+use cuesta_model::{StepError, VramUse};
+use cuesta_plan::Size;
+use tracing::{info, warn};
+
+use super::GpuBackend;
+use crate::arena::Arena;
+use crate::error::{Error, Result};
+use crate::options::{DEADLINE, GpuOptions};
+
+/// How often the card's free memory is read.
+const INTERVAL: Duration = Duration::from_millis(200);
+/// The prompt chunk that keeps its room however much others want, and the one without which a step is refused.
+const KEPT_ROWS: usize = 512;
+const LEAST_ROWS: usize = 64;
+
+pub struct Yielding {
+    arena: Arena,
+    policy: Yielder,
+    looked: Instant,
+    /// Why the arena keeps its size, if it does.
+    off: Option<&'static str>,
+}
+
+impl Yielding {
+    pub fn new(arena: Arena, options: &GpuOptions) -> Yielding {
+        let policy = Yielder::new(options.vram_reserve_bytes, arena.whole);
+        let off = (!options.yields).then_some("--no-vram-yield or --safe is set");
+        Yielding { arena, policy, looked: Instant::now(), off }
+    }
+
+    pub fn interval(&self) -> Option<Duration> {
+        self.off.is_none().then_some(INTERVAL)
+    }
+}
+
+impl GpuBackend {
+    pub(super) fn follow_free_vram(&mut self, idle: bool) -> Result<()> {
+        if self.yielding.off.is_some() || self.yielding.looked.elapsed() < INTERVAL {
+            return Ok(());
+        }
+        self.yielding.looked = Instant::now();
+        match self.room() {
+            Ok(room) => {
+                let Yielding { arena, policy, looked, .. } = &mut self.yielding;
+                let wanted = policy.look(*looked, arena.bytes(), room);
+                self.hold(wanted, idle)
+            }
+            Err(error) => {
+                warn!("no more VRAM is given to other programs, as {error}");
+                self.yielding.off = Some("the card's free memory could not be read");
+                Ok(())
+            }
+        }
+    }
+
+    pub(super) fn change_reserve(&mut self, bytes: u64) -> Result<()> {
+        if let Some(reason) = self.yielding.off {
+            return Err(StepError::Refused(format!("the expert cache keeps its size, as {reason}")).into());
+        }
+        let room = self.room()?;
+        let wanted = self.yielding.policy.set_reserve(bytes, room);
+        self.hold(wanted, false)
+    }
+
+    /// Makes sure that the arena holds the pages in use, and `borrowed` bytes or a small prompt chunk above them.
+    /// It takes VRAM out of the reserve if need be, and refuses if even that is too little.
+    pub(super) fn secure(&mut self, borrowed: u64) -> Result<()> {
+        let arena = &self.yielding.arena;
+        let beside_pages = self.machine.pages.end() - self.machine.arena.start + borrowed;
+        let least = self.least_bytes(LEAST_ROWS).max(beside_pages).min(arena.whole);
+        if least <= arena.bytes() {
+            return Ok(());
+        }
+        let (wanted, room) = (arena.size_between(self.least_bytes(KEPT_ROWS).max(least), 0), self.room()?);
+        if let Some(bytes) = [wanted, arena.size_between(least, 0)].into_iter().find(|&bytes| bytes <= room) {
+            self.resize_arena(bytes)?;
+        }
+        match least.saturating_sub(self.yielding.arena.bytes()) {
+            0 => Ok(()),
+            lacking => Err(Error::Step(StepError::Refused(format!(
+                "the conversation needs {} more of VRAM, which another program holds; close that, or start with \
+                 --no-vram-yield",
+                Size(lacking)
+            )))),
+        }
+    }
+
+    pub(super) fn vram_use(&self) -> Result<VramUse> {
+        let (machine, Yielding { arena, policy, .. }) = (&self.machine, &self.yielding);
+        let (used, total_bytes) = self.used_and_total()?;
+        let experts = 0..machine.layout.layers.expert_count();
+        Ok(VramUse {
+            total_bytes,
+            free_bytes: total_bytes.saturating_sub(used),
+            reserve_bytes: policy.reserve(),
+            yielded_bytes: arena.whole - arena.bytes(),
+            expert_cache_bytes: machine.residence.bytes_from(machine.pages.end()),
+            cached_experts: experts.filter(|&id| machine.residence.table.get(id) != 0).count(),
+        })
+    }
+
+    fn used_and_total(&self) -> Result<(u64, u64)> {
+        let vram = self.machine.card.vram()?;
+        Ok((vram.used, vram.total.min(self.machine.options.vram_limit_bytes.unwrap_or(u64::MAX))))
+    }
+
+    /// The size at which the arena would leave nothing free.
+    fn room(&self) -> Result<u64> {
+        let (used, total) = self.used_and_total()?;
+        Ok((self.yielding.arena.bytes() + total).saturating_sub(used))
+    }
+
+    /// For the pages in use, one more for drafts, and a prompt chunk.
+    fn least_bytes(&self, rows: usize) -> u64 {
+        let (machine, needs) = (&self.machine, &self.machine.layout.needs);
+        let bytes = machine.pages.end() - machine.arena.start + needs.page + needs.prompt(rows.min(self.limits.rows));
+        bytes.min(self.yielding.arena.whole)
+    }
+
+    fn hold(&mut self, wanted: u64, idle: bool) -> Result<()> {
+        let (arena, held) = (&self.yielding.arena, self.yielding.arena.bytes());
+        let bytes = arena.size_between(self.least_bytes(KEPT_ROWS).min(held), wanted);
+        if wanted == held || bytes == held {
+            return Ok(());
+        }
+        let cache = |backend: &Self| Size(backend.machine.residence.bytes_from(backend.machine.pages.end()));
+        let before = cache(self);
+        self.resize_arena(bytes)?;
+        let (now, after) = (self.yielding.arena.bytes(), cache(self));
+        if now < held {
+            let reserve = Size(self.yielding.policy.reserve());
+            info!("gave back {} of VRAM to keep {reserve} free; expert cache {before} -> {after}", Size(held - now));
+        } else if now > held {
+            info!("took {} of VRAM again; expert cache {before} -> {after}", Size(now - held));
+        }
+        if !idle {
+            return Ok(());
+        }
+        match self.machine.residence.refill(self.machine.pages.end(), &self.machine.store) {
+            // The next step reports it.
+            Err(Error::File(_)) => Ok(()),
+            filled => filled,
+        }
+    }
+
+    /// Another program may take the memory first, so the arena may end up smaller.
+    fn resize_arena(&mut self, bytes: u64) -> Result<()> {
+        let (could_miss, held) = (self.machine.may_miss(), self.yielding.arena.bytes());
+        self.machine.card.finish()?;
+        self.machine.residence.copies.finish(DEADLINE)?;
+        if self.yielding.arena.moves() {
+            self.move_arena(bytes)?;
+        } else {
+            self.machine.residence.end_at(self.machine.arena.start + bytes.min(held))?;
+            match self.yielding.arena.resize(&self.machine.card, bytes) {
+                Err(error) if error.is_out_of_memory() && bytes > held => {}
+                resized => resized?,
+            }
+        }
+        self.machine.arena = self.yielding.arena.range();
+        self.machine.residence.end_at(self.machine.arena.end)?;
+        if self.machine.may_miss() != could_miss {
+            // Graphs give hints only if experts can be missed.
+            self.windows.forget();
+        }
+        Ok(())
+    }
+
+    /// Keys and values wait in RAM meanwhile. The next step fills the cache again.
+    fn move_arena(&mut self, bytes: u64) -> Result<()> {
+        let (held, least) = (self.yielding.arena.bytes(), self.least_bytes(LEAST_ROWS));
+        let GpuBackend { machine, yielding: Yielding { arena, off, .. }, .. } = self;
+        let (mut pages, used) = (Vec::new(), held.min(machine.pages.end() - machine.arena.start) as usize);
+        if pages.try_reserve_exact(used).is_err() {
+            warn!(
+                "no more VRAM is given to other programs, as RAM lacks {} to move keys and values",
+                Size(used as u64)
+            );
+            *off = Some("RAM was too short");
+            return Ok(());
+        }
+        pages.resize(used, 0);
+        if used > 0 {
+            machine.card.read(&mut pages, machine.arena.start)?;
+        }
+        arena.resize(&machine.card, bytes).or_else(|_| arena.resize(&machine.card, least.min(held)))?;
+        let start = arena.range().start;
+        if used > 0 {
+            machine.card.write(start, &pages)?;
+        }
+        machine.pages.move_to(start);
+        machine.residence.move_by(start.wrapping_sub(machine.arena.start))
+    }
+}

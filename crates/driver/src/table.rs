@@ -164,17 +164,15 @@ macro_rules! call {
 pub(crate) use call;
 
 impl Table {
-    /// Opens a driver's library, which then stays loaded: its threads outlive every handle.
+    /// Opens a driver's library, which then stays loaded, even if it lacks a function: its threads outlive every
+    /// handle, and HIP's runtime aborts if it is loaded a second time.
     pub fn load(vendor: Vendor, path: &Path) -> Result<Self> {
         let name = path.display().to_string();
         let library = open(path).map_err(|error| Error::Load {
             library: name.clone(),
             reason: std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string),
         })?;
-        let symbols = Symbols { vendor, name, library };
-        let table = Self::fill(&symbols)?;
-        std::mem::forget(symbols.library);
-        Ok(table)
+        Self::fill(&Symbols { vendor, name, library: Box::leak(Box::new(library)) })
     }
 
     #[inline]
@@ -219,7 +217,7 @@ impl Table {
 pub struct Symbols {
     vendor: Vendor,
     name: String,
-    library: Library,
+    library: &'static Library,
 }
 
 impl Symbols {

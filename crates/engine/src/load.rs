@@ -116,6 +116,7 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
         options.observer.begin(LoadStage::Card, 0);
     }
     if let Some(card) = choose_card(&program, options)? {
+        let ram = memory::ram_beside_card(ram, card.vram()?, options);
         let expert_profile = options.card.expert_profile.locate(&file, &program);
         let gpu = GpuOptions { expert_profile, ..gpu_options(options, ram) };
         // What does not fit is refused before the table is read.

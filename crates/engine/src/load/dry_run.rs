@@ -60,6 +60,8 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
             None => return Ok(on_processor(header, &program, options, ram)),
         },
     };
+    let is_this_pc = options.memory.ram_limit_bytes.is_none();
+    let ram = if is_this_pc { super::memory::ram_beside_card(ram, vram, options) } else { ram };
     let sizing = Sizing::new(&program, &gpu_options(options, ram), vram)?;
     let (plan, refusal) = match sizing.plan() {
         Ok(plan) => (plan, None),

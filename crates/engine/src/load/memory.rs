@@ -4,8 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cuesta_formats::{Gguf, TableIo};
+use cuesta_gpu::Vram;
 use cuesta_model::{Program, Source, Weights};
-use cuesta_plan::Refusal;
+use cuesta_plan::{Refusal, Size};
+use cuesta_system::memory::{COMMITS_VRAM, commit_room};
 use tracing::warn;
 
 use super::{LoadError, LoadOptions, LoadStage, available_ram};
@@ -50,6 +52,24 @@ impl MemoryOptions {
     }
 }
 
+/// `ram`, or the less that the commit limit leaves beside a card.
+pub(super) fn ram_beside_card(ram: Option<u64>, vram: Vram, options: &LoadOptions) -> Option<u64> {
+    let limit = options.card.vram_limit_mib.map_or(vram.total, |mib| vram.total.min((mib as u64) << 20));
+    // An integrated card's memory is already planned as RAM.
+    let charged = if COMMITS_VRAM && vram.own.is_none() { limit.saturating_sub(vram.used) } else { 0 };
+    within_commit_limit(ram, commit_room(), charged)
+}
+
+fn within_commit_limit(ram: Option<u64>, room: Option<u64>, vram: u64) -> Option<u64> {
+    let Some((free, room)) = ram.zip(room).filter(|&(free, room)| free + vram > room) else { return ram };
+    let (left, short) = (room.saturating_sub(vram), Size(free + vram - room));
+    warn!(
+        "planning for {} of RAM, all that the commit limit leaves; enlarge the page file or swap by {short}",
+        Size(left)
+    );
+    Some(left)
+}
+
 fn table(program: &Program) -> &[Weights] {
     let tables = program.inputs.iter().map(|input| &input.source);
     tables
@@ -75,4 +95,10 @@ pub(super) fn place_table(file: Arc<Gguf>, program: &Program, options: &LoadOpti
     }
     let meter = options.observer.begin(LoadStage::Table, if io == TableIo::Ram { table_bytes(program) } else { 0 });
     Ok(Arc::new(file.with_table(io, &parts, &|bytes| meter.advance(bytes))?))
+}
+
+#[test]
+fn the_commit_limit_takes_from_the_ram_what_it_lacks_for_ram_and_vram_together() {
+    let ram = |room| within_commit_limit(Some(56), room, 24);
+    assert_eq!([None, Some(80), Some(60), Some(10)].map(ram), [56, 56, 36, 0].map(Some));
 }

@@ -5,12 +5,12 @@ use std::str::FromStr;
 
 use cuesta_formats::{Format, Header, Metadata, TensorInfo};
 
-use crate::{qwen36, vocabulary};
+use crate::{qwen36, unsloth, vocabulary};
 
 /// The last of each so many layers has attention, and the others a delta net.
 pub(crate) const ATTENTION_INTERVAL: usize = 4;
 const NGRAM_LAYER: usize = 1;
-const NGRAM_TABLE: &str = "per_layer_token_embd.weight";
+pub(crate) const NGRAM_TABLE: &str = "per_layer_token_embd.weight";
 const ALIGNMENT: u64 = 32;
 
 /// Rows of each n-gram head: the first primes past twenty million.
@@ -66,6 +66,10 @@ pub enum Release {
     Q2_0,
     /// Qwen3.8-Flash-Next with experts in a mix of codebook formats.
     Iq3S,
+    /// Qwen3.8-Flash-Next as unsloth first uploaded UD-IQ4_XS: IQ3_S and IQ4_NL experts, and Q8_0 dense matrices.
+    UdIq4Xs,
+    /// Qwen3.8-Flash-Next as unsloth's UD-Q4_K_XL: Q4_K and Q5_1 experts, and Q8_0 dense matrices.
+    UdQ4KXl,
     /// Qwen3.6-35B-A3B as UD-Q4_K_XL: K-quant experts and Q8_0 dense matrices.
     Qwen36,
 }
@@ -75,7 +79,7 @@ pub(crate) type Tensor = (String, Vec<u64>, Format);
 
 impl Release {
     /// Every release.
-    pub const ALL: [Release; 3] = [Release::Q2_0, Release::Iq3S, Release::Qwen36];
+    pub const ALL: [Release; 5] = [Release::Q2_0, Release::Iq3S, Release::UdIq4Xs, Release::UdQ4KXl, Release::Qwen36];
 
     /// Layers in the released model, without the draft layer.
     pub fn layers(self) -> usize {
@@ -83,11 +87,12 @@ impl Release {
     }
 
     /// The header of the published shards: the true tensors, offsets and model keys, with a placeholder vocabulary
-    /// and chat template.
+    /// and chat template. unsloth's files of Qwen3.8-Flash-Next cut the same tensors into other shards.
     pub fn header(self) -> Header {
         let first_data_start = match self {
             Release::Q2_0 => 11_024_672,
             Release::Iq3S => 11_024_384,
+            Release::UdIq4Xs | Release::UdQ4KXl => 10_946_624,
             Release::Qwen36 => 10_991_392,
         };
         let mut ends = [first_data_start, 192];
@@ -113,6 +118,8 @@ impl Release {
         let description = match self {
             Release::Q2_0 => include_str!("../layouts/q2_0.txt"),
             Release::Iq3S => include_str!("../layouts/iq3_s.txt"),
+            Release::UdIq4Xs => return unsloth::IQ4_XS.convert(Release::Q2_0.tensors(layers, ngram_rows)),
+            Release::UdQ4KXl => return unsloth::Q4_K_XL.convert(Release::Q2_0.tensors(layers, ngram_rows)),
             Release::Qwen36 => include_str!("../layouts/qwen3.6.txt"),
         };
         let lines = description.lines().filter(|line| !line.starts_with('#'));
@@ -179,7 +186,13 @@ impl Release {
     }
 
     fn add_flash_next_keys(self, metadata: &mut Metadata, layers: usize, ngram_rows: &[u64]) {
-        metadata.insert("general.file_type", if self == Release::Q2_0 { 41u32 } else { 26 });
+        let file_type: u32 = match self {
+            Release::Q2_0 => 41,
+            Release::Iq3S => 26,
+            Release::UdIq4Xs => 30,
+            Release::UdQ4KXl | Release::Qwen36 => 15,
+        };
+        metadata.insert("general.file_type", file_type);
         for (key, size) in SIZES {
             metadata.insert(format!("qwen4exp.{key}"), size);
         }
@@ -200,6 +213,8 @@ impl fmt::Display for Release {
         f.pad(match self {
             Release::Q2_0 => "q2_0",
             Release::Iq3S => "iq3_s",
+            Release::UdIq4Xs => "ud-iq4_xs",
+            Release::UdQ4KXl => "ud-q4_k_xl",
             Release::Qwen36 => "qwen3.6",
         })
     }
@@ -210,7 +225,7 @@ impl FromStr for Release {
 
     fn from_str(name: &str) -> Result<Self, Self::Err> {
         let found = Self::ALL.into_iter().find(|release| release.to_string().eq_ignore_ascii_case(name));
-        found.ok_or("the layouts are q2_0, iq3_s and qwen3.6")
+        found.ok_or("the layouts are q2_0, iq3_s, ud-iq4_xs, ud-q4_k_xl and qwen3.6")
     }
 }
 

@@ -11,11 +11,16 @@ const ROUTER_SKEW: f32 = 0.33;
 
 /// Fills `out` with these rows of the tensor. They depend on the seed, the tensor's name and the range alone.
 pub(crate) fn fill(tensor: &TensorInfo, rows: Range<u64>, seed: u64, out: &mut [u8]) {
+    fill_boosted(tensor, rows, seed, 1.0, out);
+}
+
+/// The same, with a matrix's values `boost` times as large.
+pub(crate) fn fill_boosted(tensor: &TensorInfo, rows: Range<u64>, seed: u64, boost: f32, out: &mut [u8]) {
     let name_seed = tensor.name.bytes().fold(seed, |hash, byte| mix(hash, byte.into()));
     let mut random = Rng::with_seed(mix(name_seed, rows.start));
     let role = role(&tensor.name);
     let columns = tensor.shape[0] as usize;
-    let spread = if role.ends_with("token_embd") { 1.0 } else { gain(role) / (columns as f32).sqrt() };
+    let spread = boost * if role.ends_with("token_embd") { 1.0 } else { gain(role) / (columns as f32).sqrt() };
     if !tensor.format.is_float() {
         return fill_blocks(tensor.format, spread, &mut random, out);
     }
@@ -39,7 +44,7 @@ pub(crate) fn fill(tensor: &TensorInfo, rows: Range<u64>, seed: u64, out: &mut [
 }
 
 /// The name without its layer and its `.weight` or `.bias`.
-fn role(name: &str) -> &str {
+pub(crate) fn role(name: &str) -> &str {
     let name = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')).map_or(name, |(_, rest)| rest);
     name.trim_end_matches(".weight").trim_end_matches(".bias")
 }
@@ -92,6 +97,7 @@ fn block(format: Format) -> Block {
         Format::Q2_0 => (0, 1.225, None),
         Format::Q4_0 => (0, 4.64, None),
         Format::Q5_0 => (0, 9.25, None),
+        Format::Q5_1 => (0, 9.23, Some(-15.5)),
         Format::Q8_0 => (0, 73.5, None),
         Format::Iq2S => (0, 56.5, None),
         Format::Iq3Xxs => (0, 142.3, None),
@@ -102,7 +108,12 @@ fn block(format: Format) -> Block {
         Format::Q4K => (0, 258.0, Some(7.5)),
         Format::Q5K => (0, 527.0, Some(15.5)),
         Format::Q6K => (208, 1366.0, None),
-        _ => unreachable!("no layout has {format} blocks"),
+        Format::Q4_1 => (0, 4.61, Some(-7.5)),
+        Format::Q2K => (80, 13.9, Some(1.5)),
+        Format::Iq2Xxs => (0, 56.5, None),
+        Format::Iq2Xs => (0, 56.5, None),
+        Format::Iq1M => (48, 7.2, None),
+        Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8 => unreachable!("{format} has no blocks"),
     };
     Block { scale_at, unit_spread, minimum }
 }
@@ -122,6 +133,13 @@ fn fill_blocks(format: Format, spread: f32, random: &mut Rng, out: &mut [u8]) {
     }
     for block in out.chunks_exact_mut(format.block_bytes()) {
         let chosen = &scales[usize::from(block[scale_at])];
+        if format == Format::Iq1M {
+            // Its scale is spread over the top nibbles of four words.
+            for (word, bytes) in block[scale_at..].chunks_exact_mut(2).enumerate() {
+                bytes[1] = bytes[1] & 0x0f | (chosen[0][word / 2] >> (word % 2 * 4)) << 4;
+            }
+            continue;
+        }
         block[scale_at..scale_at + 2].copy_from_slice(&chosen[0]);
         if minimum.is_some() {
             block[scale_at + 2..scale_at + 4].copy_from_slice(&chosen[1]);
@@ -131,8 +149,6 @@ fn fill_blocks(format: Format, spread: f32, random: &mut Rng, out: &mut [u8]) {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeMap;
-
     use cuesta_formats::dequantize;
 
     use super::*;
@@ -147,13 +163,10 @@ mod tests {
     }
 
     #[test]
-    fn every_format_in_the_layouts_is_centred_and_scaled() {
-        let headers = Release::ALL.map(Release::header);
-        let tensors = headers.iter().flat_map(|header| header.tensors());
-        let by_format: BTreeMap<_, _> = tensors.map(|tensor| (tensor.format, tensor)).collect();
-        assert_eq!(by_format.len(), 16);
-        for (format, tensor) in by_format {
-            let tensor = TensorInfo { name: "blk.0.ssm_out.weight".into(), shape: vec![1024, 256], ..tensor.clone() };
+    fn every_format_is_centred_and_scaled() {
+        for &format in Format::ALL.iter().filter(|&&format| format != Format::Fp8) {
+            let name = "blk.0.ssm_out.weight".into();
+            let tensor = TensorInfo { name, shape: vec![1024, 256], format, shard: 0, offset: 0, bytes: 0 };
             let values: Vec<f32> = values(&tensor, 256).iter().map(|value| value * 32.0 / 0.25).collect();
             let mean = values.iter().sum::<f32>() / values.len() as f32;
             let spread = (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt();

@@ -27,6 +27,6 @@ fn qwen36_has_its_published_size() {
 
 #[test]
 fn names_parse_in_any_case() {
-    assert_eq!(["Q2_0", "iq3_s", "Qwen3.6"].map(str::parse), Release::ALL.map(Ok));
+    assert_eq!(["Q2_0", "iq3_s", "UD-IQ4_XS", "ud-q4_k_xl", "Qwen3.6"].map(str::parse), Release::ALL.map(Ok));
     assert!("q4".parse::<Release>().is_err());
 }

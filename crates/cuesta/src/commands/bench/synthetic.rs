@@ -9,8 +9,8 @@ use indicatif::{ProgressBar, ProgressStyle};
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Synthetic model")]
 pub struct SyntheticFlags {
-    /// Measure random weights in the layout of this release (39, 56 or 22 GB on disk)
-    #[arg(long, value_name = "q2_0|iq3_s|qwen3.6", conflicts_with = "model")]
+    /// Measure random weights in the layout of this release (39, 56, 66, 84 or 22 GB on disk)
+    #[arg(long, value_name = "q2_0|iq3_s|ud-iq4_xs|ud-q4_k_xl|qwen3.6", conflicts_with = "model")]
     synthetic: Option<Release>,
     /// Where the file is written, and reused from [default: under the models' folder]
     #[arg(long, value_name = "PATH", requires = "synthetic", conflicts_with = "model")]

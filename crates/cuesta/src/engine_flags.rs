@@ -7,7 +7,7 @@ use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{CardOptions, Device, LoadOptions, Precision};
 use cuesta_formats::Gguf;
-use cuesta_model::{Backend, KvType, ModelOptions, RopeScaling};
+use cuesta_model::{Backend, KvType, ModelOptions, RopeScaling, Tuning};
 
 use crate::cache_flags::CacheFlags;
 use crate::memory_flags::MemoryFlags;
@@ -59,9 +59,6 @@ pub struct EngineFlags {
     /// Keep all the VRAM that the start took, whatever other programs need
     #[arg(long)]
     no_vram_yield: bool,
-    /// Keep all the VRAM that the start took, whatever other programs need
-    #[arg(long)]
-    no_vram_yield: bool,
     /// Experts to keep on the card, counted at the largest one's size
     #[arg(long, value_name = "N|auto", value_parser = auto_or(0, 1 << 24), default_value = "auto")]
     expert_cache: Auto,
@@ -92,7 +89,7 @@ pub struct EngineFlags {
     no_prompt_kernels: bool,
     /// Turn every fast path off, the processor's too: slow, for finding what fails
     #[arg(long)]
-    safe: bool,
+    pub safe: bool,
     /// Write each token's routed experts to this new file; runs on the processor
     #[arg(long, value_name = "FILE")]
     dump_routing: Option<PathBuf>,
@@ -188,7 +185,6 @@ impl EngineFlags {
                 no_overlap: self.no_overlap,
                 no_read_ahead: self.no_read_ahead,
                 no_vram_yield: self.no_vram_yield,
-                no_vram_yield: self.no_vram_yield,
                 no_matrix_instructions: self.no_matrix_instructions,
                 no_tiled_attention: self.no_tiled_attention,
                 no_prompt_kernels: self.no_prompt_kernels,
@@ -211,7 +207,19 @@ impl EngineFlags {
         }
     }
 
-    /// The same for real use, which starts from the last run's ranking of the experts.
+    /// The flags that a calibration must leave as they are.
+    pub fn tuning(&self) -> Tuning {
+        Tuning {
+            pool_workers: (self.pool_workers > 0).then_some(self.pool_workers),
+            pcie_frac: self.pcie_frac,
+            no_read_ahead: self.no_read_ahead,
+            no_overlap: self.no_overlap,
+            adapt_every: self.cache.adapt_every,
+            adapt_swaps: self.cache.adapt_swaps,
+        }
+    }
+
+    /// The options for real use, which starts from the last run's ranking of the experts.
     pub fn options_for_serving(&self) -> LoadOptions {
         let mut options = self.options();
         options.card.expert_profile = self.cache.profile_for_serving();

@@ -103,5 +103,4 @@ pub fn make_safe(options: &mut LoadOptions) {
     Remedy::ALL.into_iter().filter(|&remedy| remedy != Remedy::MoreReserve).for_each(|remedy| remedy.apply(options));
     options.card.no_read_ahead = true;
     options.card.no_vram_yield = true;
-    options.card.no_vram_yield = true;
 }

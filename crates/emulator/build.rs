@@ -117,8 +117,8 @@ fn install_modules(folder: &Path, units: &[Unit], compiled: &[Compiled]) -> Resu
 /// Without these, each `mul_add` is a call. Not AVX-512, whose registers a fibre switch does not declare.
 fn processor_flags() -> &'static str {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
-        return "-mavx2 -mfma -mpopcnt";
+    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c") {
+        return "-mavx2 -mfma -mf16c -mpopcnt";
     }
     ""
 }

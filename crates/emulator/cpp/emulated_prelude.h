@@ -56,6 +56,7 @@ extern "C" void __ubsan_handle_out_of_bounds_abort(void *site, void *) {
 #define TABLE static const __attribute__((aligned(16)))
 
 DEVICE u32 thread_id() { return emulator::current->id; }
+DEVICE u32 fresh_thread_id() { return thread_id(); }
 DEVICE u32 block_x() { return emulator::current->block->index[0]; }
 DEVICE u32 block_y() { return emulator::current->block->index[1]; }
 DEVICE u32 block_z() { return emulator::current->block->index[2]; }
@@ -100,6 +101,18 @@ DEVICE u16 to_half(f32 value) {
     if (as_f32(magnitude) < 0x1p-14f) return sign | (u32)__builtin_rintf(as_f32(magnitude) * 0x1p24f);
     return sign | (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
 }
+#ifdef __F16C__
+#define DOTS_HALVES
+template <class Words> DEVICE f32 dot_halves(const Words (&x)[2], const Words (&y)[2], f32 sum) {
+    typedef short Halves __attribute__((vector_size(16)));
+    const auto floats = [](const Words &words) {
+        return __builtin_ia32_vcvtph2ps256(__builtin_bit_cast(Halves, words));
+    };
+    const auto eight = floats(x[0]) * floats(y[0]) + floats(x[1]) * floats(y[1]);
+    const auto four = __builtin_ia32_vextractf128_ps256(eight, 0) + __builtin_ia32_vextractf128_ps256(eight, 1);
+    return sum + ((four[0] + four[2]) + (four[1] + four[3]));
+}
+#endif
 DEVICE f32 mul_add(f32 x, f32 y, f32 z) { return __builtin_fmaf(x, y, z); }
 DEVICE f32 exp_f32(f32 x) { return __builtin_expf(x); }
 DEVICE f32 log_f32(f32 x) { return __builtin_logf(x); }

@@ -100,7 +100,11 @@ pub struct GpuBackend {
 }
 
 impl GpuBackend {
-    pub fn new(card: Card, file: Arc<Gguf>, program: Program, options: GpuOptions) -> Result<GpuBackend> {
+    pub fn new(card: Card, file: Arc<Gguf>, program: Program, mut options: GpuOptions) -> Result<GpuBackend> {
+        if options.prompt_kernels && !crate::support::has_prompt_kernels(&program) {
+            warn!("prompts are read as windows, which is slow: the delta net's head size is no multiple of 8");
+            options.prompt_kernels = false;
+        }
         let sizing = Sizing::new(&program, &options, card.vram()?)?;
         let (plan, sequences) = (sizing.plan()?, options.sequences);
         if options.context.is_none() && plan.context < program.context {
@@ -241,6 +245,8 @@ impl Machine {
             store: &self.store,
             mailbox: self.mailbox.addresses(),
             hints: self.options.read_ahead && self.options.graphs && self.may_miss(),
+            matrix_instructions: self.options.matrix_instructions,
+            tiled_attention: self.options.tiled_attention && self.options.matrix_instructions,
             patience_us: self.options.patience.as_micros() as u32,
         }
     }

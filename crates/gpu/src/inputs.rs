@@ -1,19 +1,22 @@
 //! Stages what the host knows about a step, and the program's inputs, in pinned memory.
 
-use cuesta_driver::Device;
+use cuesta_driver::{Device, Event};
 use cuesta_formats::Gguf;
-use cuesta_kernels::abi::{RowInfo, SpanInfo, Split, StepInfo};
-use cuesta_model::{MAX_WINDOW, Pictures, Program};
+use cuesta_kernels::abi::{self, RowInfo, SpanInfo, Split, StepInfo};
+use cuesta_model::{Input, MAX_WINDOW, Pictures, Program, Source};
 use cuesta_simd::Pool;
 
+use crate::card::Card;
+use crate::command::Launch;
 use crate::error::Result;
 use crate::lower::Shape;
+use crate::options::DEADLINE;
 use crate::parallel::in_parallel;
 use crate::pinned::Pinned;
 use crate::scratch::Scratch;
 
-/// A prompt's inputs go to the card this many rows at a time.
-pub const STAGED_ROWS: usize = 256;
+/// Room for a prompt's inputs on their way to the card.
+pub const STAGED_ROWS: usize = 512;
 
 /// A span, with the sequence so far.
 #[derive(Clone, Copy)]
@@ -48,6 +51,17 @@ pub struct Inputs {
     step: Pinned<StepInfo>,
     rows: Pinned<RowInfo>,
     values: Vec<Pinned<f32>>,
+    /// The program's inputs without their copies, which the card makes for a prompt.
+    single: Vec<Input>,
+    halves_read: [Event; 2],
+}
+
+fn without_copies(input: &Input) -> Input {
+    let mut single = input.clone();
+    if let Source::Embedding { copies, .. } = &mut single.source {
+        single.out.width /= std::mem::replace(copies, 1);
+    }
+    single
 }
 
 impl Inputs {
@@ -57,6 +71,8 @@ impl Inputs {
             step: Pinned::new(device, 1)?,
             rows: Pinned::new(device, most_rows.max(MAX_WINDOW))?,
             values: values.collect::<Result<_>>()?,
+            single: program.inputs.iter().map(without_copies).collect(),
+            halves_read: [device.untimed_event()?, device.untimed_event()?],
         })
     }
 
@@ -104,24 +120,45 @@ impl Inputs {
         Ok(())
     }
 
-    /// Stages all inputs for `tokens[first..]`, on all threads: the n-gram rows may have to come from the disk.
-    pub fn fill_many(
+    /// Sends a prompt's rows of all inputs. The pool computes them, since the n-gram rows may have to come from the
+    /// disk, into one half of the staging memory while the card reads the other.
+    pub fn send(
         &mut self,
-        program: &Program,
-        file: &Gguf,
-        tokens: &[u32],
-        pictures: &Pictures,
-        first: usize,
+        (program, file): (&Program, &Gguf),
+        pieces: &[Piece<'_>],
+        scratch: &Scratch,
+        card: &Card,
         pool: &mut Pool,
     ) -> Result<()> {
+        const HALF: usize = STAGED_ROWS / 2;
         const ROWS: usize = 4;
-        let parts = program.inputs.iter().zip(&mut self.values).flat_map(|(input, values)| {
-            let parts = values.items_mut().chunks_mut(ROWS * input.out.width);
-            (first..tokens.len()).step_by(ROWS).zip(parts).map(move |(first, part)| (input, first, part))
-        });
-        in_parallel(pool, parts, |(input, first, part)| {
-            Ok(input.fill(file, &tokens[..tokens.len().min(first + ROWS)], pictures, first, part)?)
-        })
+        let turns =
+            pieces.iter().flat_map(|piece| (piece.start..piece.tokens.len()).step_by(HALF).map(move |at| (piece, at)));
+        let mut row = 0;
+        for (turn, (piece, first)) in turns.enumerate() {
+            let (end, staged) = (piece.tokens.len().min(first + HALF), turn % 2 * HALF);
+            self.halves_read[turn % 2].finish(DEADLINE)?;
+            let parts = self.single.iter().zip(&mut self.values).flat_map(|(input, values)| {
+                let parts = values.items_mut()[staged * input.out.width..].chunks_mut(ROWS * input.out.width);
+                (first..end).step_by(ROWS).zip(parts).map(move |(first, part)| (input, first, part))
+            });
+            in_parallel(pool, parts, |(input, first, part)| {
+                Ok(input.fill(file, &piece.tokens[..end.min(first + ROWS)], piece.pictures, first, part)?)
+            })?;
+            for ((values, to, row_bytes), single) in self.staged(program, scratch).zip(&self.single) {
+                let args = abi::RepeatArgs {
+                    link: Default::default(),
+                    from: values.address(staged * single.out.width),
+                    to: to + (row * row_bytes) as u64,
+                    width: single.out.width as u32,
+                    copies: (row_bytes / size_of::<f32>() / single.out.width) as u32,
+                };
+                card.launch(&Launch::new(abi::REPEAT_ROWS, [single.out.width.div_ceil(256), end - first, 1], args))?;
+            }
+            card.stream.record(&self.halves_read[turn % 2])?;
+            row += end - first;
+        }
+        Ok(())
     }
 
     /// For each input: its staged values, the card's buffer, and the bytes of a row.

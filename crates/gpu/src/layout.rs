@@ -9,6 +9,7 @@ use crate::dense::Dense;
 use crate::experts::{Layers, Partial};
 use crate::inputs::STAGED_ROWS;
 use crate::options::GpuOptions;
+use crate::prompt::HOST_SHARE_ROWS;
 use crate::scratch::{Scratch, Widths};
 use crate::state::State;
 
@@ -44,7 +45,8 @@ fn indexer_page_bytes(program: &Program) -> u64 {
 
 fn ram_needs(program: &Program, layers: &Layers) -> RamNeeds {
     let mut needs = RamNeeds { read_buffers: Partial::buffer_bytes(layers), ..RamNeeds::default() };
-    let mut floats = MAX_OUTPUTS as usize * program.logits.width;
+    let widest = layers.0.iter().map(|layer| layer.width).max().unwrap_or(0);
+    let mut floats = MAX_OUTPUTS as usize * program.logits.width + HOST_SHARE_ROWS * widest;
     for input in &program.inputs {
         floats += STAGED_ROWS * input.out.width;
         match &input.source {

@@ -24,6 +24,11 @@ pub fn role(tensor: &str) -> &'static str {
     ROLES.iter().find(|(part, _)| tensor.contains(part)).map_or("head", |(_, role)| role)
 }
 
+/// A launch that only stamps the time.
+pub fn mark(label: &'static str) -> Launch {
+    Launch::new(abi::STAMP_TIME, [1, 1, 1], Default::default()).labelled(label, 0)
+}
+
 pub struct Profile {
     stamps: Pinned<Stamps>,
     /// Kernels write the times here, since a write to the host would slow them.
@@ -42,28 +47,37 @@ impl Profile {
         Ok(Profile { stamps: Pinned::new(&card.device, MOST_STAMPS)?, on_card, entries: Vec::new() })
     }
 
-    /// Has each launch stamp the time. Work that the host launches by itself, and the end, get an empty launch.
-    pub fn with_stamps(&self, commands: Vec<Command>) -> Vec<Command> {
-        let mark =
-            |label| Command::Launch(Launch::new(abi::STAMP_TIME, [1, 1, 1], Default::default()).labelled(label, 0));
-        let mut stamped = Vec::new();
-        for command in commands {
-            if matches!(command, Command::PromptExperts(_)) {
-                stamped.push(mark("experts, with waits for uploads"));
-            }
-            stamped.push(command);
-        }
-        stamped.push(mark("end"));
-        let mut bytes = 0;
-        for command in stamped.iter_mut().take(MOST_STAMPS) {
+    /// Where launch number `index` of a step stamps the time, or 0 past the last place.
+    pub fn place(&self, index: usize) -> u64 {
+        if index < MOST_STAMPS { self.on_card.address() + (index * size_of::<Stamps>()) as u64 } else { 0 }
+    }
+
+    fn copies(&self, commands: &[Command]) -> Vec<Launch> {
+        let bytes = launches(commands).count().min(MOST_STAMPS) * size_of::<Stamps>();
+        Launch::copies(&[(self.on_card.address(), self.stamps.address(0), bytes)])
+    }
+
+    /// Has each launch of a window stamp the time, and adds those that bring the stamps to the host.
+    pub fn with_stamps(&self, mut commands: Vec<Command>) -> Vec<Command> {
+        commands.push(Command::Launch(mark("end")));
+        let mut index = 0;
+        for command in &mut commands {
             if let Command::Launch(launch) = command {
-                launch.link.stamps = self.on_card.address() + bytes as u64;
-                bytes += size_of::<Stamps>();
+                launch.link.stamps = self.place(index);
+                index += 1;
             }
         }
-        let copy = (self.on_card.address(), self.stamps.address(0), bytes);
-        stamped.extend(Launch::copies(&[copy]).into_iter().map(Command::Launch));
-        stamped
+        let copies = self.copies(&commands);
+        commands.extend(copies.into_iter().map(Command::Launch));
+        commands
+    }
+
+    /// Waits for a prompt's stamped launches, and adds their times.
+    pub fn fetch(&mut self, card: &Card, commands: &[Command]) -> Result<()> {
+        self.copies(commands).iter().try_for_each(|launch| card.launch(launch))?;
+        card.finish()?;
+        self.collect(commands);
+        Ok(())
     }
 
     /// Adds the times of stamped commands that have just run.

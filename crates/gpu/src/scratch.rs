@@ -9,7 +9,13 @@ use crate::sharing::{self, WORK_AREAS, Work};
 /// Blocks of the attention kernel for one row of a window: a tile each for the 2,051 cells of sparse attention.
 pub const WINDOW_SPLITS: usize = 66;
 /// Room for indexer scores: a window of rows at a million tokens. A prompt's rows take turns in it.
-const LEAST_SCORES: usize = MAX_WINDOW << 18;
+const LEAST_SCORES: usize = MAX_WINDOW * score_floats(1 << 18);
+
+/// For one row's scores of `blocks` blocks, and their peaks.
+pub const fn score_floats(blocks: usize) -> usize {
+    let padded = blocks.next_multiple_of(abi::TILE_ROWS as usize);
+    padded + padded / abi::SCORE_RUN as usize
+}
 
 /// Room to align the five parts that a work area may have.
 const WORK_PADDING: usize = 5 * 2 * ALIGNMENT as usize;
@@ -23,6 +29,8 @@ pub struct Widths {
     selected: usize,
     /// Zero if there is no indexer.
     block_tokens: usize,
+    /// Room for indexer scores that each row of a prompt adds.
+    pub prompt_scores: usize,
     pub used: usize,
     pub experts: usize,
     pub expert_width: usize,
@@ -54,18 +62,18 @@ impl Widths {
                 }
                 Op::HyperRead(read) => {
                     let (parts, floats) = hyper_partials(read);
+                    let (streams, rank) = (read.streams.width / read.out.width, read.up.columns);
                     raise(
                         &mut widths.work[Work::Hyper as usize],
-                        (2 * read.streams.width + read.up.columns) * size_of::<f32>(),
+                        (read.streams.width + rank) * size_of::<u16>()
+                            + streams * (rank + abi::MAX_STREAMS as usize) * size_of::<f32>(),
                     );
-                    raise(
-                        &mut widths.work[Work::Hyper as usize],
-                        read.streams.width / read.out.width * parts * floats * size_of::<f32>(),
-                    );
+                    raise(&mut widths.work[Work::Hyper as usize], streams * parts * floats * size_of::<f32>());
                 }
                 Op::DeltaNet(net) => {
-                    let floats = (2 * net.key_heads + net.value_heads) * abi::DELTA_HEAD as usize + 4 * net.value_heads;
-                    raise(&mut widths.work[Work::DeltaNet as usize], floats * size_of::<f32>());
+                    let mixed = (2 * net.key_heads + net.value_heads) * abi::DELTA_HEAD as usize * size_of::<u16>();
+                    let solved = net.value_heads * abi::DELTA_SOLVED_BYTES as usize;
+                    raise(&mut widths.work[Work::DeltaNet as usize], mixed + solved);
                 }
                 Op::Attention(attention) => {
                     raise(&mut widths.attention_partials, attention.heads * (attention.head_size + 2));
@@ -94,6 +102,9 @@ impl Widths {
         // A use has its gate, which becomes its hidden values, with their codes; its up; and its output.
         let each_use = (2 * widths.hidden + widths.expert_width) * size_of::<f32>() + widths.hidden * 5 / 4;
         widths.work[Work::Experts as usize] = (widths.used + 1) * each_use;
+        // Attention's own buffers leave about this much of the experts' memory free.
+        widths.prompt_scores = widths.work[Work::Experts as usize] / 2 / size_of::<f32>();
+        widths.work[Work::Scores as usize] = widths.prompt_scores * size_of::<f32>();
         widths
     }
 
@@ -185,8 +196,8 @@ impl Scratch {
         let (window, rows) = (prompt_rows.is_none(), prompt_rows.unwrap_or(MAX_WINDOW));
         let (buffers, work) = lay_out_buffers(program, widths, prompt_rows, carver);
         let score_count = context.checked_div(widths.block_tokens).map_or(0, |blocks| match blocks < 1 << 12 {
-            true => blocks << 9,
-            false => LEAST_SCORES.max(blocks * MAX_WINDOW),
+            true => score_floats(blocks.max(1)) << 8,
+            false => LEAST_SCORES.max(score_floats(blocks) * MAX_WINDOW),
         });
         Scratch {
             window,

@@ -8,9 +8,10 @@ pub enum Work {
     Hyper,
     DeltaNet,
     Experts,
+    Scores,
 }
 
-pub const WORK_AREAS: usize = 3;
+pub const WORK_AREAS: usize = 4;
 
 /// What one operation needs as it was left, and what it fills anew.
 struct Stage {
@@ -51,7 +52,7 @@ fn stage_of(op: &Op, before: Option<&Op>, buffers: usize) -> Stage {
         Op::Attention(op) => {
             let mut reads = vec![op.query, op.key, op.value, op.rotation];
             reads.extend(op.indexer.iter().flat_map(|indexer| [indexer.query, indexer.key, indexer.block_rotation]));
-            stage(&reads, &[op.out])
+            working(stage(&reads, &[op.out]), Work::Scores)
         }
         Op::Experts(op) => {
             let mut own = stage(&[op.input, op.router], &[op.out]);

@@ -9,7 +9,6 @@ use crate::error::{Error, Result};
 /// With these, a block stays within the 48 KB of shared memory that every card grants.
 const MOST_ROWS_BYTES: u32 = 40 << 10;
 const MOST_RANK: u32 = 1024;
-const MOST_STREAMS: u32 = 8;
 const MOST_HIDDEN: u32 = 4096;
 
 fn at_most(what: &str, value: usize, limit: u32) -> Result<()> {
@@ -39,6 +38,11 @@ pub fn check(program: &Program) -> Result<()> {
     program.all_ops().try_for_each(check_op)
 }
 
+/// Whether the kernels for prompts can run it too. Those of the delta net load eight values of a head at a time.
+pub fn has_prompt_kernels(program: &Program) -> bool {
+    program.all_ops().all(|op| !matches!(op, Op::DeltaNet(net) if !(net.key_size | net.value_size).is_multiple_of(8)))
+}
+
 fn check_op(op: &Op) -> Result<()> {
     match op {
         Op::Copy { from, .. } => whole_loads("a matrix's width", from.width),
@@ -50,7 +54,7 @@ fn check_op(op: &Op) -> Result<()> {
             whole_loads("the model's width", read.out.width)?;
             whole_loads("the hyper-connection rank", read.up.columns)?;
             at_most("the hyper-connection rank", read.up.columns, MOST_RANK)?;
-            at_most("the number of residual streams", read.streams.width / read.out.width, MOST_STREAMS)
+            at_most("the number of residual streams", read.streams.width / read.out.width, abi::MAX_STREAMS)
         }
         Op::DeltaNet(net) => {
             at_most("the delta net's head size", net.key_size.max(net.value_size), abi::DELTA_HEAD)?;

@@ -14,6 +14,7 @@ constexpr u32 MAX_CHOICES = WINDOW * MAX_USED;
 constexpr u32 MAX_HEAD = 256;
 constexpr u32 MAX_INDEX_VALUES = 4096;
 constexpr u32 MAX_TAPS = 8;
+constexpr u32 MAX_STREAMS = 8;
 constexpr u32 MAX_HINTS = 4;
 constexpr u32 MAX_LAYERS = 256;
 // Logits for which the host gets one maximum.
@@ -25,7 +26,7 @@ constexpr u32 CHUNK = 4;
 // What a copy of some rows in shared memory may take beyond their bytes, for alignment and for reads past the end.
 constexpr u32 ROW_SLACK = 48;
 constexpr u32 TILE_ROWS = 128;
-constexpr u32 TILE_TOKENS = 64;
+constexpr u32 TILE_TOKENS = 128;
 constexpr u32 HYPER_UP_THREADS = 512;
 // Floats before the products in a hyper-connection's partials.
 constexpr u32 HYPER_PRODUCTS = 4;
@@ -34,8 +35,16 @@ constexpr u32 HYPER_DOWN_COLUMNS = HYPER_DOWN_THREADS * 8;
 constexpr u32 HYPER_DOWN_ROWS = 8;
 constexpr u32 DELTA_HEAD = 128;
 constexpr u32 DELTA_LOG_FLOATS = 260;
+// Tokens that a prompt's recurrence takes at once, and what each needs of each value head.
+constexpr u32 DELTA_CHUNK = 16;
+constexpr u32 DELTA_SOLVED_BYTES = 80;
+constexpr u32 DELTA_CONVOLVED_ROWS = 8;
 constexpr u32 ATTENTION_CELLS = 32;
 constexpr u32 ATTENTION_HEADS = 12;
+constexpr u32 ATTENTION_TILE_HEADS = 16;
+constexpr u32 INDEXER_TILE_HEADS = 4;
+// Blocks whose scores have one peak.
+constexpr u32 SCORE_RUN = 16;
 constexpr u32 PAGE_TOKENS = 256;
 
 // Matrix formats are GGUF type ids, and these: the same values, moved so that every load is aligned.
@@ -164,6 +173,22 @@ struct GatherArgs {
     u32 width;
 };
 
+struct RepeatArgs {
+    Link link;
+    const f32 *from;
+    f32 *to;
+    u32 width;
+    u32 copies;
+};
+
+struct ScatterArgs {
+    Link link;
+    const u32 *uses;
+    const f32 *from;
+    f32 *to;
+    u32 width;
+};
+
 // `gains` is null, or holds a factor for each `update_width` values of a row.
 struct AddArgs {
     Link link;
@@ -230,29 +255,41 @@ struct TileProduct {
     f32 *out;
     u32 out_stride;
     f32 scale;
-    // One past this product's last block.
-    u32 block_end;
+    // One past this product's last part of the rows.
+    u32 part_end;
 };
 
-// A use is a row of the output. Without jobs, the uses are the first `tokens` rows.
+// A use is a row of the output. Unless they are listed, use i is `first + i * step`.
+struct UseList {
+    const u32 *listed;
+    u32 first;
+    u32 step;
+};
+
 struct TileArgs {
     Link link;
     Activations input;
+    // Without jobs, the weights are applied to the first `tokens` uses.
     const TileJob *jobs;
-    const u32 *uses;
+    UseList uses;
     u32 uses_per_input;
     u32 tokens;
-    // Whether Q8_0 weights meet the input's values rather than its codes.
-    u32 as_floats;
+    // These three are for the float kernel: whether the input's values are f16, the columns in each split of a row,
+    // and the floats between the splits' outputs.
+    u32 half_input;
+    u32 split_columns;
+    u64 split_stride;
+    u32 product_count;
     TileProduct products[MAX_PRODUCTS];
 };
 
 struct ActivateArgs {
     Link link;
-    const u32 *uses;
+    UseList uses;
     Activations gate;
     const f32 *up;
     u32 columns;
+    u32 count;
 };
 
 struct HyperPromptArgs {
@@ -262,14 +299,18 @@ struct HyperPromptArgs {
     const f32 *update;
     const f32 *update_gains;
     const f32 *norm;
-    f32 *normalised;
-    f32 *low_rank;
-    // Null, or the product with `inject`, which becomes the next write's gains.
+    Matrix up;
+    // Both f16.
+    u16 *normalised;
+    u16 *low_rank;
+    // For each stream and token: the products with `down`, then MAX_STREAMS places for those with `inject`.
+    const f32 *partials;
+    // Null, or the next write's gains.
     f32 *gains;
-    const f32 *gates;
     Activations out;
     u32 stream_count;
     u32 rank;
+    u32 tokens;
     f32 epsilon;
 };
 
@@ -339,10 +380,10 @@ struct DeltaNetArgs {
     const f32 *decay_rate;
     const f32 *step_bias;
     const f32 *norm;
-    // For a prompt, by row: the padded heads after the convolution, and four floats for each value head.
+    // For a prompt, by row: the padded f16 heads after the convolution, and what each value head needs in its chunk.
     const RowInfo *rows;
-    f32 *mixed;
-    f32 *rates;
+    u16 *mixed;
+    u8 *solved;
     f32 *state;
     f32 *log;
     History history;
@@ -353,6 +394,7 @@ struct DeltaNetArgs {
     u32 value_size;
     u32 taps;
     u32 silu_gate;
+    u32 tokens;
     f32 epsilon;
 };
 
@@ -372,8 +414,10 @@ struct IndexerArgs {
     u32 budget_blocks;
     // Where a page holds the f16 keys of the blocks that begin in it.
     u32 page_offset;
-    u32 score_stride;
+    // Room in a row of scores, a multiple of TILE_ROWS.
+    u32 most_blocks;
     u32 first_row;
+    u32 rows;
 };
 
 struct AttentionArgs {

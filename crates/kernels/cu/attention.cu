@@ -1,5 +1,5 @@
 // Attention over stored keys and values: all earlier tokens, or the blocks that the indexer selected.
-#include "pages.cuh"
+#include "attention.cuh"
 
 constexpr u32 HEAD_TURNS = MAX_HEAD / 32;
 
@@ -46,10 +46,6 @@ DEVICE void norm_and_rotate(const AttentionArgs &a, f32 (&values)[HEAD_TURNS], u
     }
 }
 
-DEVICE f32 *query_head(const AttentionArgs &a, u32 row, u32 head) {
-    return a.query + ((u64)row * a.heads + head) * (a.head_size << a.gated);
-}
-
 // A wave for each head: queries are rotated in place; keys, values and a completed block's pooled key are stored.
 // Grid: x fours of heads (query, key, value, indexer query, pooled key), y rows.
 KERNEL(attention_prepare, 128, AttentionArgs) {
@@ -90,28 +86,6 @@ KERNEL(attention_prepare, 128, AttentionArgs) {
         norm_and_rotate(a, head, indexer.size, indexer.key_norm, indexer.block_rotation + (u64)row * a.rotated,
                         [&](u32 i, f32 value) { key[i] = to_half(value); });
     }
-}
-
-// The tokens that a row attends to: `chosen` from selected blocks, then a run up to its own position.
-struct Cells {
-    u32 chosen;
-    u32 run_start;
-    u32 count;
-};
-
-DEVICE Cells attended_cells(const AttentionArgs &a, u32 position) {
-    const IndexerArgs &indexer = a.indexer;
-    if (!indexer.block_tokens && position >= a.reach) return {0, position + 1 - a.reach, a.reach};
-    u32 blocks = indexer.block_tokens ? (position + 1) / indexer.block_tokens : 0;
-    if (blocks <= indexer.budget_blocks) return {0, 0, position + 1};
-    u32 chosen = indexer.budget_blocks * indexer.block_tokens, run_start = blocks * indexer.block_tokens;
-    return {chosen, run_start, chosen + position + 1 - run_start};
-}
-
-DEVICE u32 cell_position(const IndexerArgs &indexer, const Cells &cells, u32 row, u32 cell) {
-    if (cell >= cells.chosen) return cells.run_start + cell - cells.chosen;
-    u32 block = indexer.selected[(u64)row * indexer.budget_blocks + cell / indexer.block_tokens];
-    return block * indexer.block_tokens + cell % indexer.block_tokens;
 }
 
 DEVICE f32 *split_partials(const AttentionArgs &a, u32 row, u32 head, u32 split) {

@@ -97,6 +97,11 @@ DEVICE void write_scale(const Activations &out, u32 row, u32 column, f32 largest
     store(out.scales + (u64)row * (out.width / 32) + column / 32, packed);
 }
 
+DEVICE GroupScale load_scale(const Activations &from, u32 row, u32 group) {
+    Pack<u32, 2> packed = load<Pack<u32, 2>>(from.scales + (u64)row * (from.width / 32) + group);
+    return {as_f32(packed.at[0]), (i16)packed.at[1], (i16)(packed.at[1] >> 16)};
+}
+
 // Called by a whole wave, in which four lanes hold a group of 32 values, each the eight from its `column` on.
 DEVICE void write_eight_codes(const Activations &out, u32 row, u32 column, const f32 (&values)[8], bool active) {
     f32 largest = 0;
@@ -112,6 +117,15 @@ DEVICE void write_eight_codes(const Activations &out, u32 row, u32 column, const
     u32 other = shuffle_xor(sum, 2);
     if (active) store(code_at(out, row, column), codes);
     if (active && column % 32 == 0) write_scale(out, row, column, largest, sum, other);
+}
+
+// The same, with the values themselves, and with codes only if `out` has them.
+DEVICE void write_eight(const Activations &out, u32 row, u32 column, const f32 (&values)[8], bool active) {
+#pragma unroll
+    for (u32 i = 0; active && i < 8; i += 4)
+        store(out.values + (u64)row * out.width + column + i,
+              Floats{{values[i], values[i + 1], values[i + 2], values[i + 3]}});
+    if (out.codes) write_eight_codes(out, row, column, values, active);
 }
 
 // Called by a whole wave that holds one group of 32 values, `column` being each lane's own.
@@ -131,6 +145,8 @@ DEVICE void write_activation(const Activations &out, u32 row, u32 column, f32 va
     if (active) out.values[(u64)row * out.width + column] = value;
     if (out.codes) write_codes(out, row, column, value);
 }
+
+DEVICE u32 use_at(const UseList &uses, u32 i) { return uses.listed ? uses.listed[i] : uses.first + i * uses.step; }
 
 DEVICE f32 *history_row(const History &history, u32 sequence, u32 position, u32 width) {
     return history.rows + ((u64)sequence * history.length + position % history.length) * width;
@@ -152,6 +168,25 @@ DEVICE f32 earlier(const f32 *values, const History &history, const RowInfo &inf
 DEVICE void unpack_halves(Words packed, f32 (&values)[8]) {
 #pragma unroll
     for (u32 i = 0; i < 8; i++) values[i] = from_half((u16)(packed.at[i / 2] >> 16 * (i % 2)));
+}
+
+#ifndef PACKS_HALVES
+// Two values as f16, held within its range.
+DEVICE u32 pack_halves(f32 low, f32 high) {
+    auto held = [](f32 value) { return to_half(value > 65504.0f ? 65504.0f : value < -65504.0f ? -65504.0f : value); };
+    return held(low) | (u32)held(high) << 16;
+}
+#endif
+
+DEVICE Pack<u32, 2> pack_four(const f32 (&values)[4]) {
+    return {{pack_halves(values[0], values[1]), pack_halves(values[2], values[3])}};
+}
+
+DEVICE Words pack_eight(const f32 (&values)[8]) {
+    Words packed;
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) packed.at[i] = pack_halves(values[2 * i], values[2 * i + 1]);
+    return packed;
 }
 
 DEVICE void load_floats(const f32 *address, f32 (&values)[8], u32 gap = 4) {

@@ -14,11 +14,16 @@ DEVICE f32 softplus(f32 x) {
     return x > 20.0f ? x : log_f32(1.0f + power);
 }
 
-// How much of the state a token keeps, and how far it corrects it.
-DEVICE Pack<f32, 2> decay_and_beta(const DeltaNetArgs &a, u32 row, u32 head) {
+// The logarithm of how much of the state a token keeps, and how far it corrects it.
+DEVICE Pack<f32, 2> log_decay_and_beta(const DeltaNetArgs &a, u32 row, u32 head) {
     u32 at = row * a.value_heads + head;
     f32 rate = a.decay_rate[head], step = a.alpha[at] + a.step_bias[head], beta = a.beta[at];
-    return {{exp_f32(rate * softplus(step)), sigmoid(beta)}};
+    return {{rate * softplus(step), sigmoid(beta)}};
+}
+
+DEVICE Pack<f32, 2> decay_and_beta(const DeltaNetArgs &a, u32 row, u32 head) {
+    Pack<f32, 2> rates = log_decay_and_beta(a, row, head);
+    return {{exp_f32(rates.at[0]), rates.at[1]}};
 }
 
 DEVICE f32 output_gate(const DeltaNetArgs &a, f32 gate) { return a.silu_gate ? silu(gate) : sigmoid(gate); }

@@ -11,10 +11,15 @@ struct Group {
     u32 codes[8];
     f32 scale[2];
     f32 offset[2];
+    // For a format with STEPS: each scale is `unit` times a step so small that it fits in a byte with any code.
+    f32 unit;
+    i32 steps[2];
 };
 
 template <bool TWO_SCALES_, bool OFFSETS_, i32 BIAS_> struct BlockFormat {
     static constexpr bool FLOAT = false, TWO_SCALES = TWO_SCALES_, OFFSETS = OFFSETS_;
+    // With PAIRS, each two groups share their scale, or with STEPS their unit.
+    static constexpr bool STEPS = false, PAIRS = false;
     static constexpr i32 BIAS = BIAS_;
 };
 
@@ -71,12 +76,14 @@ DEVICE void look_up_nibbles(const u32 (&words)[4], Group &group) {
 }
 
 struct Q2_0 : BlockFormat<false, false, 0> {
-    static DEVICE void unpack(const u8 *row, u32, u32 g, Group &group) {
-        constexpr u32 LEVELS = 0x020100ff;
+    static constexpr bool PAIRS = true;
+    // The codes are FACTOR times larger, and the scale that much smaller.
+    template <u32 FACTOR = 1> static DEVICE void unpack(const u8 *row, u32, u32 g, Group &group) {
+        constexpr u32 LEVELS = 0x02010000 * FACTOR + 256 - FACTOR;
         const u8 *block = row + g / 2 * 18;
         u32 words[2];
         read_words<2>(block + 2 + g % 2 * 8, words);
-        group.scale[0] = read_half(block);
+        group.scale[0] = FACTOR == 1 ? read_half(block) : read_half(block) * (1.0f / FACTOR);
 #pragma unroll
         for (u32 i = 0; i < 4; i++) {
             u32 even = pick_bytes(LEVELS, 0, (words[i / 2] & 0x33333333) >> 16 * (i % 2));
@@ -149,6 +156,7 @@ struct Q2_K : BlockFormat<true, true, 0> {
 
 // Aligned: each block padded to 112 bytes.
 template <bool ALIGNED> struct Q3_K : BlockFormat<true, false, 4> {
+    static constexpr bool STEPS = true, PAIRS = true;
     static DEVICE void unpack(const u8 *row, u32, u32 index, Group &group) {
         const u8 *block = row + index / 8 * (ALIGNED ? 112 : 110);
         u32 g = index % 8, high[8];
@@ -159,9 +167,9 @@ template <bool ALIGNED> struct Q3_K : BlockFormat<true, false, 4> {
             group.codes[i] = (group.codes[i] >> 2 * (g % 4) & 3 * ONES) | (rotate_right(high[i], g - 2) & 4 * ONES);
         u32 scales = ((u32)load<u16>(block + 96 + g % 4 * 2) >> g / 4 * 4 & 0x0f0f) |
                      ((u32)load<u16>(block + 104 + g % 2 * 2) >> g / 2 * 2 & 0x0303) << 4;
-        f32 d = read_half(block + 108);
-        group.scale[0] = d * (f32)((i32)(scales & 255) - 32);
-        group.scale[1] = d * (f32)((i32)(scales >> 8) - 32);
+        group.unit = read_half(block + 108);
+        group.steps[0] = (i32)(scales & 255) - 32, group.steps[1] = (i32)(scales >> 8) - 32;
+        group.scale[0] = group.unit * (f32)group.steps[0], group.scale[1] = group.unit * (f32)group.steps[1];
     }
 };
 
@@ -311,7 +319,7 @@ struct IQ1_M : BlockFormat<true, false, 9> {
 
 // `fetch` only loads, so that a kernel can have many in flight, and `unpack` makes floats of them.
 template <class Format> struct FloatFormat {
-    static constexpr bool FLOAT = true;
+    static constexpr bool FLOAT = true, HALVES = false;
     static DEVICE void read(const u8 *row, u32 columns, u32 at, f32 (&values)[8]) {
         Format::unpack(Format::fetch(row, columns, at), values);
     }
@@ -329,6 +337,7 @@ struct F32 : FloatFormat<F32> {
 };
 
 struct F16 : FloatFormat<F16> {
+    static constexpr bool HALVES = true;
     typedef Words Raw;
     static DEVICE Raw fetch(const u8 *row, u32, u32 at) { return load<Raw>(row + 2 * at); }
     static DEVICE void unpack(const Raw &raw, f32 (&values)[8]) { unpack_halves(raw, values); }
@@ -359,6 +368,8 @@ struct Q8_0AsFloats : FloatFormat<Q8_0AsFloats> {
     }
 };
 
+constexpr u32 FORMAT_Q2_K = 10;
+
 DEVICE bool is_float(u32 format) { return format <= 1 || format == 30; }
 
 // Calls `body` with a value of the format's type.
@@ -373,7 +384,7 @@ template <bool ALIGNED, class Body> DEVICE void with_format(u32 format, Body bod
     case 6: return body(Linear<true, false>());
     case 7: return body(Linear<true, true>());
     case ALIGNED ? ALIGNED_Q8_0 : 8: return body(Q8_0<ALIGNED>());
-    case 10: return body(Q2_K());
+    case FORMAT_Q2_K: return body(Q2_K());
     case ALIGNED ? ALIGNED_Q3_K : 11: return body(Q3_K<ALIGNED>());
     case 12: return body(NibblesK<false>());
     case 13: return body(NibblesK<true>());
@@ -389,12 +400,16 @@ template <bool ALIGNED, class Body> DEVICE void with_format(u32 format, Body bod
     }
 }
 
-template <class Body> DEVICE void with_any_format(u32 format, Body body) {
+// Any quantised format, aligned or not.
+template <class Body> DEVICE void with_block_format(u32 format, Body body) {
     switch (format) {
     case ALIGNED_Q8_0: return body(Q8_0<true>());
     case ALIGNED_Q3_K: return body(Q3_K<true>());
     case ALIGNED_Q6_K: return body(Q6_K<true>());
-    default: return with_format<false>(format, body);
+    default:
+        return with_format<false>(format, [&](auto own) {
+            if constexpr (!decltype(own)::FLOAT) body(own);
+        });
     }
 }
 

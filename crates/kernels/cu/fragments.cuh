@@ -1,48 +1,37 @@
-// A wave's products of small tiles in shared memory, for cards whose prelude has no matrix instructions.
+// A wave's products of small tiles. A fragment is 16 rows of 32 bytes, loaded from shared memory, and a product takes
+// every row of a `Left` with every row of a `Right`. The whole wave must make each call.
 //
-// A fragment is 16 rows of 32 bytes. A product takes all rows of `left` with eight of `right`, the first or the second
-// eight by `part`. Its result i in lane l is of left row l / 4 + i / 2 * 8 and right row l % 4 * 2 + i % 2.
+// A lane holds the results of LEFTS left rows with RIGHTS right rows, which `left_row` and `right_row` name. Right rows
+// come in adjacent pairs, and lanes whose ids differ only in the bits of RIGHT_LANES have the same left rows.
+// fragments_plain.cuh says what each function does. A file that defines PLAIN_FRAGMENTS gets those on every card.
 #pragma once
 #include "common.cuh"
 
-#ifndef MATRIX_INSTRUCTIONS
-struct Fragment {
-    const u8 *start;
-    u32 stride;
-};
-
-DEVICE Fragment load_fragment(const u8 *start, u32 stride) { return {start, stride}; }
-
-template <class Visit>
-DEVICE void each_result(const Fragment &left, const Fragment &right, u32 part, u32 half, Visit visit) {
-#pragma unroll
-    for (u32 i = 0; i < 4; i++)
-        visit(i, load<Words>(left.start + (lane_id() / 4 + i / 2 * 8) * left.stride + half * 16),
-              load<Words>(right.start + (part * 8 + lane_id() % 4 * 2 + i % 2) * right.stride + half * 16));
-}
-
-// Of signed bytes: the first or the second 16 of each row.
-DEVICE void multiply_half_bytes(const Fragment &left, const Fragment &right, u32 part, u32 half, i32 (&sums)[4]) {
-    each_result(left, right, part, half, [&](u32 i, Words x, Words y) {
-#pragma unroll
-        for (u32 k = 0; k < 4; k++) sums[i] = dot4(x.at[k], y.at[k], sums[i]);
-    });
-}
-
-DEVICE void multiply_bytes(const Fragment &left, const Fragment &right, u32 part, i32 (&sums)[4]) {
-    multiply_half_bytes(left, right, part, 0, sums);
-    multiply_half_bytes(left, right, part, 1, sums);
-}
-
-// Of f16 values.
-DEVICE void multiply_floats(const Fragment &left, const Fragment &right, u32 part, f32 (&sums)[4]) {
-#pragma unroll
-    for (u32 half = 0; half < 2; half++)
-        each_result(left, right, part, half, [&](u32 i, Words x, Words y) {
-            f32 xs[8], ys[8];
-            unpack_halves(x, xs);
-            unpack_halves(y, ys);
-            sums[i] = dot8(xs, ys, sums[i]);
-        });
-}
+#if defined(PLAIN_FRAGMENTS) || defined(CUESTA_EMULATOR) || defined(__HIP__)
+#include "fragments_plain.cuh"
+#else
+#include "fragments_nvidia.cuh"
 #endif
+
+// Calls `visit(i, j)` for each of a lane's results.
+template <class Visit> DEVICE void each_result(Visit visit) {
+#pragma unroll
+    for (u32 at = 0; at < LEFTS * RIGHTS; at++) visit(at / RIGHTS, at % RIGHTS);
+}
+
+// The same for the first of each pair.
+template <class Visit> DEVICE void each_pair(Visit visit) {
+#pragma unroll
+    for (u32 at = 0; at < LEFTS * RIGHTS; at += 2) visit(at / RIGHTS, at % RIGHTS);
+}
+
+// The largest of a left row's 16 results, in every lane that has the row.
+DEVICE f32 row_max(const f32 (&own)[RIGHTS]) {
+    f32 largest = own[0];
+#pragma unroll
+    for (u32 j = 1; j < RIGHTS; j++) largest = max_f32(largest, own[j]);
+#pragma unroll
+    for (u32 mask = 1; mask < 32; mask *= 2)
+        if (RIGHT_LANES & mask) largest = max_f32(largest, exchange(largest, mask));
+    return largest;
+}

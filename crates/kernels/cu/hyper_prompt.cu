@@ -1,51 +1,54 @@
-// A prompt's hyper-connection read, around its products with `down` and `up`. All three are bound by the memory.
-#include "common.cuh"
+// A prompt's hyper-connection read, around its product with `down`. Bound by the memory.
+#include "hyper_mix.cuh"
 
 // Applies the write that a stream is owed, and normalises it. Grid: x streams, y rows.
-KERNEL(hyper_normalise, 256, HyperPromptArgs) {
+KERNEL(hyper_normalise, 128, HyperPromptArgs) {
+    constexpr u32 BATCH = 5, STEP = 128 * 4;
     await_previous(a.link);
     u32 width = a.out.width, own = block_y() * a.stream_count + block_x();
     f32 *stream = a.streams + (u64)own * width, gain = a.update ? a.update_gains[own] : 0.0f, squares = 0;
-#pragma unroll 3
-    for (u32 column = thread_id() * 4; column < width; column += 1024) {
-        Floats values = load<Floats>(stream + column), update = {};
-        if (a.update) update = load<Floats>(a.update + (u64)block_y() * width + column);
+    for (u32 first = thread_id() * 4; first < width; first += BATCH * STEP) {
+        Floats values[BATCH], updates[BATCH] = {};
 #pragma unroll
-        for (u32 i = 0; i < 4; i++) {
-            values.at[i] = mul_add(gain, update.at[i], values.at[i]);
-            squares = mul_add(values.at[i], values.at[i], squares);
+        for (u32 k = 0; k < BATCH; k++) {
+            u32 column = min_u32(first + k * STEP, width - 4);
+            values[k] = load<Floats>(stream + column);
+            if (a.update) updates[k] = load<Floats>(a.update + (u64)block_y() * width + column);
         }
-        if (a.update) store(stream + column, values);
+#pragma unroll
+        for (u32 k = 0; k < BATCH; k++) {
+            if (first + k * STEP >= width) continue;
+#pragma unroll
+            for (u32 i = 0; i < 4; i++) {
+                values[k].at[i] = mul_add(gain, updates[k].at[i], values[k].at[i]);
+                squares = mul_add(values[k].at[i], values[k].at[i], squares);
+            }
+            if (a.update) store(stream + first + k * STEP, values[k]);
+        }
     }
-    f32 factor = rms_factor(block_sum<256>(squares), width, a.epsilon);
-#pragma unroll 3
-    for (u32 column = thread_id() * 4; column < width; column += 1024) {
+    f32 factor = rms_factor(block_sum<128>(squares), width, a.epsilon);
+#pragma unroll 5
+    for (u32 column = thread_id() * 4; column < width; column += STEP) {
         Floats values = load<Floats>(stream + column), norm = load<Floats>(a.norm + block_x() * width + column);
 #pragma unroll
         for (u32 i = 0; i < 4; i++) values.at[i] *= factor * norm.at[i];
-        store(a.normalised + (u64)own * width + column, values);
+        store(a.normalised + (u64)own * width + column, pack_four(values.at));
     }
 }
 
-// Grid: x blocks of the low rank, y rows.
-KERNEL(hyper_activate, 256, HyperPromptArgs) {
+// Sums the streams' products, and makes the low rank and the next write's gains. Grid: x blocks of them, y rows.
+KERNEL(hyper_activate, 128, HyperPromptArgs) {
     await_previous(a.link);
-    u32 i = block_x() * 256 + thread_id();
-    f32 *low_rank = a.low_rank + (u64)block_y() * a.rank, *gains = a.gains + block_y() * a.stream_count;
-    if (i < a.rank) low_rank[i] = silu(low_rank[i] / (f32)a.stream_count);
-    if (a.gains && i < a.stream_count) gains[i] = 2.0f * sigmoid(gains[i] / (f32)a.stream_count);
-}
-
-// Grid: x blocks of columns, y rows.
-KERNEL(hyper_mix, 256, HyperPromptArgs) {
-    await_previous(a.link);
-    u32 width = a.out.width, column = block_x() * 256 + thread_id();
-    if (column - lane_id() >= width) return;
+    u32 i = block_x() * 128 + thread_id(), row = block_y(), stride = a.rank + MAX_STREAMS;
+    if (i >= a.rank + (a.gains ? a.stream_count : 0)) return;
     f32 sum = 0;
 #pragma unroll 4
-    for (u32 stream = 0; stream < a.stream_count; stream++) {
-        u64 at = ((u64)block_y() * a.stream_count + stream) * width + min_u32(column, width - 1);
-        sum = mul_add(sigmoid(a.gates[at]), a.normalised[at], sum);
-    }
-    write_activation(a.out, block_y(), column, sum / (f32)a.stream_count, column < width);
+    for (u32 stream = 0; stream < a.stream_count; stream++)
+        sum += a.partials[((u64)stream * a.tokens + row) * stride + i];
+    sum /= (f32)a.stream_count;
+    if (i < a.rank) a.low_rank[row * a.rank + i] = (u16)pack_halves(silu(sum), 0);
+    else a.gains[row * a.stream_count + i - a.rank] = 2.0f * sigmoid(sum);
 }
+
+RESIDENT_BLOCKS(hyper_mix, 2, 2)
+KERNEL(hyper_mix, 256, HyperPromptArgs) { mix_streams(a); }

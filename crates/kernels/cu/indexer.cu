@@ -1,10 +1,17 @@
 // Scores a row's complete blocks and selects the best. Rows within the budget attend to everything and are skipped.
 // Grid y counts rows from `first_row`: the scores of a long prompt are made a few rows at a time, in fixed scratch.
-#include "pages.cuh"
+#include "attention.cuh"
+
+constexpr u32 MOST_RUNS = 2048;
+
+// The best blocks all lie in the runs with the highest peaks, so among many it is quicker to select those first.
+DEVICE bool by_peaks(const IndexerArgs &indexer, u32 blocks) {
+    return indexer.budget_blocks <= MOST_RUNS && blocks > 2 * SCORE_RUN * indexer.budget_blocks;
+}
 
 // Eight lanes share a block's key. Grid x strides over the blocks.
 KERNEL(indexer_scores, 256, AttentionArgs) {
-    SHARED f32 queries[MAX_INDEX_VALUES];
+    SHARED f32 queries[MAX_INDEX_VALUES], latest[32];
     const IndexerArgs &indexer = a.indexer;
     u32 row = indexer.first_row + block_y(), size = indexer.size, stride = div_ceil(size, 64) * 64;
     RowInfo info = a.rows[row];
@@ -38,7 +45,16 @@ KERNEL(indexer_scores, 256, AttentionArgs) {
             }
             score += max_f32(wave_sum<8>(sum), 0.0f);
         }
-        if (lane == 0) indexer.scores[(u64)block_y() * indexer.score_stride + block] = score;
+        if (lane == 0) scores_of(indexer, block_y())[block] = score;
+        if (!by_peaks(indexer, blocks)) continue;
+        barrier();
+        if (lane == 0) latest[thread_id() / 8] = score;
+        barrier();
+        if (wave_id()) continue;
+        f32 peak = latest[lane_id()];
+#pragma unroll
+        for (u32 mask = 1; mask < SCORE_RUN; mask *= 2) peak = max_f32(peak, exchange(peak, mask));
+        if (lane_id() % SCORE_RUN == 0) peaks_of(indexer, block_y())[(first + lane_id()) / SCORE_RUN] = peak;
     }
 }
 
@@ -60,26 +76,29 @@ DEVICE u32 sum_before(u32 value) {
     return before + running - value;
 }
 
-// Scores are not negative, so their bits order as they do. Three rounds of counting, 11 bits each, find the score of
-// the last block within the budget; then the blocks above it, and the earliest equal to it, are listed in order.
-KERNEL(indexer_select, 1024, AttentionArgs) {
+// Scores are not negative, so their bits order as they do. Three rounds of counting, 11 bits each, find the lowest of
+// the `wanted` best; then those above it, and the earliest equal to it, are listed in order. Of the `count` candidates,
+// number i is `scores[place(i)]`, and each four are adjacent.
+template <class Place> DEVICE void list_best(const f32 *scores, u32 count, u32 wanted, Place place, u32 *list) {
     SHARED u32 counts[2048], found[2];
-    const IndexerArgs &indexer = a.indexer;
-    u32 row = indexer.first_row + block_y(), own = thread_id();
-    u32 blocks = (a.rows[row].position + 1) / indexer.block_tokens;
-    await_previous(a.link);
-    if (blocks <= indexer.budget_blocks) return;
-    const u32 *scores = (const u32 *)indexer.scores + (u64)block_y() * indexer.score_stride;
-
-    u32 threshold = 0, wanted = indexer.budget_blocks;
+    u32 own = thread_id(), each = div_ceil(count, 4096) * 4, start = own * each, end = min_u32(start + each, count);
+    auto each_score = [&](auto visit) {
+        for (u32 i = start; i < end; i += 4) {
+            u32 first = place(i);
+            Words four = load<Words>(scores + first);
+#pragma unroll
+            for (u32 k = 0; k < 4; k++)
+                if (i + k < end) visit(first + k, four.at[k]);
+        }
+    };
+    u32 threshold = 0;
     for (u32 round = 0; round < 3; round++) {
-        u32 shift = 22 - 11 * round;
         counts[own] = counts[own + 1024] = 0;
         barrier();
-        for (u32 block = own; block < blocks; block += 1024) {
-            u32 bits = scores[block] >> shift;
+        each_score([&](u32, u32 score) {
+            u32 bits = score >> (22 - 11 * round);
             if (bits >> 11 == threshold) atomic_add(&counts[2047 - (bits & 2047)], 1);
-        }
+        });
         barrier();
         u32 first = counts[2 * own], second = counts[2 * own + 1], above = sum_before(first + second);
         if (above < wanted && wanted <= above + first + second) {
@@ -92,12 +111,28 @@ KERNEL(indexer_select, 1024, AttentionArgs) {
         wanted = found[1];
     }
 
-    u32 each = div_ceil(blocks, 1024), start = min_u32(own * each, blocks), end = min_u32(start + each, blocks);
     u32 higher = 0, equal = 0;
-    for (u32 block = start; block < end; block++)
-        higher += scores[block] > threshold, equal += scores[block] == threshold;
+    each_score([&](u32, u32 score) { higher += score > threshold, equal += score == threshold; });
     equal = sum_before(equal);
-    u32 *selected = indexer.selected + (u64)row * indexer.budget_blocks + sum_before(higher) + min_u32(equal, wanted);
-    for (u32 block = start; block < end; block++)
-        if (scores[block] > threshold || (scores[block] == threshold && equal++ < wanted)) *selected++ = block;
+    list += sum_before(higher) + min_u32(equal, wanted);
+    each_score([&](u32 at, u32 score) {
+        if (score > threshold || (score == threshold && equal++ < wanted)) *list++ = at;
+    });
+}
+
+KERNEL(indexer_select, 1024, AttentionArgs) {
+    SHARED u32 runs[MOST_RUNS];
+    const IndexerArgs &indexer = a.indexer;
+    u32 row = indexer.first_row + block_y(), budget = indexer.budget_blocks;
+    u32 blocks = (a.rows[row].position + 1) / indexer.block_tokens, count = blocks;
+    await_previous(a.link);
+    if (blocks <= budget) return;
+    bool in_runs = by_peaks(indexer, blocks);
+    if (in_runs) {
+        list_best(peaks_of(indexer, block_y()), div_ceil(blocks, SCORE_RUN), budget, [](u32 i) { return i; }, runs);
+        barrier();
+        count = (budget - 1) * SCORE_RUN + min_u32(SCORE_RUN, blocks - runs[budget - 1] * SCORE_RUN);
+    }
+    auto place = [&](u32 i) { return in_runs ? runs[i / SCORE_RUN] * SCORE_RUN + i % SCORE_RUN : i; };
+    list_best(scores_of(indexer, block_y()), count, budget, place, indexer.selected + (u64)row * budget);
 }

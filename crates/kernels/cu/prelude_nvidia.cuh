@@ -15,6 +15,13 @@ template <class Kernel> constexpr u32 RESIDENT = 1;
 #define TABLE __device__ const __align__(16)
 
 DEVICE u32 thread_id() { return threadIdx.x; }
+// The same, read anew: what a loop derives from it is computed in each turn, and holds no register between turns.
+DEVICE u32 fresh_thread_id() {
+    u32 id;
+    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
+    __builtin_assume(id < 1024);
+    return id;
+}
 DEVICE u32 block_x() { return blockIdx.x; }
 DEVICE u32 block_y() { return blockIdx.y; }
 DEVICE u32 block_z() { return blockIdx.z; }
@@ -59,6 +66,15 @@ DEVICE u16 to_half(f32 value) {
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
     return bits;
 }
+#if __CUDA_ARCH__ >= 800
+// As common.cuh has it for other cards.
+#define PACKS_HALVES
+DEVICE u32 pack_halves(f32 low, f32 high) {
+    u32 packed;
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
+    return packed;
+}
+#endif
 DEVICE f32 mul_add(f32 x, f32 y, f32 z) { return __fmaf_rn(x, y, z); }
 DEVICE f32 exp_f32(f32 x) { return __expf(x); }
 DEVICE f32 log_f32(f32 x) { return logf(x); }
@@ -119,61 +135,3 @@ DEVICE u64 clock_ns() {
 }
 // Called in each turn of a loop that waits for the host.
 DEVICE void spin_pause() {}
-
-// Products of small tiles, as fragments.cuh describes them.
-#define MATRIX_INSTRUCTIONS
-struct Fragment {
-    // The first 16 bytes of rows 0 to 7 and 8 to 15, then their second 16.
-    u32 at[4];
-};
-
-DEVICE Fragment load_fragment(const u8 *start, u32 stride) {
-    Fragment own;
-    u32 address = (u32)__cvta_generic_to_shared(start + threadIdx.x % 16 * stride + (threadIdx.x & 16));
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(own.at[0]), "=r"(own.at[1]), "=r"(own.at[2]), "=r"(own.at[3])
-                 : "r"(address)
-                 : "memory");
-    return own;
-}
-
-DEVICE void multiply_half_bytes(const Fragment &left, const Fragment &right, u32 part, u32 half, i32 (&sums)[4]) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(left.at[2 * half]), "r"(left.at[2 * half + 1]), "r"(right.at[2 * half + part]));
-#else
-#pragma unroll
-    for (u32 i = 0; i < 2; i++)
-        asm("mma.sync.aligned.m8n8k16.row.col.s32.s8.s8.s32 {%0, %1}, {%2}, {%3}, {%0, %1};"
-            : "+r"(sums[2 * i]), "+r"(sums[2 * i + 1])
-            : "r"(left.at[2 * half + i]), "r"(right.at[2 * half + part]));
-#endif
-}
-
-DEVICE void multiply_bytes(const Fragment &left, const Fragment &right, u32 part, i32 (&sums)[4]) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
-        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]),
-          "r"(right.at[2 + part]));
-#else
-    multiply_half_bytes(left, right, part, 0, sums);
-    multiply_half_bytes(left, right, part, 1, sums);
-#endif
-}
-
-DEVICE void multiply_floats(const Fragment &left, const Fragment &right, u32 part, f32 (&sums)[4]) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-        : "r"(left.at[0]), "r"(left.at[1]), "r"(left.at[2]), "r"(left.at[3]), "r"(right.at[part]),
-          "r"(right.at[2 + part]));
-#else
-#pragma unroll
-    for (u32 half = 0; half < 2; half++)
-        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-            : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
-            : "r"(left.at[2 * half]), "r"(left.at[2 * half + 1]), "r"(right.at[2 * half + part]));
-#endif
-}

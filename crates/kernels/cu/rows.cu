@@ -41,6 +41,23 @@ KERNEL(gather_outputs, 256, GatherArgs) {
         a.to[(u64)block_y() * a.width + column] = a.from[(u64)a.step->output_rows[block_y()] * a.width + column];
 }
 
+// Writes each row, which may lie in mapped host memory, several times over.
+KERNEL(repeat_rows, 256, RepeatArgs) {
+    await_previous(a.link);
+    u32 column = block_x() * 256 + thread_id();
+    if (column >= a.width) return;
+    f32 value = a.from[block_y() * a.width + column];
+    for (u32 copy = 0; copy < a.copies; copy++) a.to[(block_y() * a.copies + copy) * a.width + column] = value;
+}
+
+// Row y goes to that use's row. Both it and the list may lie in mapped host memory.
+KERNEL(scatter_rows, 256, ScatterArgs) {
+    await_previous(a.link);
+    u32 column = (block_x() * 256 + thread_id()) * 4;
+    if (column < a.width)
+        store(a.to + (u64)a.uses[block_y()] * a.width + column, load<Floats>(a.from + block_y() * a.width + column));
+}
+
 KERNEL(add_update, 256, AddArgs) {
     await_previous(a.link);
     u32 column = block_x() * 256 + thread_id(), row = block_y();

@@ -5,13 +5,18 @@ use cuesta_model::{Attention, Indexer, KvType, MAX_WINDOW, Pairing};
 
 use super::Lowering;
 use crate::command::Launch;
-use crate::scratch::WINDOW_SPLITS;
+use crate::scratch::{WINDOW_SPLITS, score_floats};
+use crate::sharing::Work;
 use crate::state::OpState;
 
 /// Blocks of the scoring kernel that keep a large card busy.
-const SCORING_BLOCKS: usize = 512;
-/// Rows in one launch, so that a slow card stays far under the time at which Windows resets its driver.
-const MOST_ATTENDING_ROWS: usize = 4096;
+const SCORING_BLOCKS: usize = 1024;
+/// Cells that all the rows of one launch attend to, and blocks that they score, so that a slow card stays far under
+/// the time at which Windows resets its driver.
+const MOST_CELLS: usize = 8 << 20;
+const MOST_SCORES: usize = 128 << 20;
+/// Rows that the indexer scores in one tile.
+const TILE_ROWS: usize = (abi::TILE_TOKENS / abi::INDEXER_TILE_HEADS) as usize;
 
 impl Lowering<'_> {
     /// Rotates the queries too, and returns the arguments of the later launches.
@@ -59,17 +64,28 @@ impl Lowering<'_> {
     pub(super) fn attention(&mut self, attention: &Attention, state: &OpState) {
         let args = self.store_keys(attention, state);
         let (rows, splits) = (self.rows, args.splits as usize);
-        if attention.indexer.is_some() {
-            self.select_blocks(args);
+        let tiled = !self.window && self.target.tiled_attention;
+        let mut cells = self.shape.depth.min(self.reach as usize);
+        if let Some(indexer) = &attention.indexer {
+            self.select_blocks(args, indexer, tiled);
+            cells = self.shape.depth.min(indexer.budget_blocks * indexer.block_tokens);
         }
-        let groups = (attention.heads / attention.kv_heads).div_ceil(abi::ATTENTION_HEADS as usize);
-        let kernel = if attention.kv == KvType::Fp16 { abi::ATTEND_HALVES } else { abi::ATTEND_CODES };
-        for first in (0..rows).step_by(MOST_ATTENDING_ROWS) {
-            let indexer = abi::IndexerArgs { first_row: first as u32, ..args.indexer };
-            let grid = [splits, attention.kv_heads * groups, MOST_ATTENDING_ROWS.min(rows - first)];
+        let together = if tiled { abi::ATTENTION_TILE_HEADS } else { abi::ATTENTION_HEADS };
+        let groups = attention.kv_heads * (attention.heads / attention.kv_heads).div_ceil(together as usize);
+        let kernel = match (tiled, attention.kv == KvType::Fp16) {
+            (true, true) => abi::ATTEND_TILES_OF_HALVES,
+            (true, false) => abi::ATTEND_TILES_OF_CODES,
+            (false, true) => abi::ATTEND_HALVES,
+            (false, false) => abi::ATTEND_CODES,
+        };
+        let batch = rows.div_ceil(rows.div_ceil((MOST_CELLS / cells.max(1)).max(8 * MAX_WINDOW)));
+        for first in (0..rows).step_by(batch) {
+            let (indexer, rows) =
+                (abi::IndexerArgs { first_row: first as u32, ..args.indexer }, batch.min(rows - first));
+            let grid = if tiled { [rows, groups, 1] } else { [splits, groups, rows] };
             self.push(Launch::new(kernel, grid, abi::AttentionArgs { indexer, ..args }).labelled("attend", 0));
         }
-        if splits > 1 {
+        if splits > 1 && !tiled {
             self.launch(abi::ATTENTION_MERGE, [attention.head_size.div_ceil(32), attention.heads, rows], args);
         }
     }
@@ -90,21 +106,41 @@ impl Lowering<'_> {
             block_tokens: indexer.block_tokens as u32,
             budget_blocks: indexer.budget_blocks as u32,
             page_offset: state.block_key_offset,
-            score_stride: (self.shape.depth / indexer.block_tokens).max(1) as u32,
+            most_blocks: (self.shape.depth / indexer.block_tokens).max(1).next_multiple_of(abi::TILE_ROWS as usize)
+                as u32,
             first_row: 0,
+            rows: 0,
         }
     }
 
-    fn select_blocks(&mut self, mut args: abi::AttentionArgs) {
-        let blocks = args.indexer.score_stride as usize;
-        let batch = (self.scratch.score_count / blocks).max(1);
+    fn select_blocks(&mut self, mut args: abi::AttentionArgs, indexer: &Indexer, tiled: bool) {
+        let blocks = (self.shape.depth / indexer.block_tokens).max(1);
+        let mut room = self.scratch.score_count;
+        let borrowed = self.rows * self.target.layout.widths.prompt_scores;
+        if !self.window && borrowed > room {
+            (args.indexer.scores, room) = (self.scratch.work(Work::Scores).array::<f32>(borrowed), borrowed);
+        }
+        let batch = (room.min(MOST_SCORES) / score_floats(blocks)).max(1);
+        let batch = if batch > TILE_ROWS { batch / TILE_ROWS * TILE_ROWS } else { batch };
+        let tiled = tiled && self.shape.spans == 1 && args.indexer.heads <= abi::INDEXER_TILE_HEADS;
+        if tiled {
+            self.save_history(indexer.key, args.indexer.history);
+        }
         for first in (0..self.rows).step_by(batch) {
             let rows = batch.min(self.rows - first);
-            args.indexer.first_row = first as u32;
-            self.launch(abi::INDEXER_SCORES, [blocks.div_ceil(32).min(SCORING_BLOCKS.div_ceil(rows)), rows, 1], args);
-            if blocks > args.indexer.budget_blocks as usize {
-                self.launch(abi::INDEXER_SELECT, [1, rows, 1], args);
+            (args.indexer.first_row, args.indexer.rows) = (first as u32, rows as u32);
+            if !tiled {
+                let grid = [blocks.div_ceil(32).min(SCORING_BLOCKS.div_ceil(rows)), rows, 1];
+                self.launch(abi::INDEXER_SCORES, grid, args);
             }
+            if blocks <= indexer.budget_blocks {
+                continue;
+            }
+            if tiled {
+                let grid = [rows.div_ceil(TILE_ROWS), blocks.div_ceil(abi::TILE_ROWS as usize), 1];
+                self.launch(abi::INDEXER_SCORE_TILES, grid, args);
+            }
+            self.launch(abi::INDEXER_SELECT, [1, rows, 1], args);
         }
     }
 }

@@ -92,6 +92,7 @@ impl Lowering<'_> {
             self.commands.push(Command::PromptExperts(Box::new(PromptExperts {
                 layer,
                 used: route.used,
+                plain: !target.matrix_instructions,
                 shared: shared_expert,
                 input,
                 gate: Activations { values: hidden, codes, scales, width: hidden_width as u32 },

@@ -1,10 +1,10 @@
 //! Launches for hyper-connections.
 
-use cuesta_kernels::abi::{self, Activations};
+use cuesta_kernels::abi::{self, Activations, TileProduct};
 use cuesta_model::{Buffer, HyperRead};
 
 use super::Lowering;
-use super::tiles::{dense_tiles, tile_product};
+use super::tiles::tile_product;
 use crate::command::Launch;
 use crate::scratch::hyper_partials;
 use crate::sharing::Work;
@@ -49,31 +49,37 @@ impl Lowering<'_> {
     fn hyper_read_prompt(&mut self, read: &HyperRead, write: Option<(Buffer, Buffer)>) {
         let (dense, rows, rank) = (&self.target.layout.dense, self.rows, read.up.columns);
         let (mut work, streams) = (self.scratch.work(Work::Hyper), read.streams.width / read.out.width);
+        let stride = rank + abi::MAX_STREAMS as usize;
         let args = abi::HyperPromptArgs {
             link: Default::default(),
             streams: self.overwrite(read.streams),
             update: write.map_or(0, |write| self.values(write.0)),
             update_gains: write.map_or(0, |write| self.values(write.1)),
             norm: dense.address(&read.norm),
-            normalised: work.array::<f32>(rows * read.streams.width),
-            low_rank: work.array::<f32>(rows * rank),
+            up: dense.matrix(&read.up),
+            normalised: work.array::<u16>(rows * read.streams.width),
+            low_rank: work.array::<u16>(rows * rank),
             gains: read.inject.as_ref().map_or(0, |inject| self.overwrite(inject.1)),
-            gates: work.array::<f32>(rows * read.streams.width),
+            partials: work.array::<f32>(streams * rows * stride),
             out: self.produce(read.out, true),
             stream_count: streams as u32,
             rank: rank as u32,
+            tokens: rows as u32,
             epsilon: self.target.program.epsilon,
         };
-        let floats = |values, width: usize| Activations { values, width: width as u32, ..Default::default() };
-        let mut down = vec![tile_product(dense.matrix(&read.down), args.low_rank, 1.0)];
-        down.extend(read.inject.iter().map(|inject| tile_product(dense.matrix(&inject.0), args.gains, 1.0)));
-        let up = [tile_product(dense.matrix(&read.up), args.gates, 1.0)];
+        let product = |weights, first: usize| TileProduct {
+            out_stride: stride as u32,
+            ..tile_product(dense.matrix(weights), args.partials + (first * size_of::<f32>()) as u64, 1.0)
+        };
+        let mut down = vec![product(&read.down, 0)];
+        down.extend(read.inject.iter().map(|inject| product(&inject.0, rank)));
+        let input = Activations { values: args.normalised, width: read.streams.width as u32, ..Default::default() };
         self.launch(abi::HYPER_NORMALISE, [streams, rows, 1], args);
-        self.push(
-            dense_tiles(floats(args.normalised, read.streams.width), rows, &down, true).labelled("hyper_down", 0),
-        );
-        self.launch(abi::HYPER_ACTIVATE, self.row_grid(rank), args);
-        self.push(dense_tiles(floats(args.low_rank, rank), rows, &up, true).labelled("hyper_up", 0));
-        self.launch(abi::HYPER_MIX, self.row_grid(read.out.width), args);
+        // A block for each stream: the rank alone would leave most of the card idle.
+        let tiles = self.tiles(input).in_splits_of_halves(read.out.width, rows * stride);
+        self.push_all(tiles.dense(rows, &down), "hyper_down");
+        self.launch(abi::HYPER_ACTIVATE, [stride.div_ceil(128), rows, 1], args);
+        let grid = [read.out.width.div_ceil(32), rows.div_ceil(abi::TILE_TOKENS as usize), 1];
+        self.launch(self.tuned_or_plain(abi::HYPER_MIX, abi::HYPER_MIX_PLAIN), grid, args);
     }
 }

@@ -54,8 +54,8 @@ impl Lowering<'_> {
             step_bias: dense.address(&net.step_bias),
             norm: dense.address(&net.norm),
             rows: self.scratch.rows,
-            mixed: work.array::<f32>(self.rows * heads * abi::DELTA_HEAD as usize),
-            rates: work.array::<f32>(self.rows * net.value_heads * 4),
+            mixed: work.array::<u16>(self.rows * heads * abi::DELTA_HEAD as usize),
+            solved: work.bytes(self.rows * net.value_heads * abi::DELTA_SOLVED_BYTES as usize),
             state: state.recurrent,
             log: state.log,
             history: state.history,
@@ -65,15 +65,22 @@ impl Lowering<'_> {
             key_size: net.key_size as u32,
             value_size: net.value_size as u32,
             taps: net.conv.columns as u32,
+            tokens: self.rows as u32,
             silu_gate: u32::from(net.gate_activation == Activation::Silu),
             epsilon: self.target.program.epsilon,
         };
         if self.window {
             return self.launch(abi::DELTA_NET, [net.value_heads, self.shape.spans, 1], args);
         }
-        self.launch(abi::DELTA_NET_CONVOLVE, [heads.div_ceil(8), self.rows, 1], args);
-        self.launch(abi::DELTA_NET_RECUR, [4 * net.value_heads, self.shape.spans, 1], args);
-        self.launch(abi::DELTA_NET_FINISH, [net.value_heads.div_ceil(8), self.rows, 1], args);
+        let (rows, spans) = (self.rows, self.shape.spans);
+        let grid = [heads.div_ceil(4), rows.div_ceil(abi::DELTA_CONVOLVED_ROWS as usize), 1];
+        self.launch(abi::DELTA_NET_CONVOLVE, grid, args);
+        self.launch(abi::DELTA_NET_SETTLE, [4 * net.value_heads, spans, 1], args);
+        let grid = [net.key_heads.div_ceil(4), rows.div_ceil(abi::DELTA_CHUNK as usize), spans];
+        self.launch(self.tuned_or_plain(abi::DELTA_NET_SOLVE, abi::DELTA_NET_SOLVE_PLAIN), grid, args);
+        let grid = [2 * net.value_heads, spans, 1];
+        self.launch(self.tuned_or_plain(abi::DELTA_NET_RECUR, abi::DELTA_NET_RECUR_PLAIN), grid, args);
+        self.launch(abi::DELTA_NET_FINISH, [net.value_heads.div_ceil(16), rows, 1], args);
         self.save_history(net.qkv, state.history);
     }
 }

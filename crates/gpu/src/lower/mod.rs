@@ -13,7 +13,7 @@ use cuesta_kernels::Kernel;
 use cuesta_kernels::abi::{self, Activations};
 use cuesta_model::{Buffer, Op, Program};
 
-pub use self::tiles::PromptExperts;
+pub use self::tiles::{MOST_JOBS, PromptExperts};
 use crate::command::{Arguments, Command, Launch};
 use crate::experts::{Addresses, Store};
 use crate::layout::Layout;
@@ -42,6 +42,9 @@ pub struct Target<'a> {
     pub patience_us: u32,
     /// Whether each layer tells the host which experts the next will probably miss.
     pub hints: bool,
+    /// Whether a prompt's tiles use matrix instructions, and whether its attention runs in tiles.
+    pub matrix_instructions: bool,
+    pub tiled_attention: bool,
 }
 
 struct Lowering<'a> {
@@ -139,6 +142,19 @@ impl Lowering<'_> {
 
     fn launch<A: Arguments>(&mut self, kernel: Kernel<A>, grid: [usize; 3], args: A) {
         self.push(Launch::new(kernel, grid, args));
+    }
+
+    fn tiles(&self, input: Activations) -> tiles::Tiles {
+        tiles::Tiles::of(input, !self.target.matrix_instructions)
+    }
+
+    /// The kernel with matrix instructions, or else its twin.
+    fn tuned_or_plain<A>(&self, tuned: Kernel<A>, plain: Kernel<A>) -> Kernel<A> {
+        if self.target.matrix_instructions { tuned } else { plain }
+    }
+
+    fn push_all(&mut self, launches: Vec<Launch>, label: &'static str) {
+        launches.into_iter().for_each(|launch| self.push(launch.labelled(label, 0)));
     }
 
     /// A thread for each value of each row.

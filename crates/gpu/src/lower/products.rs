@@ -5,7 +5,7 @@ use cuesta_model::{Buffer, MAX_WINDOW, Product};
 
 use super::Lowering;
 use super::blocks::{lanes_for, staged_bytes, sums_bytes};
-use super::tiles::{dense_tiles, tile_product};
+use super::tiles::tile_product;
 use crate::command::Launch;
 use crate::profile::role;
 
@@ -31,7 +31,7 @@ impl Lowering<'_> {
                 tile_product(layout.dense.matrix(&product.weights), self.overwrite(product.out), product.scale)
             };
             let parts: Vec<_> = products.iter().map(&mut part).collect();
-            return self.push(dense_tiles(input, tokens, &parts, false).labelled(role(&products[0].weights.name), 0));
+            return self.push_all(self.tiles(input).dense(tokens, &parts), role(&products[0].weights.name));
         }
         let all_rows = products.iter().map(|product| product.weights.rows as u32).sum();
         let mut parts: Vec<_> =

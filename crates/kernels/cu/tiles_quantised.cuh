@@ -1,0 +1,230 @@
+// Quantised matrices applied to many tokens' codes. Each step is a group of 32, unpacked to signed bytes.
+#pragma once
+#include "tiles.cuh"
+
+// A row's scale serves two steps; or one; or one with an offset beside it; or half of one.
+enum Kind { IN_PAIRS, ONE_SCALE, WITH_OFFSET, TWO_SCALES };
+
+// Padded, so that the four steps are written to different banks.
+constexpr u32 SCALE_STRIDE = TILE_ROWS + 8;
+static_assert(TILE_ROWS == TILE_TOKENS, "both sides have one stride");
+
+struct Scales {
+    f32 weights[2][TILE_STEPS][SCALE_STRIDE];
+    // The scale, and the sum of the values.
+    f32 input[2][TILE_STEPS][SCALE_STRIDE];
+};
+
+// Q2_K, with two scales and two offsets, takes two passes, each with the other half's codes as zeros.
+template <class F> constexpr bool BY_HALVES = F::TWO_SCALES && F::OFFSETS;
+template <class F>
+constexpr Kind KIND = F::PAIRS ? IN_PAIRS : F::OFFSETS ? WITH_OFFSET : F::TWO_SCALES ? TWO_SCALES : ONE_SCALE;
+
+template <class F> DEVICE Group unpack_group(const u8 *row, u32 columns, u32 group) {
+    Group own = {};
+    // Large codes keep the rounding in `multiply_pair` far below that of the input's codes.
+    if constexpr (F::PAIRS && !F::STEPS) F::template unpack<32>(row, columns, group, own);
+    else F::unpack(row, columns, group, own);
+    return own;
+}
+
+template <class F> DEVICE void stage_group(const Group &own, u32 pass, u32 row, u32 step, Tile &tile, Scales &scales) {
+#pragma unroll
+    for (u32 half = 0; half < 2; half++) {
+        // The steps are negated, since 4 * 32 is no signed byte.
+        u32 factor = F::STEPS ? -own.steps[half] : 1;
+        Words bytes;
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) {
+            u32 codes = own.codes[4 * half + i];
+            bytes.at[i] = F::BIAS ? (codes * factor + (128 - F::BIAS * factor) * ONES) ^ 128 * ONES : codes;
+        }
+        store(&tile.weights[row][step * 32 + half * 16], BY_HALVES<F> && half != pass ? Words{} : bytes);
+    }
+    bool second = BY_HALVES<F> && pass;
+    scales.weights[0][step][row] = F::STEPS ? -own.unit : second ? own.scale[1] : own.scale[0];
+    if (KIND<F> == WITH_OFFSET) scales.weights[1][step][row] = second ? own.offset[1] : own.offset[0];
+    if (KIND<F> == TWO_SCALES) scales.weights[1][step][row] = own.scale[1];
+}
+
+// An integer sum that starts from these bits is, read as a float, MAGIC more than its value. No scale has so many
+// digits that its product with MAGIC is rounded, so one multiply-add both converts and scales.
+constexpr i32 MAGIC_BITS = 0x4b400000;
+constexpr f32 MAGIC = 12582912.0f;
+
+// A wave's view of the staged tile. All its offsets are constants, which then cost no instruction.
+struct View {
+    const u8 *weights, *input;
+    const f32 *weight_scales, *input_scales;
+
+    DEVICE View(const Tile &tile, const Scales &scales)
+        : weights(tile.weights[wave_row(0)]), input(tile.input[wave_token(0)]),
+          weight_scales(&scales.weights[0][0][wave_row(0) + right_row(0)]),
+          input_scales(&scales.input[0][0][wave_token(0) + left_row(0)]) {}
+    DEVICE void advance(u32 steps) {
+        weights += steps * 32, input += steps * 32;
+        weight_scales += steps * SCALE_STRIDE, input_scales += steps * SCALE_STRIDE;
+    }
+    DEVICE Right right(u32 m, u32 step = 0) const {
+        return load_right(weights + m * 16 * TILE_STRIDE + step * 32, TILE_STRIDE);
+    }
+    DEVICE Left left(u32 n, u32 step = 0) const {
+        return load_left(input + n * 32 * TILE_STRIDE + step * 32, TILE_STRIDE);
+    }
+    DEVICE void of_rows(u32 plane, u32 m, f32 (&own)[RIGHTS]) const {
+#pragma unroll
+        for (u32 j = 0; j < RIGHTS; j += 2) {
+            auto pair = load<Pack<f32, 2>>(weight_scales + plane * TILE_STEPS * SCALE_STRIDE + m * 16 + right_step(j));
+            own[j] = pair.at[0], own[j + 1] = pair.at[1];
+        }
+    }
+    DEVICE f32 of_token(u32 plane, u32 n, u32 i, u32 step = 0) const {
+        return input_scales[(plane * TILE_STEPS + step) * SCALE_STRIDE + n * 32 + left_step(i)];
+    }
+};
+
+// One step of the rows from fragment `FIRST` on. The wave has `parts` fragments of tokens.
+template <Kind KIND, u32 FIRST, u32 COUNT> DEVICE void multiply_step(const View &view, u32 parts, Results &results) {
+    Right rights[COUNT];
+    f32 first[COUNT][RIGHTS], second[COUNT][RIGHTS];
+#pragma unroll
+    for (u32 m = 0; m < COUNT; m++) {
+        rights[m] = view.right(FIRST + m);
+        view.of_rows(0, FIRST + m, first[m]);
+        if (KIND != ONE_SCALE) view.of_rows(1, FIRST + m, second[m]);
+    }
+#pragma unroll
+    for (u32 n = 0; n < 4; n++) {
+        if (n >= parts) break;
+        Left left = view.left(n);
+#pragma unroll
+        for (u32 m = 0; m < COUNT; m++) {
+            Sums<f32> &own = results[n][FIRST + m];
+            auto add = [&](const Sums<i32> &sums, const f32 (&scale)[RIGHTS]) {
+                each_result([&](u32 i, u32 j) {
+                    f32 value = mul_add(as_f32(sums.at[i][j]), scale[j], -MAGIC * scale[j]);
+                    own.at[i][j] = mul_add(value, view.of_token(0, n, i), own.at[i][j]);
+                });
+            };
+            if (KIND != TWO_SCALES) add(multiply_bytes(left, rights[m], MAGIC_BITS), first[m]);
+            if (KIND == TWO_SCALES) add(multiply_half_bytes(left, rights[m], 0, MAGIC_BITS), first[m]);
+            if (KIND == TWO_SCALES) add(multiply_half_bytes(left, rights[m], 1, MAGIC_BITS), second[m]);
+            if (KIND != WITH_OFFSET) continue;
+            each_result(
+                [&](u32 i, u32 j) { own.at[i][j] = mul_add(-second[m][j], view.of_token(1, n, i), own.at[i][j]); });
+        }
+    }
+}
+
+// Two steps that share the rows' scales take three multiply-adds rather than four. Here MAGIC meets the tokens'
+// scales, which does round: by about one unit of the integer sum.
+DEVICE void multiply_pair(const View &view, u32 parts, Results &results) {
+    Right rights[2][2];
+    f32 scales[2][RIGHTS];
+#pragma unroll
+    for (u32 m = 0; m < 2; m++)
+        rights[m][0] = view.right(m), rights[m][1] = view.right(m, 1), view.of_rows(0, m, scales[m]);
+#pragma unroll
+    for (u32 n = 0; n < 4; n++) {
+        if (n >= parts) break;
+        Left lefts[2] = {view.left(n), view.left(n, 1)};
+#pragma unroll
+        for (u32 m = 0; m < 2; m++) {
+            Sums<i32> first = multiply_bytes(lefts[0], rights[m][0], MAGIC_BITS);
+            Sums<i32> second = multiply_bytes(lefts[1], rights[m][1], MAGIC_BITS);
+            each_result([&](u32 i, u32 j) {
+                f32 x = view.of_token(0, n, i), y = view.of_token(0, n, i, 1), &own = results[n][m].at[i][j];
+                f32 value = mul_add(as_f32(second.at[i][j]), y, mul_add(as_f32(first.at[i][j]), x, -MAGIC * (x + y)));
+                own = mul_add(value, scales[m][j], own);
+            });
+        }
+    }
+}
+
+template <Kind KIND> DEVICE void multiply_steps(View view, u32 steps, u32 parts, Results &results) {
+    constexpr u32 TOGETHER = KIND == IN_PAIRS ? 2 : 1;
+#pragma unroll 1
+    for (u32 step = 0; step < steps; step += TOGETHER, view.advance(TOGETHER)) {
+        if constexpr (KIND == IN_PAIRS) multiply_pair(view, parts, results);
+        else if constexpr (KIND != TWO_SCALES) multiply_step<KIND, 0, 2>(view, parts, results);
+        // The scales of both fragments would not fit in the registers.
+        else multiply_step<KIND, 0, 1>(view, parts, results), multiply_step<KIND, 1, 1>(view, parts, results);
+    }
+}
+
+struct StagedCodes {
+    Tile tile;
+    Scales scales;
+    Uses uses;
+    u64 rows[TILE_ROWS];
+};
+
+template <Kind OWN>
+DEVICE void multiply_rows(const Activations &input, const Matrix &matrix, u32 tokens, StagedCodes &staged,
+                          Results &results) {
+    constexpr u32 LINES = TILE_THREADS / TILE_STEPS;
+    u32 groups = matrix.columns / 32;
+    bool by_halves = OWN == WITH_OFFSET && matrix.format == FORMAT_Q2_K;
+#pragma unroll 1
+    for (u32 first = 0, pass = 0; first < groups; pass ^= by_halves, first += pass ? 0 : TILE_STEPS) {
+        u32 id = fresh_thread_id(), line = id / TILE_STEPS, step = id % TILE_STEPS,
+            group = min_u32(first + step, groups - 1);
+        GroupScale own[2];
+#pragma unroll
+        for (u32 turn = 0; turn < 2; turn++) {
+            u32 token = turn * LINES + line, row = staged.uses.input_rows[token];
+            own[turn] = load_scale(input, row, group);
+            if (token / 16 * 16 >= tokens) continue;
+            const u8 *codes = (const u8 *)input.codes + ((u64)row * input.width + group * 16);
+            copy_async(&staged.tile.input[token][step * 32], codes);
+            copy_async(&staged.tile.input[token][step * 32 + 16], codes + input.width / 2);
+        }
+        with_block_format(matrix.format, [&](auto format) {
+            typedef decltype(format) F;
+            if constexpr (KIND<F> == OWN) {
+                Group both[2];
+#pragma unroll
+                for (u32 turn = 0; turn < 2; turn++)
+                    both[turn] = unpack_group<F>(matrix.data + staged.rows[turn * LINES + line], matrix.columns, group);
+#pragma unroll
+                for (u32 turn = 0; turn < 2; turn++)
+                    stage_group<F>(both[turn], pass, turn * LINES + line, step, staged.tile, staged.scales);
+            }
+        });
+#pragma unroll
+        for (u32 turn = 0; turn < 2; turn++) {
+            staged.scales.input[0][step][turn * LINES + line] = own[turn].scale;
+            i32 sum = (pass ? 0 : own[turn].low_sum) + (by_halves && !pass ? 0 : own[turn].high_sum);
+            if (OWN == WITH_OFFSET) staged.scales.input[1][step][turn * LINES + line] = own[turn].scale * (f32)sum;
+        }
+        await_copies();
+        barrier();
+        u32 steps = min_u32(TILE_STEPS, groups - first), parts = (tokens + 31 - wave_token(0)) / 32;
+        View view(staged.tile, staged.scales);
+        // A constant count of parts leaves the loop without branches.
+        if (OWN <= ONE_SCALE && parts == 4) multiply_steps<OWN>(view, steps, 4, results);
+        else multiply_steps<OWN>(view, steps, parts, results);
+        barrier();
+    }
+}
+
+// Grid x counts blocks of rows through all the matrices.
+DEVICE void multiply_quantised(const TileArgs &a) {
+    SHARED StagedCodes staged;
+    await_previous(a.link);
+    TileJob job = take_job(a, staged.uses);
+    Place place = place_of(a, block_x());
+    const TileProduct &product = a.products[place.product];
+    const Matrix &matrix = product.weights;
+    if (thread_id() < TILE_ROWS)
+        staged.rows[thread_id()] = row_offset(matrix, job.weights, place.part * TILE_ROWS + thread_id());
+    barrier();
+    Kind kind = ONE_SCALE;
+    with_block_format(matrix.format, [&](auto format) { kind = KIND<decltype(format)>; });
+    Results results = {};
+    if (kind == IN_PAIRS) multiply_rows<IN_PAIRS>(a.input, matrix, job.count, staged, results);
+    else if (kind == ONE_SCALE) multiply_rows<ONE_SCALE>(a.input, matrix, job.count, staged, results);
+    else if (kind == WITH_OFFSET) multiply_rows<WITH_OFFSET>(a.input, matrix, job.count, staged, results);
+    else multiply_rows<TWO_SCALES>(a.input, matrix, job.count, staged, results);
+    write_results(product, product.out, place.part * TILE_ROWS + wave_row(0), staged.uses, job.count, results);
+}

@@ -11,12 +11,12 @@ pub struct CacheFlags {
     /// The ranking that fills the cache at the start, and is saved again [default: the model's own for serve and run]
     #[arg(long, value_name = "FILE|none")]
     expert_profile: Option<PathBuf>,
-    /// Steps between updates of the cache; 0 keeps it as it was filled
-    #[arg(long, value_name = "N", default_value_t = Adaptation::default().every)]
-    adapt_every: usize,
-    /// The most experts replaced in one update
-    #[arg(long, value_name = "N", default_value_t = Adaptation::default().max_swaps)]
-    adapt_swaps: usize,
+    /// Steps between updates of the cache; 0 keeps it as it was filled [default: 1]
+    #[arg(long, value_name = "N")]
+    pub adapt_every: Option<usize>,
+    /// The most experts replaced in one update [default: 96]
+    #[arg(long, value_name = "N")]
+    pub adapt_swaps: Option<usize>,
     /// Rank by one count of uses, multiplied by this after each update [default: by a learned forecast]
     #[arg(long, value_name = "0..1", value_parser = number(0.0..=1.0), allow_negative_numbers = true)]
     adapt_decay: Option<f32>,
@@ -36,8 +36,8 @@ fn number(range: RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + 
 impl CacheFlags {
     pub fn adaptation(&self) -> Adaptation {
         Adaptation {
-            every: self.adapt_every,
-            max_swaps: self.adapt_swaps,
+            every: self.adapt_every.unwrap_or(Adaptation::default().every),
+            max_swaps: self.adapt_swaps.unwrap_or(Adaptation::default().max_swaps),
             decay: self.adapt_decay,
             min_gain: self.adapt_min_gain,
         }

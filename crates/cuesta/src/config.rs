@@ -37,8 +37,8 @@ static FLAGS_FOR_CHILD: OnceLock<Vec<OsString>> = OnceLock::new();
 #[derive(clap::Args)]
 #[command(next_help_heading = "Config file")]
 struct ConfigFlags {
-    /// Read settings from our TOML, Strata's JSON or llama-server's INI; flags win [default: config.toml, for serve
-    /// and run]
+    /// Read settings from our TOML, Strata's JSON or llama-server's INI; flags win [default: config.toml, for serve,
+    /// run and calibrate]
     #[arg(long, value_name = "FILE|none")]
     config: Option<PathBuf>,
     /// Look for the HIP runtime in these folders first
@@ -130,10 +130,10 @@ fn is_none(path: &Path) -> bool {
     path.as_os_str().eq_ignore_ascii_case("none")
 }
 
-/// A measurement reads no file unasked.
+/// A benchmark reads no file unasked. A calibration is for real use, and so has its settings.
 fn default_file(command: &str, variables: &Variables) -> Option<PathBuf> {
     let path = variables.config_folder()?.join("config.toml");
-    (["serve", "run"].contains(&command) && path.exists()).then_some(path)
+    (["serve", "run", "calibrate"].contains(&command) && path.exists()).then_some(path)
 }
 
 fn read_file(path: &Path, is_preset: bool, flags: &Flags, typed: &mut Source) -> anyhow::Result<Source> {

@@ -5,6 +5,7 @@
 mod access_flags;
 mod cache_flags;
 mod cards;
+mod client;
 mod commands;
 mod config;
 mod conversation_flags;
@@ -15,6 +16,7 @@ mod load_bar;
 mod logging;
 mod memory_flags;
 mod model_choice;
+mod running;
 mod serving;
 mod sidecars;
 mod tower_flags;

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::Context;
-use cuesta_engine::{Engine, LoadOptions, Sampling};
+use cuesta_engine::{Calibrations, Engine, LoadOptions, Sampling, Setup};
 use cuesta_formats::{Gguf, Metadata};
+use cuesta_model::Backend;
 use cuesta_server::ServedModel;
 use cuesta_text::{ChatTemplate, Tokenizer};
 
@@ -17,6 +18,9 @@ use crate::tower_flags::TowerFlags;
 pub struct ServingFlags {
     /// A GGUF file, a checkpoint folder, a hub name or a short name [default: the best one downloaded]
     model: Option<String>,
+    /// Do not use the settings that `cuesta calibrate` has stored
+    #[arg(long)]
+    no_calibration: bool,
     #[command(flatten)]
     import: ImportFlags,
     #[command(flatten)]
@@ -78,9 +82,23 @@ impl ServingFlags {
     /// For one conversation, which is kept only while it lasts.
     pub fn load(&self, needs_template: bool) -> anyhow::Result<ServedModel> {
         self.load_with(needs_template, |file| {
-            let backend = self.drafts.load(file.clone(), &self.tower.added_to(self.load_options(), file)?)?;
+            let mut backend = self.drafts.load(file.clone(), &self.tower.added_to(self.load_options(), file)?)?;
+            if let Some(setup) = self.setup(&*backend, file) {
+                setup.start(&mut *backend).context("cannot start with the calibration; try again")?;
+            }
             Ok(Engine::start_with(backend, self.drafts.drafting(file)))
         })
+    }
+
+    pub fn takes_calibration(&self) -> bool {
+        !self.no_calibration && !self.engine.safe
+    }
+
+    /// Looks for a calibration of this machine and model.
+    pub fn setup(&self, backend: &dyn Backend, file: &Gguf) -> Option<Setup> {
+        let home = cuesta_hub::Settings::from_env().ok().filter(|_| self.takes_calibration())?.home;
+        let calibrations = Calibrations { folder: home.join("calibrations"), given: self.engine.tuning() };
+        Some(calibrations.look_up(backend, file.header()))
     }
 
     pub fn load_options(&self) -> LoadOptions {

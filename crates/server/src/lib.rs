@@ -39,6 +39,7 @@ mod signals;
 mod slots;
 mod steering;
 mod task;
+mod tuning;
 
 pub use access::Access;
 pub use answer::{Answer, Delta, Ending};

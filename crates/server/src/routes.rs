@@ -19,7 +19,7 @@ use crate::exchange::{self, Dialect, Protocol, json_response, unix_time};
 use crate::metrics::{Metrics, Outcome};
 use crate::pictures::Gallery;
 use crate::reply::Usage;
-use crate::{ServedModel, Settings, about, anthropic, body, life, native, openai, render, responses, slots};
+use crate::{ServedModel, Settings, about, anthropic, body, life, native, openai, render, responses, slots, tuning};
 
 const ROUTES: &str =
     "POST /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages, and GET /v1/models and /health";
@@ -34,13 +34,14 @@ pub(crate) struct App {
     pub started: u64,
     pub metrics: Arc<Metrics>,
     pub slot_work: Mutex<()>,
+    pub calibrating: Arc<tokio::sync::Mutex<()>>,
     pub gallery: Gallery,
 }
 
 impl App {
     pub fn new(settings: Settings) -> Self {
-        let (loaded, starting, metrics, slot_work, gallery) = Default::default();
-        Self { loaded, starting, settings, started: unix_time(), metrics, slot_work, gallery }
+        let (loaded, starting, metrics, slot_work, calibrating, gallery) = Default::default();
+        Self { loaded, starting, settings, started: unix_time(), metrics, slot_work, calibrating, gallery }
     }
 
     /// The model, if a request to it would be served.
@@ -90,6 +91,11 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/health", get(life::health))
         .route("/load", post(life::load))
         .route("/unload", post(life::unload))
+        .route(
+            "/vram",
+            accept(tuning::vram).merge(get(|app: Shared, request| exchange::serve(app.0, tuning::vram, request))),
+        )
+        .route("/calibrate", post(tuning::calibration))
         .route("/models", describe(about::models))
         // Any id means the one model, as it does in a request.
         .route("/models/{*id}", describe(about::model))

@@ -6,10 +6,10 @@ mod file;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use anyhow::{Context, bail};
+use anyhow::Context;
 use serde_json::Value;
 
-use crate::access_flags::{NO_KEY, keys_from_environment};
+use crate::client;
 use clients::{Client, Target};
 
 const DEADLINE: Duration = Duration::from_secs(10);
@@ -31,10 +31,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let keys = args.api_key.or_else(keys_from_environment).unwrap_or_default();
-    // Clients refuse to start with no key, and a server with none takes any.
-    let key = keys.split(',').map(str::trim).find(|key| !key.is_empty()).unwrap_or(NO_KEY);
-    let target = ask_server(&args.url, key)?;
+    let target = ask_server(&args.url, &client::key(args.api_key))?;
     if target.context < LEAST_USEFUL_CONTEXT {
         tracing::warn!("a context of {} tokens is too small for an agent; raise --max-context", target.context);
     }
@@ -52,24 +49,15 @@ pub fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn ask_server(url: &str, key: &str) -> anyhow::Result<Target> {
-    let url = url.trim().trim_end_matches('/').trim_end_matches("/v1");
-    let url = if url.contains("://") { url.to_owned() } else { format!("http://{url}") };
-    if !url.starts_with("http://") {
-        bail!("--url must be the server's own address, which begins with http://");
-    }
-    let config = ureq::Agent::config_builder().proxy(None).max_redirects(0).http_status_as_error(false);
-    let request = config.timeout_global(Some(DEADLINE)).build().new_agent().get(format!("{url}/v1/models"));
-    let no_server = || format!("no server answers at {url}; start `cuesta serve`, or give its address with --url");
+    let url = client::base_url(url)?;
+    let request = client::agent(DEADLINE).get(format!("{url}/v1/models"));
+    let no_server = || client::no_server(&url);
     let mut response = request.header("Authorization", format!("Bearer {key}")).call().with_context(no_server)?;
     let reply: Value =
         serde_json::from_str(&response.body_mut().read_to_string().with_context(no_server)?).unwrap_or_default();
     let model = &reply["data"][0];
     match (response.status().as_u16(), model["id"].as_str(), model["context_length"].as_u64()) {
         (200, Some(model), Some(context)) => Ok(Target { url, key: key.into(), model: model.into(), context }),
-        (401, ..) => bail!("the server at {url} wants another key; give it with --api-key"),
-        (status, ..) => match reply["error"]["message"].as_str() {
-            Some(message) => bail!("the server at {url} answers {status}: {}", message.escape_debug()),
-            None => bail!("the program at {url} is not a cuesta server; give the right address with --url"),
-        },
+        (status, ..) => Err(client::refusal(&url, status, &reply)),
     }
 }

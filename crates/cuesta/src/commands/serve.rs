@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use cuesta_server::{ChatDefaults, Effort, PictureSources, Server, Settings};
 
-use self::engine_process::SupervisionFlags;
+pub use self::engine_process::SupervisionFlags;
 use crate::access_flags::AccessFlags;
 use crate::conversation_flags::ConversationFlags;
 use crate::serving::ServingFlags;
@@ -121,10 +121,11 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         ..Settings::default()
     };
     let server = Server::bind(settings)?;
+    let _notice = crate::running::announce(server.address());
     let starting = server.starting();
     server.run(move || {
         let mut model = serving.load_with(false, |file| {
-            let engine = supervision.start(file, serving.load_options())?;
+            let engine = supervision.start(file, serving.load_options(), &[])?;
             starting.show(&engine);
             engine.await_ready().map_err(anyhow::Error::msg)?;
             Ok(engine)

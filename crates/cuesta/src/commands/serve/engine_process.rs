@@ -40,13 +40,15 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 }
 
 impl SupervisionFlags {
-    /// Returns while the engine is still starting.
-    pub fn start(&self, file: &Gguf, load: LoadOptions) -> anyhow::Result<Engine> {
+    /// Returns while the engine is still starting. `own_flags` are those that `serve` does not take.
+    pub fn start(&self, file: &Gguf, load: LoadOptions, own_flags: &[&str]) -> anyhow::Result<Engine> {
         let mut engine_for = OsString::from("--engine-for=");
         engine_for.push(&file.paths()[0]);
+        let mut flags = crate::config::flags_for_child();
+        flags.retain(|word| !own_flags.iter().any(|own| word.to_string_lossy().split('=').next() == Some(own)));
         let command = move || {
             let mut command = Command::new(this_program()?);
-            command.arg("serve").arg(&engine_for).args(crate::config::flags_for_child());
+            command.arg("serve").arg(&engine_for).args(&flags);
             Ok(command)
         };
         let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
@@ -81,7 +83,9 @@ pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags)
             (flags.drafts.load(file.clone(), &options), tokenizer.join())
         });
         let tokenizer = tokenizer.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-        anyhow::Ok((backend?, flags.drafts.drafting(&file), cache, Guides::new(Arc::new(tokenizer?))))
+        let mut backend = backend?;
+        flags.setup(&*backend, &file).inspect(|setup| parent.calibrate(&mut *backend, setup));
+        anyhow::Ok((backend, flags.drafts.drafting(&file), cache, Guides::new(Arc::new(tokenizer?))))
     };
     match load() {
         Ok((backend, drafting, cache, mut guides)) => {

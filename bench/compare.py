@@ -28,7 +28,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     model = parser.add_mutually_exclusive_group(required=True)
     model.add_argument("model", nargs="?", type=Path, help="a GGUF file, or the first of its shards")
-    model.add_argument("--synthetic", type=str.lower, choices=["q2_0", "iq3_s", "qwen3.6"], help="a model to make")
+    model.add_argument("--synthetic", type=str.lower, metavar="RELEASE", help="a model to make, such as q2_0")
     add = parser.add_argument
     add("--synthetic-file", type=Path, metavar="PATH", help="where to write it")
     add("--layers", type=integer(1, 999), metavar="N", help="how many of its layers to keep")
@@ -49,15 +49,19 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{args.model} is not a file")
     if args.model and (args.synthetic_file or args.layers):
         parser.error("--synthetic-file and --layers need --synthetic")
+    try:
+        args.workload = Workload.from_arguments(args)
+    except ValueError as error:
+        parser.error(str(error))
     return args
 
 
 def call(command: list[str], timeout: int) -> dict[str, Any]:
-    """The JSON that a command prints. In a process of its own, each side starts with an empty card."""
+    """The last line of JSON that a command prints. In a process of its own, each side starts with an empty card."""
     print(f"$ {shlex.join(command)}", file=sys.stderr, flush=True)
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, timeout=timeout, check=True)
-        report: dict[str, Any] = json.loads(done.stdout)
+        report: dict[str, Any] = json.loads(done.stdout.rstrip().rpartition(b"\n")[2])
     except subprocess.TimeoutExpired as error:
         raise CommandError(f"it ran past --timeout {timeout}") from error
     except subprocess.CalledProcessError as error:
@@ -92,6 +96,9 @@ def plan(args: argparse.Namespace, model: Path, workload: Workload) -> Iterator[
         shared = [str(model), *workload.flags(), *flags(vram_limit_mib=budget)]
         if args.only != PEER:
             engine = flags(device=args.device, max_context=workload.context, pool_workers=threads)
+            # The peer reads the whole file into RAM, the n-gram table with it.
+            if not any(flag.startswith("--ple-io") for flag in args.cuesta_flags):
+                engine += flags(ple_io="ram")
             command = [args.cuesta, "bench", *shared, *engine, *args.cuesta_flags, "--json"]
             yield Run(CUESTA, budget, shlex.join(args.cuesta_flags)), command
         if args.only != CUESTA:
@@ -102,7 +109,7 @@ def plan(args: argparse.Namespace, model: Path, workload: Workload) -> Iterator[
 
 def compare(args: argparse.Namespace) -> Comparison:
     model = (args.model or write_synthetic(args)).absolute()
-    comparison = Comparison(str(model), Workload.from_arguments(args))
+    comparison = Comparison(str(model), args.workload)
 
     def save() -> None:
         if args.output:

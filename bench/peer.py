@@ -10,6 +10,7 @@ import os
 import statistics
 import sys
 import time
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +23,24 @@ MARGIN_MIB = 100
 SMALLEST_CACHE_MIB = 64
 
 
+@dataclass
+class Visit:
+    """What was measured at one depth."""
+
+    depth: int
+    prompt: float
+    decode: float
+    turns_ms: list[float]
+
+    def step(self) -> dict[str, float | None]:
+        turn_ms = statistics.median(self.turns_ms) if self.turns_ms else None
+        return {"depth": self.depth, "prompt": self.prompt, "decode": self.decode, "turn_ms": turn_ms}
+
+
 class Benchmark:
-    def __init__(self, library: Library, args: argparse.Namespace) -> None:
+    def __init__(self, library: Library, workload: Workload, args: argparse.Namespace) -> None:
         self.library = library
-        self.workload = Workload.from_arguments(args)
+        self.workload = workload
         self.settings: PeerSettings = args.settings
         self.threads: int = args.threads
         self.budget_mib: int | None = args.vram_limit_mib
@@ -55,36 +70,56 @@ class Benchmark:
             raise PeerError(f"{self.settings} takes {used_mib} MiB before any cache; lower its layers or ubatch")
         return cache_mib
 
-    def run(self, context: Context, window: int, count: int, label: str) -> tuple[float, float]:
-        """One prompt and `count` decoded tokens; returns the rate of each."""
-        prompt, tokens = self.source.take(self.workload.depth), self.source.take(count)
+    def extend(self, context: Context, window: int, new: int, count: int) -> tuple[float, float]:
+        """Reads `new` tokens, then decodes `count`; returns the seconds for each."""
+        prompt, tokens = self.source.take(new), self.source.take(count)
         steps = [tokens[first : first + window] for first in range(0, count, window)]
-        context.clear()
         began = time.perf_counter()
         context.read_prompt(prompt)
         read = time.perf_counter()
         for step in steps:
             context.step(step, outputs=len(step))
-        rates = len(prompt) / (read - began), count / (time.perf_counter() - read)
+        seconds = read - began, time.perf_counter() - read
         if not all(map(math.isfinite, context.last_logits())):
             raise PeerError("llama.cpp's logits are not finite, so its routing and speed mean nothing")
         if self.budget_mib:
             self.peak_vram_mib = max(self.peak_vram_mib, self.library.used_vram_mib())
-        print(f"window {window}, {label}: prompt {rates[0]:.0f} tok/s, decode {rates[1]:.1f} tok/s", file=sys.stderr)
-        return rates
+        return seconds
+
+    def visit(self, context: Context, window: int, held: int, depth: int) -> Visit:
+        """Takes a conversation of `held` tokens to `depth`, decodes there, and takes its turns."""
+        work = self.workload
+        prompt, decode = self.extend(context, window, depth - held, work.tokens)
+        turns = [1e3 * self.extend(context, window, work.turn, work.turn_answer)[0] for _ in range(work.turn_count)]
+        visit = Visit(depth, (depth - held) / prompt, work.tokens / decode, turns)
+        print(f"window {window}, {json.dumps(visit.step())}", file=sys.stderr, flush=True)
+        return visit
+
+    def runs(self, context: Context, window: int) -> list[Visit]:
+        work, visits = self.workload, []
+        if work.warmup:
+            context.clear()
+            self.extend(context, window, work.warmup_prompt, work.warmup)
+        for _ in range(work.repeats):
+            context.clear()
+            held = 0
+            for depth in work.steps or [work.depth]:
+                visits.append(self.visit(context, window, held, depth))
+                held = depth + work.stay
+        return visits
 
     def measure(self) -> dict[str, Any]:
         workload, cache_mib = self.workload, self.fit_cache()
         began = time.perf_counter()
         context = self.open_context(cache_mib)
         load_seconds = self.load_seconds + time.perf_counter() - began
-        prompt_rates, decode = [], []
+        counted, decode, steps = [], [], []
         for window in workload.windows:
-            if workload.warmup:
-                self.run(context, window, workload.warmup, "warm-up")
-            runs = [self.run(context, window, workload.tokens, f"run {n + 1}") for n in range(workload.repeats)]
-            prompt_rates += [prompt_rate for prompt_rate, _ in runs]
-            decode.append({"window": window, **speed([decode_rate for _, decode_rate in runs])})
+            visits = self.runs(context, window)
+            if workload.steps:
+                steps, visits = [visit.step() for visit in visits], visits[-1:]
+            counted += visits
+            decode.append({"window": window, **samples([visit.decode for visit in visits])})
         context.close()
         return {
             "version": self.library.api.__version__,
@@ -92,16 +127,18 @@ class Benchmark:
             "context": workload.context,
             "token_checksum": self.source.checksum,
             "load_seconds": load_seconds,
-            "prompt": speed(prompt_rates),
+            "prompt": samples([visit.prompt for visit in counted]),
             "decode": decode,
+            "turn_ms": samples([ms for visit in counted for ms in visit.turns_ms]) if workload.turn else None,
+            "steps": steps,
             "peak_vram_mib": self.peak_vram_mib or None,
             "cache_mib": cache_mib,
             "cache_hit_rate": self.library.hit_rate(),
         }
 
 
-def speed(rates: list[float]) -> dict[str, Any]:
-    return {"median": statistics.median(rates), "runs": rates}
+def samples(runs: list[float]) -> dict[str, Any]:
+    return {"median": statistics.median(runs), "runs": runs}
 
 
 def main() -> None:
@@ -113,11 +150,15 @@ def main() -> None:
     Workload.add_arguments(parser)
     args = parser.parse_args()
     try:
+        workload = Workload.from_arguments(args)
+        began = time.perf_counter()
         library = Library()
+        device_seconds = time.perf_counter() - began if args.vram_limit_mib else 0
         if args.vram_limit_mib and not library.gpu:
             raise PeerError("llama-cpp-python sees no graphics card; build it for one as bench/README.md says")
-        print(json.dumps(Benchmark(library, args).measure()), flush=True)
-    except PeerError as error:
+        report = Benchmark(library, workload, args).measure()
+        print(json.dumps({**report, "device_seconds": device_seconds}), flush=True)
+    except (PeerError, ValueError) as error:
         sys.exit(f"error: {error}")
     # llama.cpp holds a Python callback for its log, which it must not call once the interpreter has shut down.
     os._exit(0)

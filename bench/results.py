@@ -22,6 +22,11 @@ class Run:
         """Tokens a second for the prompt, then for each window."""
         return [part["median"] for part in (self.report["prompt"], *self.report["decode"])] if self.report else []
 
+    def waits(self) -> list[float]:
+        """A turn's milliseconds to its first token, if there were turns, then the load's seconds."""
+        turn = self.report and self.report.get("turn_ms")
+        return [*([turn["median"]] if turn else []), self.report["load_seconds"]] if self.report else []
+
     def hit_rate(self) -> float | None:
         if not self.report:
             return None
@@ -43,28 +48,36 @@ class Comparison:
         self.runs.append(run)
 
     def ratios(self, budget_mib: int | None) -> list[float]:
-        """cuesta's rates over the peer's, taking the peer's best settings for each rate."""
+        """How many times faster cuesta is in each rate and then each wait, at the peer's best settings for each."""
         counted = [run for run in self.runs if run.budget_mib == budget_mib and not run.problem]
-        ours = [run.rates() for run in counted if run.engine == CUESTA]
-        theirs = [run.rates() for run in counted if run.engine == PEER]
+        ours = [_speeds(run) for run in counted if run.engine == CUESTA]
+        theirs = [_speeds(run) for run in counted if run.engine == PEER]
         return [rate / max(others) for rate, *others in zip(ours[0], *theirs, strict=True)] if ours and theirs else []
 
     def budgets(self) -> list[int | None]:
         return list(dict.fromkeys(run.budget_mib for run in self.runs))
 
     def to_json(self) -> dict[str, Any]:
+        rates = 1 + len(self.workload.windows)
         ratios = [
-            {"budget_mib": budget, "prompt": found[0], "decode": found[1:]}
+            {
+                "budget_mib": budget,
+                "prompt": found[0],
+                "decode": found[1:rates],
+                "turn": found[rates] if self.workload.turn else None,
+                "load": found[-1],
+            }
             for budget in self.budgets()
             if (found := self.ratios(budget))
         ]
         return {**asdict(self), "ratios": ratios}
 
     def table(self) -> str:
-        rates = ["Prompt", *(f"Decode x{window}" for window in self.workload.windows)]
-        rows = [["Budget, MiB", "Engine", *rates, "Hits", "Peak, MiB", "Load, s"]]
+        figures = ["Prompt", *(f"Decode x{window}" for window in self.workload.windows)]
+        figures += [*(["Turn, ms"] if self.workload.turn else []), "Load, s"]
+        rows = [["Budget, MiB", "Engine", *figures, "Device, s", "Hits", "Peak, MiB"]]
         for budget in self.budgets():
-            rows += [_row(run, len(rates)) for run in self.runs if run.budget_mib == budget]
+            rows += [_row(run, len(figures)) for run in self.runs if run.budget_mib == budget]
             if ratios := self.ratios(budget):
                 rows.append([str(budget or "CPU"), "ratio", *(f"{ratio:.2f}" for ratio in ratios), "", "", ""])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
@@ -80,24 +93,36 @@ class Comparison:
             f"Model: {self.model}{synthetic}",
             *dict.fromkeys(f"{run.engine} ran on {run.report['device']}" for run in self.runs if run.report),
             f"Tokens a second, median of {work.repeats}: {work.depth} prompt tokens, then {work.tokens} decoded.",
+            *([f"Turn: the time to the first token after {work.turn} more."] if work.turn else []),
+            "Device: the time to open and check the card, which the load leaves out.",
+            *(_steps(run) for run in self.runs if run.report and work.steps),
             *(f"Failed: {_name(run)} at {run.budget_mib or 'CPU'}: {run.problem}" for run in self.runs if run.problem),
         ]
+
+
+def _speeds(run: Run) -> list[float]:
+    return [*run.rates(), *(1 / wait for wait in run.waits())]
+
+
+def _steps(run: Run) -> str:
+    steps = run.report["steps"] if run.report else []
+    found = ", ".join(f"{step['prompt']:.0f} / {step['decode']:.1f} at {step['depth']}" for step in steps)
+    return f"Prompt / decode by depth for {_name(run)} at {run.budget_mib or 'CPU'}: {found}"
 
 
 def _name(run: Run) -> str:
     return f"{run.engine} {run.settings}".strip()
 
 
-def _row(run: Run, rate_count: int) -> list[str]:
+def _row(run: Run, figures: int) -> list[str]:
     start = [str(run.budget_mib or "CPU"), _name(run)]
     if run.problem or not run.report:
-        return [*start, *["failed"] * rate_count, "", "", ""]
+        return [*start, *["failed"] * figures, "", "", ""]
     hit_rate, peak = run.hit_rate(), run.report["peak_vram_mib"]
     over = " (over)" if peak and run.budget_mib and peak > run.budget_mib else ""
     return [
         *start,
-        *(f"{rate:.1f}" for rate in run.rates()),
+        *(f"{figure:.1f}" for figure in (*run.rates(), *run.waits(), run.report["device_seconds"])),
         "" if hit_rate is None else f"{hit_rate:.1%}",
         f"{peak or ''}{over}",
-        f"{run.report['load_seconds']:.1f}",
     ]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import argparse
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 MAX_TOKENS = 1 << 24
 MAX_WINDOW = 8
@@ -35,6 +36,11 @@ class Workload:
     repeats: int
     windows: list[int]
     seed: int
+    warmup_depth: int | None = None
+    steps: list[int] = field(default_factory=list)  # in place of depth and repeats
+    turn: int = 0
+    turns: int = 5
+    turn_answer: int = 64
 
     @staticmethod
     def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,20 +51,52 @@ class Workload:
         add("--repeats", type=integer(1, 1000), default=3, help="timed runs for each window")
         add("--window", type=integers(1, MAX_WINDOW), default=[1], metavar="N[,N]", help="tokens in a step")
         add("--seed", type=integer(0, BITS_64), default=0, help="chooses the tokens")
+        add("--warmup-depth", type=integer(1, MAX_TOKENS), help="tokens in the untimed run's prompt")
+        add("--steps", type=integers(1, MAX_TOKENS), default=[], metavar="N[,N]", help="depths of one conversation")
+        add("--turn", type=integer(0, MAX_TOKENS), default=0, help="new tokens in each follow-up turn")
+        add("--turns", type=integer(1, 1000), default=5, help="turns after each timed run")
+        add("--turn-answer", type=integer(0, MAX_TOKENS), default=64, help="tokens decoded in each turn")
 
     @staticmethod
     def from_arguments(args: argparse.Namespace) -> Workload:
-        return Workload(args.depth, args.warmup, args.tokens, args.repeats, args.window, args.seed)
+        """Raises ValueError for steps that cannot be taken."""
+        names = ("warmup", "tokens", "seed", "warmup_depth", "steps", "turn", "turns", "turn_answer")
+        depth, repeats = (args.steps[-1], 1) if args.steps else (args.depth, args.repeats)
+        work = Workload(depth, repeats=repeats, windows=args.window, **{name: getattr(args, name) for name in names})
+        if any(later <= step + work.stay for step, later in pairwise(work.steps)):
+            raise ValueError(f"each of --steps must pass the one before by more than {work.stay} tokens")
+        if work.steps and len(work.windows) > 1:
+            raise ValueError("--steps takes one --window")
+        return work
 
     def flags(self) -> list[str]:
         """The same workload, for `cuesta bench` or `peer.py`."""
-        numbers = [f"--{name}={getattr(self, name)}" for name in ("depth", "warmup", "tokens", "repeats", "seed")]
-        return [*numbers, "--window=" + ",".join(map(str, self.windows))]
+        runs = {"depth": str(self.depth), "repeats": str(self.repeats)}
+        values: dict[str, object] = {
+            **({"steps": ",".join(map(str, self.steps))} if self.steps else runs),
+            **{name: getattr(self, name) for name in ("warmup", "tokens", "seed", "turn", "turns", "turn_answer")},
+            "warmup_depth": self.warmup_prompt,
+            "window": ",".join(map(str, self.windows)),
+        }
+        return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+
+    @property
+    def warmup_prompt(self) -> int:
+        return self.warmup_depth or (self.steps[0] if self.steps else self.depth)
+
+    @property
+    def turn_count(self) -> int:
+        return self.turns if self.turn else 0
+
+    @property
+    def stay(self) -> int:
+        """The tokens that a conversation gains at a depth."""
+        return self.tokens + self.turn_count * (self.turn + self.turn_answer)
 
     @property
     def context(self) -> int:
         """Enough for the longest run, rounded up as llama.cpp would."""
-        needed = self.depth + max(self.tokens, self.warmup) + 1
+        needed = max(self.depth + self.stay, self.warmup_prompt + self.warmup if self.warmup else 0) + 1
         return -(-needed // 256) * 256
 
 

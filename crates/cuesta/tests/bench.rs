@@ -37,6 +37,28 @@ fn parallel_requests_are_measured_against_one() {
 }
 
 #[test]
+fn turns_follow_each_run_and_must_fit_the_context() {
+    assert_eq!(bench(&format!("{SHORT} --json")).json()["turn_ms"], json!(null));
+    let turns = format!("{SHORT} --turn 10 --turns 3 --turn-answer 2 --json --max-context");
+    let times = &bench(&format!("{turns} 63")).json()["turn_ms"];
+    assert!(times["runs"].as_array().unwrap().len() == 6 && times["median"].as_f64().unwrap() > 0.0);
+    bench(&format!("{turns} 62")).fails_with(&["63 tokens"]);
+}
+
+#[test]
+fn steps_grow_one_conversation_and_each_has_its_line() {
+    let flags = "--device cpu --pool-workers 1 --warmup 0 --tokens 4 --json --steps";
+    let outcome = bench(&format!("{flags} 10,15,40 --max-context 45"));
+    let lines: Vec<serde_json::Value> = outcome.success().lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(lines.iter().map(|line| &line["depth"]).collect::<Vec<_>>(), [10, 15, 40, 40]);
+    assert_eq!(lines[3]["steps"], json!(lines[..3]));
+    let one_run = bench("--device cpu --pool-workers 1 --warmup 0 --tokens 4 --json --depth 40 --repeats 1").json();
+    assert_eq!(lines[3]["token_checksum"], one_run["token_checksum"]);
+    bench(&format!("{flags} 10,14")).fails_with(&["--steps", "4 tokens"]);
+    bench(&format!("{flags} 10 --window 1,4")).fails_with(&["one --window"]);
+}
+
+#[test]
 fn the_seed_alone_chooses_the_tokens() {
     let checksum = |flags| bench(&format!("{SHORT} --json {flags}")).json()["token_checksum"].as_u64().unwrap();
     assert_eq!(checksum("--seed 1"), checksum("--seed 1 --window 4"));
@@ -72,7 +94,7 @@ fn senseless_flags_are_refused() {
 fn a_synthetic_model_is_checked_before_it_is_written() {
     let scratch = Scratch::new();
     let run = |flags: &str| scratch.run(["bench", "--synthetic"].into_iter().chain(flags.split(' ')));
-    run("q4").fails_with(&["q2_0, iq3_s and qwen3.6"]);
+    run("q4").fails_with(&["q2_0, iq3_s, ud-iq4_xs, ud-q4_k_xl and qwen3.6"]);
     run("q2_0 --layers 3").fails_with(&["4 to 48 layers"]);
     run("IQ3_S --ngram-rows 0").fails_with(&["n-gram head"]);
     let mine = scratch.write("mine.gguf", "precious");

@@ -1,5 +1,7 @@
 //! `cuesta bench`: prompt and decode speed, through the engine that serves requests.
 
+mod conversation;
+mod load_times;
 mod parallel;
 mod profile;
 mod report;
@@ -7,14 +9,15 @@ mod synthetic;
 mod workload;
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use cuesta_engine::{Drafting, Engine, Summary};
+use cuesta_engine::{Drafting, Engine};
 use cuesta_formats::Gguf;
 
+use self::conversation::{Step, first_token_ms};
+use self::load_times::LoadClock;
 use self::parallel::Parallel;
 use self::profile::Profile;
-use self::report::{Decode, Report, Speed};
+use self::report::{Decode, Report, Samples};
 use self::synthetic::SyntheticFlags;
 use self::workload::{TokenSource, Workload};
 use crate::draft_flags::DraftLayerFlag;
@@ -44,6 +47,7 @@ pub struct Args {
 }
 
 pub fn run(mut args: Args) -> anyhow::Result<()> {
+    args.workload.check_steps()?;
     if let Some(context) = args.engine.options().max_context {
         args.workload.check_context(context)?;
     }
@@ -70,9 +74,10 @@ pub fn run(mut args: Args) -> anyhow::Result<()> {
 
 fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
     let (workload, profile) = (args.workload.clone(), args.profile);
-    let began = Instant::now();
-    let mut backend = args.draft_layer.load(file.clone(), &args.engine.options(), false)?;
-    let load_seconds = began.elapsed().as_secs_f64();
+    let (clock, mut options) = (LoadClock::start(), args.engine.options());
+    options.observer = clock.follow(options.observer);
+    let mut backend = args.draft_layer.load(file.clone(), &options, false)?;
+    let load = clock.stop();
     let limits = backend.limits();
     workload.check_context(limits.context)?;
     let special_tokens = cuesta_engine::special_tokens(file.header().metadata());
@@ -82,11 +87,21 @@ fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
     let engine = Engine::start_with(backend, drafting);
 
     let mut source = TokenSource::new(workload.seed, limits.vocabulary);
-    let (mut all_runs, mut decode) = (Vec::new(), Vec::new());
+    let (mut visits, mut decode, mut steps) = (Vec::new(), Vec::new(), Vec::new());
     for &window in &workload.windows {
-        let runs = workload.measure(&engine, window, &mut source)?;
-        decode.push(Decode::of(window, &runs, drafts));
-        all_runs.extend(runs);
+        workload.warm_up(&engine, window, &mut source)?;
+        let own = if workload.steps.is_empty() {
+            workload.repeat(&engine, window, &mut source)?
+        } else {
+            // A long run that is cut short has still told what it found.
+            let deepest = workload.descend(&engine, window, &mut source, |step: Step| {
+                println!("{}", if args.json { serde_json::json!(step).to_string() } else { step.to_string() });
+                steps.push(step);
+            })?;
+            Vec::from_iter(deepest)
+        };
+        decode.push(Decode::of(window, &own.iter().map(|visit| visit.run).collect::<Vec<_>>(), drafts));
+        visits.extend(own);
     }
     let parallel = Parallel::measure(&engine, &workload)?;
     let peak_vram_bytes = engine.counters().peak_vram_bytes;
@@ -95,11 +110,13 @@ fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
         synthetic: cuesta_synthetic::is_synthetic(file.header().metadata()),
         device: engine.device_name().to_owned(),
         context: limits.context,
-        workload,
+        workload: Workload { depth: workload.deepest(), repeats: visits.len() / decode.len(), ..workload },
         token_checksum: source.checksum,
-        load_seconds,
-        prompt: Speed::of(all_runs.iter().map(Summary::prompt_rate)),
+        load,
+        prompt: Samples::speed(visits.iter().map(|visit| visit.run.prompt_rate())),
         decode,
+        turn_ms: first_token_ms(visits.iter().flat_map(|visit| &visit.turns)),
+        steps,
         parallel,
         profiles,
         peak_vram_mib: (peak_vram_bytes > 0).then(|| peak_vram_bytes.div_ceil(1 << 20)),

@@ -7,14 +7,14 @@ use anyhow::ensure;
 use cuesta_engine::{Engine, Request};
 use serde::Serialize;
 
-use super::report::Speed;
+use super::report::Samples;
 use super::workload::{TokenSource, Workload};
 
 #[derive(Serialize)]
 pub struct Parallel {
     requests: usize,
-    one: Speed,
-    together: Speed,
+    one: Samples,
+    together: Samples,
     /// The median of each run's `together` over its `one`.
     gain: f64,
 }
@@ -43,9 +43,9 @@ impl Parallel {
         }
         Ok(Some(Parallel {
             requests: limits.sequences,
-            one: Speed::of(runs.iter().map(|run| run.0)),
-            together: Speed::of(runs.iter().map(|run| run.1)),
-            gain: Speed::of(runs.iter().map(|(one, together)| together / one)).median,
+            one: Samples::speed(runs.iter().map(|run| run.0)),
+            together: Samples::speed(runs.iter().map(|run| run.1)),
+            gain: Samples::of(runs.iter().map(|(one, together)| together / one), "times").median,
         }))
     }
 }

@@ -7,6 +7,8 @@ use cuesta_engine::Summary;
 use cuesta_model::Counters;
 use serde::Serialize;
 
+use super::conversation::Step;
+use super::load_times::LoadTimes;
 use super::parallel::Parallel;
 use super::profile::Profile;
 use super::workload::Workload;
@@ -20,9 +22,14 @@ pub struct Report {
     #[serde(flatten)]
     pub workload: Workload,
     pub token_checksum: u32,
-    pub load_seconds: f64,
-    pub prompt: Speed,
+    #[serde(flatten)]
+    pub load: LoadTimes,
+    /// With `--steps`, this and the next two are the deepest step's.
+    pub prompt: Samples,
     pub decode: Vec<Decode>,
+    /// The time to a turn's first token; absent without `--turn`.
+    pub turn_ms: Option<Samples>,
+    pub steps: Vec<Step>,
     /// Absent without `--parallel`.
     pub parallel: Option<Parallel>,
     /// The whole card's highest reading; absent on the CPU.
@@ -30,20 +37,26 @@ pub struct Report {
     pub profiles: Vec<Profile>,
 }
 
-/// Tokens a second.
+/// One figure from several runs.
 #[derive(Serialize)]
-pub struct Speed {
+pub struct Samples {
     pub median: f64,
     runs: Vec<f64>,
+    #[serde(skip)]
+    unit: &'static str,
 }
 
-impl Speed {
+impl Samples {
+    pub fn speed(runs: impl Iterator<Item = f64>) -> Self {
+        Self::of(runs, "tok/s")
+    }
+
     /// There must be at least one run.
-    pub fn of(runs: impl Iterator<Item = f64>) -> Self {
+    pub fn of(runs: impl Iterator<Item = f64>, unit: &'static str) -> Self {
         let runs: Vec<f64> = runs.collect();
         let mut sorted = runs.clone();
         sorted.sort_by(f64::total_cmp);
-        Self { median: (sorted[(runs.len() - 1) / 2] + sorted[runs.len() / 2]) / 2.0, runs }
+        Self { median: (sorted[(runs.len() - 1) / 2] + sorted[runs.len() / 2]) / 2.0, runs, unit }
     }
 }
 
@@ -51,7 +64,7 @@ impl Speed {
 pub struct Decode {
     window: usize,
     #[serde(flatten)]
-    speed: Speed,
+    speed: Samples,
     /// A step with its sampling, but without its drafts, which the speed does include.
     step_us: f64,
     /// A step's `window - 1` drafts; absent without a draft layer.
@@ -64,9 +77,10 @@ pub struct Decode {
 impl Decode {
     pub fn of(window: usize, runs: &[Summary], drafts: bool) -> Self {
         let counters: Vec<Counters> = runs.iter().map(|run| run.experts).collect();
-        let speed = Speed::of(runs.iter().map(Summary::decode_rate));
+        let speed = Samples::speed(runs.iter().map(Summary::decode_rate));
         let each_step = |time: fn(&Summary) -> Duration| {
-            Speed::of(runs.iter().map(|run| time(run).as_secs_f64() * 1e6 / run.decode_steps.max(1) as f64)).median
+            let times = runs.iter().map(|run| time(run).as_secs_f64() * 1e6 / run.decode_steps.max(1) as f64);
+            Samples::of(times, "µs").median
         };
         let step_us = each_step(|run| run.decode_time.saturating_sub(run.draft_time));
         let draft_us = (drafts && window > 1).then(|| each_step(|run| run.draft_time));
@@ -99,9 +113,9 @@ impl Experts {
     }
 }
 
-impl fmt::Display for Speed {
+impl fmt::Display for Samples {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:.1} tok/s", self.median)?;
+        write!(f, "{:.1} {}", self.median, self.unit)?;
         if self.runs.len() > 1 {
             let least = self.runs.iter().copied().fold(f64::INFINITY, f64::min);
             let most = self.runs.iter().copied().fold(0.0, f64::max);
@@ -120,8 +134,9 @@ impl fmt::Display for Report {
         }
         line("device", &self.device)?;
         let Workload { depth, tokens, .. } = self.workload;
-        line("each run", &format!("{depth} prompt tokens, then {tokens} decoded, in a context of {}", self.context))?;
-        line("load", &format!("{:.1} s", self.load_seconds))?;
+        let runs = if self.steps.is_empty() { "each run" } else { "the last step" };
+        line(runs, &format!("{depth} prompt tokens, then {tokens} decoded, in a context of {}", self.context))?;
+        line("load", &self.load)?;
         line("prompt", &self.prompt)?;
         for decode in &self.decode {
             line(&format!("decode, window {}", decode.window), &decode.speed)?;
@@ -137,6 +152,9 @@ impl fmt::Display for Report {
                 line("  routed experts", &format!("{hit:.1}% hit, {pcie:.1}% over PCIe, {cpu:.1}% on the CPU"))?;
             }
         }
+        if let Some(times) = &self.turn_ms {
+            line(&format!("turn of {}", self.workload.turn), &format!("first token after {times}"))?;
+        }
         self.parallel.iter().try_for_each(|parallel| line("decode, parallel", parallel))?;
         self.peak_vram_mib.map_or(Ok(()), |mib| line("peak VRAM", &format!("{mib} MiB")))?;
         self.profiles.iter().try_for_each(|profile| profile.fmt(f))
@@ -149,8 +167,8 @@ mod tests {
 
     #[test]
     fn the_median_is_the_middle_run_or_between_two() {
-        assert_eq!(Speed::of([9.0, 1.0, 2.0].into_iter()).to_string(), "2.0 tok/s (1.0 to 9.0 over 3 runs)");
-        assert_eq!(Speed::of([9.0, 1.0, 2.0, 4.0].into_iter()).median, 3.0);
+        assert_eq!(Samples::speed([9.0, 1.0, 2.0].into_iter()).to_string(), "2.0 tok/s (1.0 to 9.0 over 3 runs)");
+        assert_eq!(Samples::speed([9.0, 1.0, 2.0, 4.0].into_iter()).median, 3.0);
     }
 
     #[test]

@@ -2,8 +2,10 @@
 
 use anyhow::ensure;
 use clap::builder::RangedU64ValueParser;
-use cuesta_engine::{Engine, Request, Summary};
+use cuesta_engine::Engine;
 use cuesta_model::MAX_WINDOW;
+
+use super::conversation::{Conversation, Step, Visit};
 
 const MAX_TOKENS: u64 = 1 << 24;
 
@@ -16,6 +18,9 @@ pub struct Workload {
     /// Tokens decoded in an untimed run before each window's timed ones, to fill the expert cache
     #[arg(long, value_name = "TOKENS", value_parser = count(0, MAX_TOKENS), default_value_t = 512)]
     pub warmup: usize,
+    /// Tokens in that run's prompt [default: --depth, or the first of --steps]
+    #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
+    pub warmup_depth: Option<usize>,
     /// Tokens decoded in each timed run
     #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS), default_value_t = 256)]
     pub tokens: usize,
@@ -27,6 +32,20 @@ pub struct Workload {
     #[arg(value_parser = count(1, MAX_WINDOW as u64))]
     #[serde(skip)]
     pub windows: Vec<usize>,
+    /// Grow one conversation to each of these depths in turn, and print its speeds there at once
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = count(1, MAX_TOKENS))]
+    #[arg(conflicts_with_all = ["depth", "repeats"])]
+    #[serde(skip)]
+    pub steps: Vec<usize>,
+    /// After each timed run, time the first token of follow-up turns with this many new tokens; 0 takes no turns
+    #[arg(long, value_name = "TOKENS", value_parser = count(0, MAX_TOKENS), default_value_t = 0)]
+    pub turn: usize,
+    /// How many such turns
+    #[arg(long, value_name = "N", value_parser = count(1, 1000), default_value_t = 5)]
+    pub turns: usize,
+    /// Tokens decoded in each turn
+    #[arg(long, value_name = "TOKENS", value_parser = count(0, MAX_TOKENS), default_value_t = 64)]
+    pub turn_answer: usize,
     /// Chooses the tokens
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub seed: u64,
@@ -37,30 +56,74 @@ fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
 }
 
 impl Workload {
+    pub fn turn_count(&self) -> usize {
+        if self.turn > 0 { self.turns } else { 0 }
+    }
+
+    pub fn deepest(&self) -> usize {
+        self.steps.last().copied().unwrap_or(self.depth)
+    }
+
+    fn warmup_prompt(&self) -> usize {
+        self.warmup_depth.or(self.steps.first().copied()).unwrap_or(self.depth)
+    }
+
+    /// The tokens that a conversation gains at a depth.
+    fn stay(&self) -> usize {
+        self.tokens + self.turn_count() * (self.turn + self.turn_answer)
+    }
+
+    pub fn check_steps(&self) -> anyhow::Result<()> {
+        let stay = self.stay();
+        let rising = self.steps.windows(2).all(|pair| pair[0] + stay < pair[1]);
+        ensure!(rising, "each of --steps must pass the one before by more than the {stay} tokens that are added there");
+        ensure!(self.steps.is_empty() || self.windows.len() == 1, "--steps takes one --window");
+        Ok(())
+    }
+
     pub fn check_context(&self, context: usize) -> anyhow::Result<()> {
-        let needed = self.depth + self.tokens.max(self.warmup) + 1;
+        let warmup = if self.warmup > 0 { self.warmup_prompt() + self.warmup } else { 0 };
+        let needed = warmup.max(self.deepest() + self.stay()) + 1;
         ensure!(
             needed <= context,
             "the runs need a context of {needed} tokens, but it is {context}; raise --max-context, or lower --depth, \
-             --warmup or --tokens"
+             --steps, --warmup, --tokens or --turns"
         );
         Ok(())
     }
 
-    /// The timed runs of one window.
-    pub fn measure(&self, engine: &Engine, window: usize, source: &mut TokenSource) -> anyhow::Result<Vec<Summary>> {
-        let mut run = |label: &str, tokens: usize| {
-            // The prompt's last step yields one token, so `tokens` more are fed.
-            let request = Request::new(source.take(self.depth), tokens + 1);
-            let (_, summary) = engine.submit(Request { forced: source.take(tokens), window, ..request })?.finish()?;
-            let (prompt, decode) = (summary.prompt_rate(), summary.decode_rate());
-            tracing::info!("window {window}, {label}: prompt {prompt:.0} tok/s, decode {decode:.1} tok/s");
-            anyhow::Ok(summary)
-        };
+    pub fn warm_up(&self, engine: &Engine, window: usize, source: &mut TokenSource) -> anyhow::Result<()> {
         if self.warmup > 0 {
-            run("warm-up", self.warmup)?;
+            let run = Conversation::new(engine, source, window).extend(self.warmup_prompt(), self.warmup)?;
+            let visit = Visit { depth: self.warmup_prompt(), run, turns: Vec::new() };
+            tracing::info!("window {window}, warm-up, {}", Step::of(&visit));
         }
-        (1..=self.repeats).map(|repeat| run(&format!("run {repeat}"), self.tokens)).collect()
+        Ok(())
+    }
+
+    /// The timed runs of one window, each a conversation of its own.
+    pub fn repeat(&self, engine: &Engine, window: usize, source: &mut TokenSource) -> anyhow::Result<Vec<Visit>> {
+        let run = |repeat| {
+            let visit = Conversation::new(engine, source, window).visit(self.depth, self)?;
+            tracing::info!("window {window}, run {repeat}, {}", Step::of(&visit));
+            Ok(visit)
+        };
+        (1..=self.repeats).map(run).collect()
+    }
+
+    /// Takes one conversation through the steps, and returns the last.
+    pub fn descend(
+        &self,
+        engine: &Engine,
+        window: usize,
+        source: &mut TokenSource,
+        mut report: impl FnMut(Step),
+    ) -> anyhow::Result<Option<Visit>> {
+        let (mut conversation, mut last) = (Conversation::new(engine, source, window), None);
+        for &depth in &self.steps {
+            report(Step::of(last.insert(conversation.visit(depth, self)?)));
+        }
+        Ok(last)
     }
 }
 

@@ -7,6 +7,9 @@ use std::time::Instant;
 use cuesta_engine::{LoadObserver, LoadStage};
 use serde::Serialize;
 
+const DEVICE_STAGES: [LoadStage; 4] =
+    [LoadStage::Card, LoadStage::TryingDecoding, LoadStage::TryingProducts, LoadStage::TryingAttention];
+
 /// When each stage began.
 pub struct LoadClock {
     began: Instant,
@@ -41,7 +44,7 @@ impl LoadClock {
         let total = self.began.elapsed().as_secs_f64();
         let stages = self.stages.lock().unwrap_or_else(PoisonError::into_inner);
         let seconds = stages.windows(2).map(|pair| (pair[0].0, (pair[1].1 - pair[0].1).as_secs_f64()));
-        let on_device = seconds.clone().filter(|stage| stage.0 == LoadStage::Card);
+        let on_device = seconds.clone().filter(|stage| DEVICE_STAGES.contains(&stage.0));
         let device_seconds = on_device.fold(0.0, |sum, stage| sum + stage.1);
         let load_stages = seconds.map(|(stage, seconds)| (stage.to_string(), seconds)).collect();
         LoadTimes { load_seconds: total - device_seconds, device_seconds, load_stages }

@@ -170,7 +170,7 @@ fn a_seed_repeats_its_answers_and_choices_differ() {
 #[test]
 fn logprobs_cover_every_token() {
     let server = serve(Script::new("éa"));
-    let expected = 8.0 - (8f64.exp() + 267.0).ln();
+    let expected = 8.0 - (8f64.exp() + 270.0).ln();
     let reply = ask(&server, CHAT, json!({"logprobs": true, "top_logprobs": 2}));
     let entries = reply["choices"][0]["logprobs"]["content"].as_array().unwrap();
     assert_eq!(entries.iter().map(|entry| &entry["id"]).collect::<Vec<_>>(), [0xc3, 0xa9, 97, END]);

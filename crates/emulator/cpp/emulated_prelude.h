@@ -138,7 +138,6 @@ DEVICE void await_launch() {}
 DEVICE u32 atomic_add(u32 *counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 DEVICE u32 load_fresh(const u32 *address) { return __atomic_load_n(address, __ATOMIC_RELAXED); }
 DEVICE void store_fresh(u32 *address, u32 value) { __atomic_store_n(address, value, __ATOMIC_RELAXED); }
-DEVICE void fence_device() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEVICE void fence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 DEVICE u64 clock_ns() { return emulator::current->block->clock_ns(); }
 DEVICE void spin_pause(emulator::Site site = {}) { emulator::stop(emulator::Stop::Pause, site); }

@@ -7,8 +7,10 @@
 #pragma once
 #include "common.cuh"
 
-#if defined(PLAIN_FRAGMENTS) || defined(CUESTA_EMULATOR) || defined(__HIP__)
+#if defined(PLAIN_FRAGMENTS) || defined(CUESTA_EMULATOR) || defined(__GFX10__)
 #include "fragments_plain.cuh"
+#elif defined(__HIP__)
+#include "fragments_amd.cuh"
 #else
 #include "fragments_nvidia.cuh"
 #endif

@@ -63,12 +63,21 @@ DEVICE Left as_left(const Sums<f32> &sums) {
     return own;
 }
 
+// Ends a product before the next one's loads. AMD's compiler would otherwise hold all fragments at once, and spill.
+template <class T> DEVICE void finish_product([[maybe_unused]] Sums<T> &sums) {
+#if defined(__HIP__)
+#pragma unroll
+    for (u32 at = 0; at < LEFTS * RIGHTS; at++) asm volatile("" : "+v"(sums.at[at / RIGHTS][at % RIGHTS]) : : "memory");
+#endif
+}
+
 DEVICE void add_half_bytes(const Left &left, const Right &right, u32 half, Sums<i32> &sums) {
 #pragma unroll
     for (u32 turn = 0; turn < LEFTS * RIGHTS * 4; turn++) {
         u32 word = turn / (LEFTS * RIGHTS), i = turn / RIGHTS % LEFTS, j = turn % RIGHTS;
         sums.at[i][j] = dot4(left.rows[i][half].at[word], right.rows[j][half].at[word], sums.at[i][j]);
     }
+    finish_product(sums);
 }
 
 // `start` plus the products of signed bytes: of the first or the second 16 of each row.
@@ -106,4 +115,5 @@ DEVICE void multiply_halves(const Left &left, const Right &right, Sums<f32> &sum
         f32 &sum = sums.at[at % LEFTS][at / LEFTS];
         sum = dot_halves(left.rows[at % LEFTS], right.rows[at / LEFTS], sum);
     }
+    finish_product(sums);
 }

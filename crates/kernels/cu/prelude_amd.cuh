@@ -8,12 +8,17 @@
 #define TABLE __attribute__((device, aligned(16))) const
 
 DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
-DEVICE u32 fresh_thread_id() { return thread_id(); }
+DEVICE u32 fresh_thread_id() {
+    u32 id = thread_id();
+    asm volatile("" : "+v"(id));
+    __builtin_assume(id < 1024);
+    return id;
+}
 DEVICE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 DEVICE u32 block_z() { return __builtin_amdgcn_workgroup_id_z(); }
-// The hardware counts a grid in threads.
-DEVICE u32 grid_x() { return __builtin_amdgcn_grid_size_x() / __builtin_amdgcn_workgroup_size_x(); }
+// The first hidden argument. The dispatch packet has it too, but in the host's memory.
+DEVICE u32 grid_x() { return *(const u32 __attribute__((address_space(4))) *)__builtin_amdgcn_implicitarg_ptr(); }
 
 DEVICE void barrier() {
     __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
@@ -26,9 +31,24 @@ DEVICE void wave_barrier() {
     __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
 }
 DEVICE u32 shuffle(u32 value, u32 lane) { return __builtin_amdgcn_ds_bpermute((lane & 31) * 4, value); }
-DEVICE u32 shuffle_xor(u32 value, u32 mask) { return shuffle(value, thread_id() ^ mask); }
+// `row_xmask`, which the next instruction can take as an operand.
+template <u32 MASK> DEVICE u32 xor_in_row(u32 value) {
+    return __builtin_amdgcn_update_dpp(0u, value, 0x160 | MASK, 0xf, 0xf, true);
+}
+// The masks of reductions need no round trip through the shared memory's crossbar.
+DEVICE u32 shuffle_xor(u32 value, u32 mask) {
+    switch (__builtin_constant_p(mask) ? mask : 0) {
+        case 1: return xor_in_row<1>(value);
+        case 2: return xor_in_row<2>(value);
+        case 4: return xor_in_row<4>(value);
+        case 8: return xor_in_row<8>(value);
+        case 16: return __builtin_amdgcn_permlanex16(value, value, 0x76543210, 0xfedcba98, false, false);
+        default: return shuffle(value, thread_id() ^ mask);
+    }
+}
 DEVICE u32 ballot(bool vote) { return __builtin_amdgcn_ballot_w32(vote); }
 DEVICE u32 wave_max_u32(u32 value) {
+#pragma unroll
     for (u32 mask = 16; mask; mask >>= 1) value = __builtin_elementwise_max(value, shuffle_xor(value, mask));
     return value;
 }
@@ -46,12 +66,25 @@ DEVICE u32 pick_bytes(u32 low, u32 high, u32 picks) {
     const u32 pairs = __builtin_amdgcn_perm(0, picks, 0x04010400);
     return __builtin_amdgcn_perm(high, low, (pairs | pairs << 4) & 0x07070707);
 }
-DEVICE u32 funnel_right(u32 low, u32 high, u32 shift) { return (u32)(((u64)high << 32 | low) >> (shift & 31)); }
+DEVICE u32 funnel_right(u32 low, u32 high, u32 shift) { return __builtin_amdgcn_alignbit(high, low, shift); }
 
 DEVICE f32 as_f32(u32 bits) { return __builtin_bit_cast(f32, bits); }
 DEVICE u32 as_u32(f32 value) { return __builtin_bit_cast(u32, value); }
 DEVICE f32 from_half(u16 bits) { return __builtin_bit_cast(_Float16, bits); }
 DEVICE u16 to_half(f32 value) { return __builtin_bit_cast(u16, (_Float16)value); }
+#define PACKS_HALVES
+DEVICE u32 pack_halves(f32 low, f32 high) {
+    auto held = [](f32 value) { return to_half(__builtin_amdgcn_fmed3f(value, -65504.0f, 65504.0f)); };
+    return held(low) | (u32)held(high) << 16;
+}
+#define DOTS_HALVES
+template <class Words> DEVICE f32 dot_halves(const Words (&x)[2], const Words (&y)[2], f32 sum) {
+    auto pair = [](u32 word) { return __builtin_bit_cast(_Float16 __attribute__((ext_vector_type(2))), word); };
+#pragma unroll
+    for (u32 i = 0; i < 8; i++)
+        sum = __builtin_amdgcn_fdot2(pair(x[i / 4].at[i % 4]), pair(y[i / 4].at[i % 4]), sum, false);
+    return sum;
+}
 DEVICE f32 mul_add(f32 x, f32 y, f32 z) { return __builtin_fmaf(x, y, z); }
 DEVICE f32 exp_f32(f32 x) { return __builtin_amdgcn_exp2f(x * 1.44269504f); }
 DEVICE f32 log_f32(f32 x) { return __builtin_logf(x); }
@@ -69,7 +102,8 @@ DEVICE u8 *sized_shared() {
 }
 DEVICE void copy_async(u8 *to, const u8 *from) {
     typedef u32 Sixteen __attribute__((vector_size(16)));
-    *(Sixteen *)to = *(const Sixteen *)from;
+    // Named as device memory, since a load from an unknown place also holds up those from shared memory.
+    *(Sixteen *)to = *(const Sixteen __attribute__((address_space(1))) *)from;
 }
 DEVICE void await_copies() {}
 DEVICE void release_next() {}
@@ -83,7 +117,6 @@ DEVICE u32 load_fresh(const u32 *address) {
 DEVICE void store_fresh(u32 *address, u32 value) {
     __scoped_atomic_store_n(address, value, __ATOMIC_RELAXED, __MEMORY_SCOPE_SYSTEM);
 }
-DEVICE void fence_device() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "agent"); }
 DEVICE void fence_system() { __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, ""); }
 // The steady counter runs at 100 MHz.
 DEVICE u64 clock_ns() { return __builtin_readsteadycounter() * 10; }

@@ -126,7 +126,6 @@ DEVICE u32 atomic_add(u32 *counter, u32 amount) { return atomicAdd(counter, amou
 // Past the caches, for memory that the host or another block writes or reads while the kernel runs.
 DEVICE u32 load_fresh(const u32 *address) { return *(const volatile u32 *)address; }
 DEVICE void store_fresh(u32 *address, u32 value) { *(volatile u32 *)address = value; }
-DEVICE void fence_device() { __threadfence(); }
 DEVICE void fence_system() { __threadfence_system(); }
 DEVICE u64 clock_ns() {
     u64 now;

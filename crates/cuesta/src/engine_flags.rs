@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use clap::builder::RangedU64ValueParser;
-use cuesta_engine::{CardOptions, Device, LoadOptions, Precision};
+use cuesta_engine::{CardOptions, Device, Fallbacks, LoadOptions, Precision};
 use cuesta_formats::Gguf;
 use cuesta_model::{Backend, KvType, ModelOptions, RopeScaling, Tuning};
 
@@ -87,6 +87,9 @@ pub struct EngineFlags {
     /// Read prompts with the decoding kernels, 8 tokens at a time
     #[arg(long)]
     no_prompt_kernels: bool,
+    /// Do not try the fast paths on tiny models before the load
+    #[arg(long)]
+    no_trial: bool,
     /// Turn every fast path off, the processor's too: slow, for finding what fails
     #[arg(long)]
     pub safe: bool,
@@ -146,6 +149,11 @@ pub fn fraction(text: &str) -> Result<f32, &'static str> {
     text.parse().ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("expected a number from 0 to 1")
 }
 
+/// The record of the fast paths that have failed.
+pub fn fallbacks_file() -> Option<PathBuf> {
+    cuesta_hub::Settings::from_env().ok().map(|settings| settings.home.join("fallbacks.json"))
+}
+
 impl EngineFlags {
     pub fn options(&self) -> LoadOptions {
         let mut options = self.options_as_given();
@@ -188,6 +196,8 @@ impl EngineFlags {
                 no_matrix_instructions: self.no_matrix_instructions,
                 no_tiled_attention: self.no_tiled_attention,
                 no_prompt_kernels: self.no_prompt_kernels,
+                no_trial: self.no_trial,
+                fallbacks: fallbacks_file().map_or(Fallbacks::Forgotten, Fallbacks::InFile),
             },
             model: ModelOptions {
                 own_draft_layer: false,

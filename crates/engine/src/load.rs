@@ -2,6 +2,7 @@
 
 mod dry_run;
 mod memory;
+mod trial;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -18,6 +19,7 @@ pub use cuesta_simd::Precision;
 pub use dry_run::{DryRun, Route, dry_run};
 pub use memory::MemoryOptions;
 use tracing::{debug, info, warn};
+pub use trial::Fallbacks;
 
 use crate::ExpertProfile;
 
@@ -77,6 +79,8 @@ pub struct CardOptions {
     pub no_matrix_instructions: bool,
     pub no_tiled_attention: bool,
     pub no_prompt_kernels: bool,
+    pub no_trial: bool,
+    pub fallbacks: Fallbacks,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -95,6 +99,8 @@ pub enum LoadError {
     Trace { path: PathBuf, source: std::io::Error },
     #[error("{0}")]
     Cpu(String),
+    #[error("{0}")]
+    Trial(String),
 }
 
 pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, LoadError> {
@@ -115,12 +121,17 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
         options.observer.begin(LoadStage::Card, 0);
     }
     if let Some(card) = choose_card(&program, options)? {
+        let options = &mut trial::recall(&card, options);
         let ram = memory::ram_beside_card(ram, card.vram()?, options);
         let expert_profile = options.card.expert_profile.locate(&file, &program);
+        // What does not fit is refused before anything is tried or read.
+        Sizing::new(&program, &gpu_options(options, ram), card.vram()?)?.plan().map_err(GpuError::from)?;
+        if !options.card.no_trial {
+            trial::run(&card, options)?;
+        }
         let gpu = GpuOptions { expert_profile, ..gpu_options(options, ram) };
-        // What does not fit is refused before the table is read.
-        Sizing::new(&program, &gpu, card.vram()?)?.plan().map_err(GpuError::from)?;
         let file = memory::place_table(file, &program, options)?;
+        options.observer.begin(LoadStage::Allocating, 0);
         return Ok(Box::new(GpuBackend::new(card, file, program, gpu)?));
     }
     if options.memory.resident_budget_bytes.is_some() || options.memory.shared_arena.is_some() {

@@ -8,7 +8,7 @@ mod child;
 mod keeper;
 mod ladder;
 mod process;
-mod record;
+pub(crate) mod record;
 mod remedy;
 mod state;
 pub(crate) mod wire;
@@ -25,6 +25,7 @@ use cuesta_model::{Counters, Limits, VramUse};
 
 pub use self::child::Parent;
 use self::keeper::{KILL_DEADLINE, Keeper};
+pub(crate) use self::remedy::switches;
 pub use self::remedy::{PLAIN_CPU, Remedy, make_safe};
 use self::state::{Pending, State};
 use self::wire::{Order, Reply};

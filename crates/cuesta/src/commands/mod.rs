@@ -10,6 +10,7 @@ mod plan;
 mod pull;
 mod run;
 mod score;
+mod selftest;
 mod serve;
 
 #[derive(clap::Subcommand)]
@@ -35,6 +36,8 @@ pub enum Command {
     Devices(devices::Args),
     /// Check the driver, memory and disk, and print a report for a bug tracker
     Doctor(doctor::Args),
+    /// Check every kernel on the card against the processor, and print a report for a bug tracker
+    Selftest(selftest::Args),
     /// Print a script that completes commands and flags in a shell
     Completions(completions::Args),
 }
@@ -52,6 +55,7 @@ impl Command {
             Command::Bench(args) => bench::run(args),
             Command::Devices(args) => devices::run(args),
             Command::Doctor(args) => doctor::run(args),
+            Command::Selftest(args) => selftest::run(args),
             Command::Completions(args) => completions::run(args),
         }
     }

@@ -7,4 +7,6 @@ mod common;
 mod life;
 mod matrix;
 mod reports;
+mod selftest;
 mod served;
+mod trial;

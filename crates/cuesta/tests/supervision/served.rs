@@ -3,7 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, LazyLock, Mutex};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -15,8 +15,10 @@ use crate::common::{DEADLINE, Scratch, fixture, wait};
 pub const FAULT_FILE: &str = "fault";
 /// Long enough that a loaded machine is not taken for a hung one.
 pub const SILENCE: &str = "--engine-silence 6";
+/// The trial takes the emulator a second or two, so only its own tests run it.
+pub const TRIAL: &str = "--no-trial=false";
 /// With so small a cache, the processor and the link take part in every step.
-const FLAGS: &str = "--port 0 --pool-workers 1 --max-context 256 --expert-cache 4";
+const FLAGS: &str = "--port 0 --pool-workers 1 --max-context 256 --expert-cache 4 --no-trial";
 
 /// The answer to [`question`] when nothing fails.
 pub static RIGHT_ANSWER: LazyLock<Value> = LazyLock::new(|| {
@@ -36,6 +38,14 @@ pub fn tokens(reply: &Value) -> Value {
 /// `order` is as `crates/emulator/cpp/fault.h` describes it.
 pub fn inject(scratch: &Scratch, order: &str) {
     std::fs::rename(scratch.write("next-fault", order), scratch.path().join(FAULT_FILE)).unwrap();
+}
+
+/// The binary, over the emulator and its faults.
+pub fn emulated(scratch: &Scratch) -> Command {
+    let mut command = scratch.command();
+    command.env("CUESTA_DRIVER_LIBRARY", cuesta_emulator::library_path()).env_remove("CUESTA_CPU");
+    command.env("CUESTA_EMULATOR_FAULT", scratch.path().join(FAULT_FILE));
+    command
 }
 
 pub fn signal(process: i32, signal: i32) {
@@ -58,9 +68,7 @@ impl Served {
 
     /// Returns as soon as it listens.
     pub fn start_on(scratch: &Scratch, model: &str, flags: &str) -> Self {
-        let mut command = scratch.command();
-        command.env("CUESTA_DRIVER_LIBRARY", cuesta_emulator::library_path()).env_remove("CUESTA_CPU");
-        command.env("CUESTA_EMULATOR_FAULT", scratch.path().join(FAULT_FILE));
+        let mut command = emulated(scratch);
         command.arg("serve").arg(fixture(model)).args(FLAGS.split(' ')).args(flags.split_whitespace());
         let mut server = command.process_group(0).stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let (lines, log) = (BufReader::new(server.stderr.take().unwrap()).lines(), Arc::<Mutex<String>>::default());

@@ -16,7 +16,9 @@ use super::wire::{self, About, Order, Pulse, Reply, Report, Stage};
 use crate::generation::{Outlet, Wishes};
 use crate::handle::Service;
 use crate::local::{Local, Observer};
-use crate::{CacheOptions, Drafting, EngineError, Event, Guidance, LoadOptions, LoadProgress, LoadStage, Setup};
+use crate::{
+    CacheOptions, Drafting, EngineError, Event, Fallbacks, Guidance, LoadOptions, LoadProgress, LoadStage, Setup,
+};
 
 /// How often the process tells what it is doing, if that is nothing new.
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
@@ -75,11 +77,17 @@ impl Parent {
             _ => self.fail("cuesta was updated while the server ran; restart the server"),
         }
         let reporter = self.reporter.clone();
+        options.card.fallbacks =
+            Fallbacks::WithServer(Arc::new(move |remedy| reporter.send(&Report::Fallback(remedy))));
+        let reporter = self.reporter.clone();
         options.observer = options.observer.clone().and(move |LoadProgress { stage, done, total }| {
             let kind = match stage {
                 // It also follows a failure, which belongs to the stage before.
                 LoadStage::Done => return,
                 LoadStage::Card => Stage::Opening,
+                LoadStage::TryingDecoding => Stage::TrialOfDecoding,
+                LoadStage::TryingProducts => Stage::TrialOfProducts,
+                LoadStage::TryingAttention => Stage::TrialOfAttention,
                 _ => Stage::Loading,
             };
             reporter.stage(kind, stage, (total > 0).then(|| done as f32 / total as f32));

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use tracing::{debug, info, warn};
 
-use super::ladder::{Cause, Fault, Ladder, Verdict, switches};
+use super::ladder::{Cause, Fault, Ladder, Verdict};
 use super::process::{Process, cause_of};
 use super::wire::{Order, Report, Stage, VERSION};
 use super::{PLAIN_CPU, Remedy, Shared, Supervision, record};
@@ -17,6 +17,8 @@ const TICK: Duration = Duration::from_millis(50);
 /// The longest silence of a start, and of a step on a card. The latter is over the card's own deadline.
 const START_SILENCE: Duration = Duration::from_secs(120);
 const CARD_SILENCE: Duration = Duration::from_secs(300);
+/// A part of the trial takes under a second, and reads no disk.
+const TRIAL_SILENCE: Duration = Duration::from_secs(30);
 /// How long a killed process may take to give its memory back.
 pub(super) const KILL_DEADLINE: Duration = Duration::from_secs(30);
 /// How often a start that stands still says so.
@@ -214,6 +216,7 @@ impl Keeper {
         self.options.silence.unwrap_or(match self.stage {
             Stage::Serving if self.on_card => CARD_SILENCE,
             Stage::Serving => STEP_DEADLINE,
+            Stage::TrialOfDecoding | Stage::TrialOfProducts | Stage::TrialOfAttention => TRIAL_SILENCE,
             _ => START_SILENCE,
         })
     }
@@ -241,6 +244,10 @@ impl Keeper {
             }
             Report::Call(call) => self.call = call,
             Report::Setup(setup) => self.setup = Some(*setup),
+            Report::Fallback(remedy) => {
+                self.ladder.taken.push(remedy);
+                self.remember();
+            }
             Report::Ready(about) => {
                 (self.stage, self.doing, self.on_card) = (Stage::Serving, "serving".into(), about.on_card);
                 self.ladder.started();
@@ -258,11 +265,8 @@ impl Keeper {
         if self.card.as_ref().is_some_and(|(known, _)| *known == card) {
             return;
         }
-        self.ladder.taken = self.options.record.as_ref().map_or_else(Vec::new, |path| record::recall(path, &card));
-        if let Some(path) = self.options.record.as_ref().filter(|_| !self.ladder.taken.is_empty()) {
-            let (switches, path) = (switches(&self.ladder.taken), path.display());
-            warn!("starting with {switches}, as the engine has failed without on {card}; delete {path} to try again");
-        }
+        let recall = |path: &std::path::PathBuf| record::recall_aloud(path, &card);
+        self.ladder.taken = self.options.record.as_ref().map_or_else(Vec::new, recall);
         self.card = Some((card, self.ladder.taken.clone()));
     }
 }

@@ -7,6 +7,7 @@ use super::Remedy::{
     self, MoreReserve, NoFetch, NoGraphs, NoMatrixInstructions, NoOverlap, NoPinning, NoPromptKernels,
     NoTiledAttention, PlainCpu,
 };
+use super::switches;
 use super::wire::Stage;
 
 /// Failures while serving count together when they are this close.
@@ -92,6 +93,8 @@ impl Fault {
             _ if self.mentions(&["cuLaunchKernelEx"]) => &[NoOverlap, NoGraphs],
             Stage::Opening if !self.is_of_graphs() => &[],
             Stage::Loading if !self.is_of_graphs() => &[NoPinning, MoreReserve],
+            Stage::TrialOfProducts => &[NoMatrixInstructions, NoPromptKernels],
+            Stage::TrialOfAttention => &[NoTiledAttention, NoMatrixInstructions, NoPromptKernels],
             Stage::Serving => &[
                 NoGraphs,
                 NoOverlap,
@@ -191,10 +194,6 @@ impl Ladder {
     }
 }
 
-pub(super) fn switches(remedies: &[Remedy]) -> String {
-    remedies.iter().map(|remedy| remedy.switch()).collect::<Vec<_>>().join(" ")
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -212,13 +211,14 @@ mod tests {
         let texts = ["hipMalloc failed with hipErrorOutOfMemory (2)", "hipGraphLaunch failed with x (1)", "a bad file"];
         let mut causes = vec![lost(), Cause::Killed, Cause::IllegalInstruction, Cause::Crashed("11".into())];
         causes.extend(texts.map(|text| Cause::Reported(text.into())));
-        let stages = [Stage::Opening, Stage::Loading, Stage::Trial, Stage::Serving, Stage::Serving, Stage::Serving];
+        let mut stages = vec![Stage::Opening, Stage::Loading, Stage::TrialOfProducts, Stage::TrialOfAttention];
+        stages.extend([Stage::TrialOfDecoding, Stage::Trial].into_iter().chain([Stage::Serving; 6]));
         let (mut random, now) = (fastrand::Rng::with_seed(6), Instant::now());
         for _ in 0..500 {
             let given: Vec<_> = Remedy::ALL.into_iter().filter(|_| random.u8(..4) == 0).collect();
             let (mut ladder, mut off) = (Ladder { given: given.clone(), ..Ladder::default() }, given);
             let ends = (0..(Remedy::ALL.len() + 1) * MOST_CRASHES).any(|_| {
-                let fault = fault(random.choice(stages).unwrap(), random.choice(&causes).unwrap().clone());
+                let fault = fault(*random.choice(&stages).unwrap(), random.choice(&causes).unwrap().clone());
                 match ladder.after(&fault, true, now) {
                     Verdict::Restart => assert_eq!(fault.stage, Stage::Serving),
                     Verdict::StepDown(remedy) if off.contains(&remedy) => panic!("{remedy:?} was already taken"),

@@ -6,8 +6,8 @@ use std::{fs, io};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::Remedy;
 use super::wire::VERSION;
+use super::{Remedy, switches};
 
 const FORMAT: u32 = 1;
 
@@ -39,7 +39,23 @@ fn read(path: &Path) -> io::Result<Map<String, Value>> {
     }
 }
 
-pub(super) fn recall(path: &Path, card: &str) -> Vec<Remedy> {
+/// With a line that says what stays off, and how to try it again.
+pub(crate) fn recall_aloud(path: &Path, card: &str) -> Vec<Remedy> {
+    let remedies = recall(path, card);
+    if !remedies.is_empty() {
+        let (switches, path) = (switches(&remedies), path.display());
+        tracing::warn!(
+            "starting with {switches}, as the engine has failed without on {card}; delete {path} to try again"
+        );
+    }
+    remedies
+}
+
+pub(crate) fn add(path: &Path, card: &str, remedy: Remedy) {
+    remember(path, card, &[recall(path, card), vec![remedy]].concat());
+}
+
+fn recall(path: &Path, card: &str) -> Vec<Remedy> {
     let own = |mut cards: Map<_, _>| Ok(serde_json::from_value(cards.remove(&key(card)).unwrap_or(json!([])))?);
     read(path)
         .and_then(own)

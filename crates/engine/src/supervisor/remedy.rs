@@ -52,7 +52,7 @@ impl Remedy {
         }
     }
 
-    pub(super) fn cost(self) -> &'static str {
+    pub(crate) fn cost(self) -> &'static str {
         match self {
             Self::NoGraphs => "kernels are launched one by one, so answers are slower",
             Self::NoOverlap => "each kernel waits for the last, so answers are a little slower",
@@ -66,7 +66,7 @@ impl Remedy {
         }
     }
 
-    pub(super) fn is_on(self, options: &LoadOptions) -> bool {
+    pub(crate) fn is_on(self, options: &LoadOptions) -> bool {
         let card = &options.card;
         match self {
             Self::NoGraphs => card.no_graphs,
@@ -81,7 +81,7 @@ impl Remedy {
         }
     }
 
-    pub(super) fn apply(self, options: &mut LoadOptions) {
+    pub(crate) fn apply(self, options: &mut LoadOptions) {
         let card = &mut options.card;
         match self {
             Self::NoGraphs => card.no_graphs = true,
@@ -96,6 +96,10 @@ impl Remedy {
             Self::PlainCpu => {}
         }
     }
+}
+
+pub(crate) fn switches(remedies: &[Remedy]) -> String {
+    remedies.iter().map(|remedy| remedy.switch()).collect::<Vec<_>>().join(" ")
 }
 
 /// Switches off every fast path but the processor's kernels, which need [`PLAIN_CPU`]. The reserve stays as it is.

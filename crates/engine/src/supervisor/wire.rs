@@ -65,6 +65,8 @@ pub(super) enum Report {
     Call(Option<String>),
     /// The calibration that it is about to apply, if any.
     Setup(Box<Setup>),
+    /// The trial has switched off a fast path, and has said so.
+    Fallback(Remedy),
     Ready(About),
     Pulse(Pulse),
     Event(u64, Event),
@@ -77,7 +79,11 @@ pub(super) enum Report {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Stage {
     Opening,
+    TrialOfDecoding,
+    TrialOfProducts,
+    TrialOfAttention,
     Loading,
+    /// The model's first token.
     Trial,
     Serving,
 }

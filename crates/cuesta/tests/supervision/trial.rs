@@ -1,0 +1,79 @@
+//! The trial before a load: what fails in it is switched off and remembered.
+
+use std::sync::LazyLock;
+
+use crate::common::{Outcome, Scratch, finish, fixture};
+use crate::selftest::kernels_only_of;
+use crate::served::{RIGHT_ANSWER, Served, TRIAL, emulated, inject};
+
+/// The check whose model is the trial's first, but for a format.
+const LIKE_THE_TRIAL: &str = "Q8_0 hyper";
+
+/// A kernel that only prompts use, whatever their switches.
+static OF_PROMPTS: LazyLock<String> = LazyLock::new(|| {
+    kernels_only_of(LIKE_THE_TRIAL, "plain prompt", &["tokens", "windows"])
+        .into_iter()
+        .find(|name| name.contains("delta"))
+        .unwrap()
+});
+
+fn run(scratch: &Scratch) -> Outcome {
+    let flags = "--raw -p a -n 1 --max-context 64 --pool-workers 1";
+    finish(emulated(scratch).arg("run").arg(fixture("granite.gguf")).args(flags.split(' ')), "")
+}
+
+/// Asserts that the trial switches off just this, in one line and with no restart, and that the next start knows.
+#[track_caller]
+fn falls_back(fault: &str, words: &[&str], switch: &str) {
+    let scratch = Scratch::new();
+    inject(&scratch, fault);
+    let served = Served::start(&scratch, TRIAL).ready();
+    let log = served.log();
+    let [line] = log.lines().filter(|line| line.contains("WARN")).collect::<Vec<_>>()[..] else { panic!("{log}") };
+    assert!(
+        line.contains(&format!("Going on with {switch}: ")) && words.iter().all(|word| line.contains(word)),
+        "{log}"
+    );
+    assert_eq!(served.answer(), *RIGHT_ANSWER);
+    drop(served);
+    let next = Served::start(&scratch, "").ready().log();
+    assert!(next.contains(&format!("starting with {switch}, as")), "{next}");
+}
+
+#[test]
+fn a_call_that_fails_costs_its_fast_path_alone() {
+    let words = ["cuGraphLaunch failed with CUDA_ERROR_INVALID_VALUE (1)", "answers are slower"];
+    falls_back("cuGraphLaunch 1 0 always", &words, "--no-graphs");
+    falls_back("cuMemHostRegister_v2 2 0 always", &["cuMemHostRegister_v2 failed", "(2)"], "--no-pinning");
+}
+
+#[test]
+fn a_wrong_prompt_kernel_is_left_out_by_every_command() {
+    let scratch = Scratch::new();
+    inject(&scratch, &format!("{} corrupt 0 always", *OF_PROMPTS));
+    let outcome = run(&scratch);
+    outcome.success();
+    for words in ["while trying a prompt's products, the card's results", "Going on with --no-prompt-kernels"] {
+        assert!(outcome.stderr.contains(words), "{outcome:#?}");
+    }
+    let next = Served::start(&scratch, "").ready().log();
+    assert!(next.contains("starting with --no-prompt-kernels, as"), "{next}");
+}
+
+#[test]
+fn a_prompt_kernel_that_takes_the_card_down_costs_no_fast_path_of_decoding() {
+    let scratch = Scratch::new();
+    inject(&scratch, &format!("{} lose 0 always", *OF_PROMPTS));
+    run(&scratch).fails_with(&["the card faulted while trying a prompt's products", "(719)", "--no-prompt-kernels"]);
+    let log = Served::start(&scratch, TRIAL).ready().log();
+    assert!(log.contains("(719). Restarting it with --no-prompt-kernels") && !log.contains("--no-graphs"), "{log}");
+}
+
+#[test]
+fn a_card_that_is_wrong_with_no_fast_path_is_refused() {
+    let (scratch, kernel) = (Scratch::new(), &kernels_only_of("Q4_0 weights", "tokens", &["windows"])[0]);
+    inject(&scratch, &format!("{kernel} corrupt 0 always"));
+    let mut served = Served::start(&scratch, TRIAL);
+    served.gives_up_with(&["even with --no-pinning --no-graphs", "the card's results", "cuesta selftest"]);
+    assert!(!served.log().contains("dense weights") && !served.log().contains("Restarting"), "{}", served.log());
+}

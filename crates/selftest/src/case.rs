@@ -1,0 +1,157 @@
+//! A tiny model and the steps that it takes, on the card and on the processor.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use cuesta_cpu::{CpuBackend, CpuOptions, Precision};
+use cuesta_formats::Gguf;
+use cuesta_gpu::{CacheSize, Card, GpuBackend, GpuOptions};
+use cuesta_model::{Backend, KvType, ModelOptions, PEAK_RUN, Program, Span};
+use cuesta_synthetic::Miniature;
+
+use crate::{Failure, Tester};
+
+const CONTEXT: usize = 512;
+const MOST_ROWS: usize = 256;
+/// The last rows of a step that are compared.
+const MOST_OUTPUTS: usize = 64;
+const VOCABULARY: usize = Miniature::VOCABULARY;
+const DRAFT_VOCABULARY: usize = VOCABULARY / 2;
+
+/// Steps whose results are compared together. A phase that is no continuation starts a new conversation.
+#[derive(Clone, Copy, Debug)]
+pub enum Phase {
+    /// Steps of one token.
+    Tokens,
+    /// Steps of a token and its drafts.
+    Windows,
+    /// A prompt, in chunks of these lengths.
+    Prompt(&'static [usize]),
+    /// Decoding, which reads the state that the phase before has left.
+    Continuation,
+    /// The draft layer's guesses after the phase before.
+    Drafts,
+}
+
+impl Phase {
+    fn name(self, options: &GpuOptions) -> &'static str {
+        match self {
+            Phase::Tokens => "tokens",
+            Phase::Windows => "windows",
+            Phase::Prompt(_) if options.matrix_instructions || options.tiled_attention => "prompt",
+            Phase::Prompt(_) => "plain prompt",
+            Phase::Continuation => "continuation",
+            Phase::Drafts => "drafts",
+        }
+    }
+
+    /// Gives the rows of logits, and their width.
+    pub(crate) fn run(self, backend: &mut dyn Backend) -> Result<(Vec<f32>, usize), Failure> {
+        let steps: &[usize] = match self {
+            Phase::Tokens => &[1, 1, 1, 1],
+            Phase::Windows => &[3, 8],
+            Phase::Prompt(chunks) => chunks,
+            Phase::Continuation => &[1, 5],
+            Phase::Drafts => return drafts(backend),
+        };
+        if !matches!(self, Phase::Continuation) {
+            backend.truncate(0, 0);
+        }
+        let mut rows = Vec::new();
+        for &length in steps {
+            let tokens = tokens(backend.tokens(0).len(), length);
+            let logits =
+                backend.step_with_peaks(&[Span { sequence: 0, tokens: &tokens, outputs: length.min(MOST_OUTPUTS) }])?;
+            let runs = logits.values.chunks(VOCABULARY).flat_map(|row| row.chunks(PEAK_RUN));
+            if runs.zip(logits.peaks).any(|(run, &peak)| peak.is_finite() && !is_peak(peak, run)) {
+                return Err(Failure::Wrong("the card's largest logits are not the largest".into()));
+            }
+            rows.extend_from_slice(logits.values);
+        }
+        Ok((rows, VOCABULARY))
+    }
+}
+
+fn is_peak(peak: f32, run: &[f32]) -> bool {
+    run.contains(&peak) && !run.iter().any(|&value| value > peak)
+}
+
+/// No token comes twice among the first 299.
+fn tokens(start: usize, length: usize) -> Vec<u32> {
+    (start..start + length).map(|position| ((position * 37 + 11) % VOCABULARY) as u32).collect()
+}
+
+fn drafts(backend: &mut dyn Backend) -> Result<(Vec<f32>, usize), Failure> {
+    backend.set_draft_vocabulary(&tokens(0, DRAFT_VOCABULARY))?;
+    let (pending, mut rows) = (tokens(backend.tokens(0).len(), 4), Vec::new());
+    for length in 1..=pending.len() {
+        rows.extend_from_slice(backend.draft(0, &pending[..length])?);
+    }
+    Ok((rows, DRAFT_VOCABULARY))
+}
+
+/// A model that can be loaded on either device.
+pub struct Case {
+    pub(crate) file: Arc<Gguf>,
+    pub(crate) program: Program,
+}
+
+impl Case {
+    pub fn new(model: Miniature, kv: KvType) -> Result<Case, Failure> {
+        let file = Arc::new(model.build()?);
+        let options = ModelOptions { kv, own_draft_layer: true, ..ModelOptions::default() };
+        Ok(Case { program: cuesta_model::build(file.header(), &options)?, file })
+    }
+
+    /// Every fast path is on.
+    pub fn options() -> GpuOptions {
+        Case::fit(GpuOptions::default())
+    }
+
+    /// The same switches, with a miniature's sizes. Experts are cached, fetched by the card and computed by the host.
+    pub fn fit(options: GpuOptions) -> GpuOptions {
+        GpuOptions {
+            testing: true,
+            sequences: 1,
+            context: Some(CONTEXT),
+            rows: Some(MOST_ROWS),
+            most_rows: None,
+            threads: 1,
+            vram_limit_bytes: None,
+            vram_reserve_bytes: 0,
+            ram_bytes: None,
+            resident_budget_bytes: None,
+            table_in_ram: false,
+            shared_arena: None,
+            observer: Default::default(),
+            cache: CacheSize::Experts(1),
+            tower: None,
+            expert_profile: None,
+            fetch_share: Some(if options.fetch_share == Some(0.0) { 0.0 } else { 0.4 }),
+            hyper_q8: false,
+            // A busy host is not to be taken for a broken hand-off.
+            patience: Duration::from_millis(500),
+            ..options
+        }
+    }
+
+    pub(crate) fn on_card(&self, card: &Card, options: GpuOptions) -> Result<GpuBackend, cuesta_gpu::Error> {
+        GpuBackend::new(card.share()?, self.file.clone(), self.program.clone(), options)
+    }
+
+    pub(crate) fn on_processor(&self) -> Result<CpuBackend, Failure> {
+        let options =
+            CpuOptions { threads: 1, precision: Precision::Tuned, sequences: 1, context: CONTEXT, rows: MOST_ROWS };
+        Ok(CpuBackend::new(self.file.clone(), self.program.clone(), options)?)
+    }
+
+    /// Runs the phases on both devices, and compares each.
+    pub fn compare(&self, tester: &mut Tester<'_>, options: &GpuOptions, phases: &[Phase]) -> Result<(), Failure> {
+        let (mut card, mut processor) = (self.on_card(tester.card, options.clone())?, self.on_processor()?);
+        for phase in phases {
+            let ((got, width), (expected, _)) = (phase.run(&mut card)?, phase.run(&mut processor)?);
+            tester.compare(phase.name(options), &got, &expected, width);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Every check of `cuesta selftest`. Between them they must launch every kernel, which a test holds them to.
+
+use cuesta_formats::Format;
+use cuesta_gpu::GpuOptions;
+use cuesta_model::KvType;
+use cuesta_synthetic::Layer::{Attention, DeltaNet, Draft, SparseAttention};
+use cuesta_synthetic::Miniature::{self, FlashNext, Granite};
+
+use crate::Phase::{Continuation, Drafts, Prompt, Tokens, Windows};
+use crate::{Case, Check, Phase, facilities, pictures};
+
+/// The shortest that is a prompt, and past the indexer's budget.
+const SHORT: Phase = Prompt(&[41]);
+/// A whole tile of tokens, and a part of one.
+const TILES: Phase = Prompt(&[94]);
+/// The second chunk starts from a state, and ends on another page of keys and values.
+const PAGES: Phase = Prompt(&[227, 50]);
+
+/// The simplest come first, as a fault on the card may end the run.
+pub fn checks() -> Vec<Check> {
+    let (fp16, bf16) = (KvType::Fp16, Format::Bf16);
+    let mut checks = vec![Check::new("over-allocation", facilities::over_allocation)];
+    checks.push(Check::new("launches one by one", facilities::without_graphs));
+    // Only the n-gram table is FP8, and that stays on the host.
+    for &format in Format::ALL.iter().filter(|&&format| format != Format::Fp8) {
+        checks.push(model(format!("{format} weights"), Granite(format), fp16, &[Tokens, Windows, SHORT]));
+    }
+    checks.extend([
+        model("delta net", FlashNext(&[DeltaNet], bf16), fp16, &[Tokens, Windows, Prompt(&[94, 41]), Continuation]),
+        model("Q8_0 hyper-connections", FlashNext(&[DeltaNet], Format::Q8_0), fp16, &[Tokens, Windows, SHORT]),
+        model("dense attention", FlashNext(&[Attention], bf16), fp16, &[Tokens, TILES, Continuation]),
+        model("sparse attention", FlashNext(&[SparseAttention], bf16), fp16, &[Windows, PAGES, Continuation]),
+    ]);
+    for (name, kv) in [("int8", KvType::Int8), ("k8v4", KvType::K8V4), ("q4_0", KvType::Q4_0)] {
+        let name = format!("{name} keys and values");
+        checks.push(model(name, FlashNext(&[SparseAttention], bf16), kv, &[SHORT, Continuation]));
+    }
+    checks.extend([
+        model("two layers", FlashNext(&[DeltaNet, DeltaNet], bf16), fp16, &[Tokens, SHORT]),
+        model("draft layer", FlashNext(&[DeltaNet, Draft], bf16), fp16, &[SHORT, Drafts]),
+        Check::new("vision tower", pictures::tower),
+        Check::new("the card's clock", facilities::clock),
+    ]);
+    checks
+}
+
+/// Runs the phases with every fast path, and their prompt again with the plain twins of its tuned kernels.
+fn model(name: impl Into<String>, model: Miniature, kv: KvType, phases: &'static [Phase]) -> Check {
+    Check::new(name, move |tester| {
+        let case = Case::new(model, kv)?;
+        case.compare(tester, &Case::options(), phases)?;
+        let plain = GpuOptions { matrix_instructions: false, tiled_attention: false, ..Case::options() };
+        let prompts: Vec<_> = phases.iter().copied().filter(|phase| matches!(phase, Prompt(_))).collect();
+        case.compare(tester, &plain, &prompts)
+    })
+}

@@ -1,0 +1,61 @@
+//! Checks of the driver and the card that are not about a kernel's arithmetic.
+
+use std::time::{Duration, Instant};
+
+use cuesta_formats::Format;
+use cuesta_gpu::{Error, GpuOptions};
+use cuesta_model::{Backend, KvType};
+use cuesta_synthetic::{Layer, Miniature};
+
+use crate::{Case, Failure, Phase, Tester, Verdict};
+
+/// Both the plan and the driver are asked for more than the card has.
+pub fn over_allocation(tester: &mut Tester<'_>) -> Result<(), Failure> {
+    /// The miniature's keys and values for a token.
+    const TOKEN_BYTES: u64 = 1024;
+    let (total, sequences) = (tester.card.vram()?.total, 8);
+    let case = Case::new(Miniature::FlashNext(&[Layer::Attention], Format::Bf16), KvType::Fp16)?;
+    let context = Some((total / TOKEN_BYTES) as usize / sequences + 1);
+    match case.on_card(tester.card, GpuOptions { context, sequences, ..Case::options() }) {
+        Err(Error::Plan(_)) => {}
+        Err(error) => return Err(error.into()),
+        Ok(_) => return Err(Failure::Wrong("a context larger than the card was accepted".into())),
+    }
+    match tester.card.grants(total + (256 << 20))? {
+        false => tester.note(Verdict::Ok, "refused by the plan and by the driver".into()),
+        true => tester.note(
+            Verdict::Warning,
+            "refused by the plan, but the driver would page to RAM; if answers are slow, raise --vram-reserve-mib"
+                .into(),
+        ),
+    }
+    Ok(())
+}
+
+/// Without graphs and pinned experts. If this passes and the rest fails, the kernels are not at fault.
+pub fn without_graphs(tester: &mut Tester<'_>) -> Result<(), Failure> {
+    let options = GpuOptions { graphs: false, pinning: false, ..Case::options() };
+    Case::new(Miniature::Granite(Format::Q8_0), KvType::Fp16)?.compare(
+        tester,
+        &options,
+        &[Phase::Tokens, Phase::Windows],
+    )
+}
+
+/// Kernels read a clock to end their waits for the host, and for profiles.
+pub fn clock(tester: &mut Tester<'_>) -> Result<(), Failure> {
+    /// Some cards' clocks advance only now and then.
+    const TICK: Duration = Duration::from_millis(2);
+    let case = Case::new(Miniature::Granite(Format::Q8_0), KvType::Fp16)?;
+    let mut card = case.on_card(tester.card, Case::options())?;
+    card.profile(true)?;
+    let began = Instant::now();
+    let ((got, width), by_host) = (Phase::Tokens.run(&mut card)?, began.elapsed());
+    let by_card = Duration::from_nanos(card.profile(false)?.iter().map(|entry| entry.nanoseconds).sum());
+    tester.compare("tokens", &got, &Phase::Tokens.run(&mut case.on_processor()?)?.0, width);
+    match !by_card.is_zero() && by_card <= by_host + TICK {
+        true => tester.note(Verdict::Ok, format!("it counted {by_card:.1?} of work within the host's {by_host:.1?}")),
+        false => return Err(Failure::Wrong(format!("it counted {by_card:.1?} within the host's {by_host:.1?}"))),
+    }
+    Ok(())
+}

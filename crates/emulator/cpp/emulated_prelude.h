@@ -56,7 +56,6 @@ extern "C" void __ubsan_handle_out_of_bounds_abort(void *site, void *) {
 #define TABLE static const __attribute__((aligned(16)))
 
 DEVICE u32 thread_id() { return emulator::current->id; }
-DEVICE u32 fresh_thread_id() { return thread_id(); }
 DEVICE u32 block_x() { return emulator::current->block->index[0]; }
 DEVICE u32 block_y() { return emulator::current->block->index[1]; }
 DEVICE u32 block_z() { return emulator::current->block->index[2]; }

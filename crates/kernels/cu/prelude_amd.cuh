@@ -8,12 +8,6 @@
 #define TABLE __attribute__((device, aligned(16))) const
 
 DEVICE u32 thread_id() { return __builtin_amdgcn_workitem_id_x(); }
-DEVICE u32 fresh_thread_id() {
-    u32 id = thread_id();
-    asm volatile("" : "+v"(id));
-    __builtin_assume(id < 1024);
-    return id;
-}
 DEVICE u32 block_x() { return __builtin_amdgcn_workgroup_id_x(); }
 DEVICE u32 block_y() { return __builtin_amdgcn_workgroup_id_y(); }
 DEVICE u32 block_z() { return __builtin_amdgcn_workgroup_id_z(); }

@@ -15,13 +15,6 @@ template <class Kernel> constexpr u32 RESIDENT = 1;
 #define TABLE __device__ const __align__(16)
 
 DEVICE u32 thread_id() { return threadIdx.x; }
-// The same, read anew: what a loop derives from it is computed in each turn, and holds no register between turns.
-DEVICE u32 fresh_thread_id() {
-    u32 id;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(id));
-    __builtin_assume(id < 1024);
-    return id;
-}
 DEVICE u32 block_x() { return blockIdx.x; }
 DEVICE u32 block_y() { return blockIdx.y; }
 DEVICE u32 block_z() { return blockIdx.z; }

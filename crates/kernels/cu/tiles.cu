@@ -2,8 +2,14 @@
 #include "tiles_float.cuh"
 #include "tiles_quantised.cuh"
 
-RESIDENT_BLOCKS(multiply_code_tiles, 2, 2)
-KERNEL(multiply_code_tiles, 256, TileArgs) { multiply_quantised(a); }
+RESIDENT_BLOCKS(multiply_tiles_in_pairs, 2, 2)
+KERNEL(multiply_tiles_in_pairs, 256, TileArgs) { multiply_quantised<IN_PAIRS>(a); }
+RESIDENT_BLOCKS(multiply_tiles_one_scale, 2, 2)
+KERNEL(multiply_tiles_one_scale, 256, TileArgs) { multiply_quantised<ONE_SCALE>(a); }
+RESIDENT_BLOCKS(multiply_tiles_with_offset, 2, 2)
+KERNEL(multiply_tiles_with_offset, 256, TileArgs) { multiply_quantised<WITH_OFFSET>(a); }
+RESIDENT_BLOCKS(multiply_tiles_two_scales, 2, 2)
+KERNEL(multiply_tiles_two_scales, 256, TileArgs) { multiply_quantised<TWO_SCALES>(a); }
 RESIDENT_BLOCKS(multiply_float_tiles, 2, 2)
 KERNEL(multiply_float_tiles, 256, TileArgs) { multiply_floats(a); }
 

@@ -3,6 +3,7 @@
 #include "tiles.cuh"
 
 // A row's scale serves two steps; or one; or one with an offset beside it; or half of one.
+// The host chooses the kernel by the same kinds.
 enum Kind { IN_PAIRS, ONE_SCALE, WITH_OFFSET, TWO_SCALES };
 
 // Padded, so that the four steps are written to different banks.
@@ -118,36 +119,31 @@ template <Kind KIND, u32 FIRST, u32 COUNT> DEVICE void multiply_step(const View 
 
 // Two steps that share the rows' scales take three multiply-adds rather than four. Here MAGIC meets the tokens'
 // scales, which does round: by about one unit of the integer sum.
-DEVICE void multiply_pair(const View &view, u32 parts, Results &results) {
-    Right rights[2][2];
-    f32 scales[2][RIGHTS];
-#pragma unroll
-    for (u32 m = 0; m < 2; m++)
-        rights[m][0] = view.right(m), rights[m][1] = view.right(m, 1), view.of_rows(0, m, scales[m]);
+template <u32 M> DEVICE void multiply_pair(const View &view, u32 parts, Results &results) {
+    Right rights[2] = {view.right(M), view.right(M, 1)};
+    f32 scales[RIGHTS];
+    view.of_rows(0, M, scales);
 #pragma unroll
     for (u32 n = 0; n < 4; n++) {
         if (n >= parts) break;
         Left lefts[2] = {view.left(n), view.left(n, 1)};
-#pragma unroll
-        for (u32 m = 0; m < 2; m++) {
-            Sums<i32> first = multiply_bytes(lefts[0], rights[m][0], MAGIC_BITS);
-            Sums<i32> second = multiply_bytes(lefts[1], rights[m][1], MAGIC_BITS);
-            each_result([&](u32 i, u32 j) {
-                f32 x = view.of_token(0, n, i), y = view.of_token(0, n, i, 1), &own = results[n][m].at[i][j];
-                f32 value = mul_add(as_f32(second.at[i][j]), y, mul_add(as_f32(first.at[i][j]), x, -MAGIC * (x + y)));
-                own = mul_add(value, scales[m][j], own);
-            });
-        }
+        Sums<i32> first = multiply_bytes(lefts[0], rights[0], MAGIC_BITS);
+        Sums<i32> second = multiply_bytes(lefts[1], rights[1], MAGIC_BITS);
+        each_result([&](u32 i, u32 j) {
+            f32 x = view.of_token(0, n, i), y = view.of_token(0, n, i, 1), &own = results[n][M].at[i][j];
+            f32 value = mul_add(as_f32(second.at[i][j]), y, mul_add(as_f32(first.at[i][j]), x, -MAGIC * (x + y)));
+            own = mul_add(value, scales[j], own);
+        });
     }
 }
 
+// Only with one scale do the registers hold both fragments of rows at once.
 template <Kind KIND> DEVICE void multiply_steps(View view, u32 steps, u32 parts, Results &results) {
     constexpr u32 TOGETHER = KIND == IN_PAIRS ? 2 : 1;
 #pragma unroll 1
     for (u32 step = 0; step < steps; step += TOGETHER, view.advance(TOGETHER)) {
-        if constexpr (KIND == IN_PAIRS) multiply_pair(view, parts, results);
-        else if constexpr (KIND != TWO_SCALES) multiply_step<KIND, 0, 2>(view, parts, results);
-        // The scales of both fragments would not fit in the registers.
+        if constexpr (KIND == IN_PAIRS) multiply_pair<0>(view, parts, results), multiply_pair<1>(view, parts, results);
+        else if constexpr (KIND == ONE_SCALE) multiply_step<KIND, 0, 2>(view, parts, results);
         else multiply_step<KIND, 0, 1>(view, parts, results), multiply_step<KIND, 1, 1>(view, parts, results);
     }
 }
@@ -157,24 +153,29 @@ struct StagedCodes {
     Scales scales;
     Uses uses;
     u64 rows[TILE_ROWS];
+    u32 tokens;
 };
 
+// One copy, however many kinds a kernel has.
+DEVICE StagedCodes &staged_codes() {
+    SHARED StagedCodes staged;
+    return staged;
+}
+
 template <Kind OWN>
-DEVICE void multiply_rows(const Activations &input, const Matrix &matrix, u32 tokens, StagedCodes &staged,
-                          Results &results) {
+DEVICE void multiply_rows(const Activations &input, const Matrix &matrix, StagedCodes &staged, Results &results) {
     constexpr u32 LINES = TILE_THREADS / TILE_STEPS;
-    u32 groups = matrix.columns / 32;
+    u32 groups = matrix.columns / 32, line = thread_id() / TILE_STEPS, step = thread_id() % TILE_STEPS;
     bool by_halves = OWN == WITH_OFFSET && matrix.format == FORMAT_Q2_K;
 #pragma unroll 1
     for (u32 first = 0, pass = 0; first < groups; pass ^= by_halves, first += pass ? 0 : TILE_STEPS) {
-        u32 id = fresh_thread_id(), line = id / TILE_STEPS, step = id % TILE_STEPS,
-            group = min_u32(first + step, groups - 1);
+        u32 group = min_u32(first + step, groups - 1);
         GroupScale own[2];
 #pragma unroll
         for (u32 turn = 0; turn < 2; turn++) {
             u32 token = turn * LINES + line, row = staged.uses.input_rows[token];
             own[turn] = load_scale(input, row, group);
-            if (token / 16 * 16 >= tokens) continue;
+            if (token / 16 * 16 >= staged.tokens) continue;
             const u8 *codes = (const u8 *)input.codes + ((u64)row * input.width + group * 16);
             copy_async(&staged.tile.input[token][step * 32], codes);
             copy_async(&staged.tile.input[token][step * 32 + 16], codes + input.width / 2);
@@ -182,6 +183,7 @@ DEVICE void multiply_rows(const Activations &input, const Matrix &matrix, u32 to
         with_block_format(matrix.format, [&](auto format) {
             typedef decltype(format) F;
             if constexpr (KIND<F> == OWN) {
+                // Both rows' loads are in flight at once.
                 Group both[2];
 #pragma unroll
                 for (u32 turn = 0; turn < 2; turn++)
@@ -199,32 +201,24 @@ DEVICE void multiply_rows(const Activations &input, const Matrix &matrix, u32 to
         }
         await_copies();
         barrier();
-        u32 steps = min_u32(TILE_STEPS, groups - first), parts = (tokens + 31 - wave_token(0)) / 32;
-        View view(staged.tile, staged.scales);
-        // A constant count of parts leaves the loop without branches.
-        if (OWN <= ONE_SCALE && parts == 4) multiply_steps<OWN>(view, steps, 4, results);
-        else multiply_steps<OWN>(view, steps, parts, results);
+        u32 steps = min_u32(TILE_STEPS, groups - first), parts = (staged.tokens + 31 - wave_token(0)) / 32;
+        multiply_steps<OWN>(View(staged.tile, staged.scales), steps, parts, results);
         barrier();
     }
 }
 
-// Grid x counts blocks of rows through all the matrices.
-DEVICE void multiply_quantised(const TileArgs &a) {
-    SHARED StagedCodes staged;
+// For matrices whose formats are all of this kind. Grid x counts blocks of rows through them all.
+template <Kind OWN> DEVICE void multiply_quantised(const TileArgs &a) {
+    StagedCodes &staged = staged_codes();
     await_previous(a.link);
     TileJob job = take_job(a, staged.uses);
     Place place = place_of(a, block_x());
     const TileProduct &product = a.products[place.product];
-    const Matrix &matrix = product.weights;
     if (thread_id() < TILE_ROWS)
-        staged.rows[thread_id()] = row_offset(matrix, job.weights, place.part * TILE_ROWS + thread_id());
+        staged.rows[thread_id()] = row_offset(product.weights, job.weights, place.part * TILE_ROWS + thread_id());
+    if (thread_id() == 0) staged.tokens = job.count;
     barrier();
-    Kind kind = ONE_SCALE;
-    with_block_format(matrix.format, [&](auto format) { kind = KIND<decltype(format)>; });
     Results results = {};
-    if (kind == IN_PAIRS) multiply_rows<IN_PAIRS>(a.input, matrix, job.count, staged, results);
-    else if (kind == ONE_SCALE) multiply_rows<ONE_SCALE>(a.input, matrix, job.count, staged, results);
-    else if (kind == WITH_OFFSET) multiply_rows<WITH_OFFSET>(a.input, matrix, job.count, staged, results);
-    else multiply_rows<TWO_SCALES>(a.input, matrix, job.count, staged, results);
-    write_results(product, product.out, place.part * TILE_ROWS + wave_row(0), staged.uses, job.count, results);
+    multiply_rows<OWN>(a.input, product.weights, staged, results);
+    write_results(product, product.out, place.part * TILE_ROWS + wave_row(0), staged.uses, staged.tokens, results);
 }

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use cuesta_formats::Format;
+use cuesta_kernels::Kernel;
 use cuesta_kernels::abi::{self, Activations, ExpertLayout, Matrix, TileArgs, TileJob, TileProduct, UseList};
 
 use super::blocks::is_float;
@@ -15,6 +17,42 @@ const FLOAT_PART: u32 = abi::TILE_ROWS / 4;
 
 pub fn tile_product(weights: Matrix, out: u64, scale: f32) -> TileProduct {
     TileProduct { weights, out, out_stride: weights.rows, scale, part_end: 0 }
+}
+
+/// What the matrices of one launch have in common: how their codes are scaled, or their float format.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Kind {
+    InPairs,
+    OneScale,
+    WithOffset,
+    TwoScales,
+    Floats(u32),
+}
+
+impl Kind {
+    fn of(matrix: &Matrix, as_floats: bool) -> Kind {
+        use Format::*;
+        let among = |formats: &[Format]| formats.iter().any(|format| format.id() == matrix.format);
+        match matrix.format {
+            format if as_floats || is_float(matrix) => Kind::Floats(format),
+            format if format == abi::ALIGNED_Q3_K || among(&[Q2_0, Q3K]) => Kind::InPairs,
+            format if format == abi::ALIGNED_Q6_K || among(&[Q6K, Iq2Xs, Iq2S, Iq1M]) => Kind::TwoScales,
+            _ if among(&[Q4_1, Q5_1, Q2K, Q4K, Q5K]) => Kind::WithOffset,
+            _ => Kind::OneScale,
+        }
+    }
+
+    fn kernel(self, plain: bool) -> Kernel<TileArgs> {
+        match self {
+            Kind::Floats(_) if plain => abi::MULTIPLY_FLOAT_TILES_PLAIN,
+            Kind::Floats(_) => abi::MULTIPLY_FLOAT_TILES,
+            _ if plain => abi::MULTIPLY_CODE_TILES_PLAIN,
+            Kind::InPairs => abi::MULTIPLY_TILES_IN_PAIRS,
+            Kind::OneScale => abi::MULTIPLY_TILES_ONE_SCALE,
+            Kind::WithOffset => abi::MULTIPLY_TILES_WITH_OFFSET,
+            Kind::TwoScales => abi::MULTIPLY_TILES_TWO_SCALES,
+        }
+    }
 }
 
 /// Products that have one input.
@@ -62,31 +100,24 @@ impl Tiles {
         self.launches(count, products)
     }
 
-    /// One for all the quantised matrices, and one for each float format.
+    /// One for each kind of matrix.
     fn launches(&self, jobs: usize, products: &[TileProduct]) -> Vec<Launch> {
-        let float_format = |product: &TileProduct| {
-            (self.args.half_input != 0 || is_float(&product.weights)).then_some(product.weights.format)
-        };
+        let kind = |product: &TileProduct| Kind::of(&product.weights, self.args.half_input != 0);
         let mut products = products.to_vec();
-        products.sort_by_key(float_format);
+        products.sort_by_key(kind);
         let launch = |products: &[TileProduct]| {
-            let floats = float_format(&products[0]).is_some();
+            let floats = matches!(kind(&products[0]), Kind::Floats(_));
             let (mut args, mut part_end) = (TileArgs { product_count: products.len() as u32, ..self.args }, 0);
             let part_rows = if floats { FLOAT_PART } else { abi::TILE_ROWS };
             for (slot, product) in args.products.iter_mut().zip(products) {
                 part_end += product.weights.rows.div_ceil(part_rows);
                 *slot = TileProduct { part_end, ..*product };
             }
-            let kernel = match (floats, self.plain) {
-                (true, false) => abi::MULTIPLY_FLOAT_TILES,
-                (true, true) => abi::MULTIPLY_FLOAT_TILES_PLAIN,
-                (false, false) => abi::MULTIPLY_CODE_TILES,
-                (false, true) => abi::MULTIPLY_CODE_TILES_PLAIN,
-            };
+            let kernel = kind(&products[0]).kernel(self.plain);
             let splits = products[0].weights.columns.div_ceil(args.split_columns);
             Launch::new(kernel, [(part_end * part_rows).div_ceil(abi::TILE_ROWS) as usize, jobs, splits as usize], args)
         };
-        products.chunk_by(|one, next| float_format(one) == float_format(next)).map(launch).collect()
+        products.chunk_by(|one, next| kind(one) == kind(next)).map(launch).collect()
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use cuesta_cpu::{CpuBackend, CpuOptions};
 use cuesta_experts::Adaptation;
 use cuesta_formats::{Gguf, TableIo};
-use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Sizing, Vendor};
+use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Sizing, Vendor, Vram};
 pub use cuesta_gpu::{LoadObserver, LoadProgress, LoadStage};
 use cuesta_model::{Backend, MAX_WINDOW, ModelError, ModelOptions, Program, Tower};
 pub use cuesta_plan::Parts;
@@ -123,6 +123,7 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
     if let Some(card) = choose_card(&program, options)? {
         let options = &mut trial::recall(&card, options);
         let ram = memory::ram_beside_card(ram, card.vram()?, options);
+        let options = &mut with_fitting_tower(&program, options, ram, card.vram()?);
         let expert_profile = options.card.expert_profile.locate(&file, &program);
         // What does not fit is refused before anything is tried or read.
         Sizing::new(&program, &gpu_options(options, ram), card.vram()?)?.plan().map_err(GpuError::from)?;
@@ -153,6 +154,19 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
         backend.dump_routing(Box::new(out));
     }
     Ok(Box::new(backend))
+}
+
+/// Drops a tower that was only found, if the model fits without it and not with it.
+fn with_fitting_tower(program: &Program, options: &LoadOptions, ram: Option<u64>, vram: Vram) -> LoadOptions {
+    let plan = |options| Ok::<_, GpuError>(Sizing::new(program, &gpu_options(options, ram), vram)?.plan()?);
+    let blind = LoadOptions { tower: None, ..options.clone() };
+    match (options.tower.is_some() && !options.needs_tower).then(|| (plan(options), plan(&blind))) {
+        Some((Err(error), Ok(_))) => {
+            warn!("going on without the vision tower, so pictures will be refused: {error}");
+            blind
+        }
+        _ => options.clone(),
+    }
 }
 
 fn processor_rows(options: &LoadOptions) -> usize {
@@ -225,6 +239,7 @@ fn gpu_options(options: &LoadOptions, ram_bytes: Option<u64>) -> GpuOptions {
         shared_arena: options.memory.shared_arena.clone(),
         pinning: !options.memory.no_pinning,
         observer: options.observer.clone(),
+        tower: options.tower.clone(),
         cache: card.expert_cache.map_or(CacheSize::Auto, |count| CacheSize::Experts(count as u64)),
         adaptation: card.adaptation,
         fetch_share: card.pcie_frac,

@@ -10,6 +10,7 @@ mod conformance;
 use std::sync::Arc;
 use std::time::Duration;
 
+use conformance::pictures::SeeingDevice;
 use conformance::{CONTEXT, Device, SEQUENCES, TUNED_LIMIT};
 use cuesta_emulator::{HIP_DISCRETE, HIP_INTEGRATED};
 use cuesta_formats::Gguf;
@@ -44,6 +45,29 @@ macro_rules! gpu {
             exact: false,
         }
     };
+}
+
+macro_rules! seeing {
+    ($($field:ident: $value:expr),*) => {
+        SeeingDevice {
+            load: |file, program, tower| {
+                load(file, program, GpuOptions { tower: Some(tower), $($field: $value,)* ..GpuOptions::default() })
+            },
+            limit: TUNED_LIMIT,
+            tower_limit: 0.02,
+        }
+    };
+}
+
+picture_tests! {
+    pictures, seeing!(cache: CacheSize::Experts(5)),
+    qwen_seeing [the_tower_matches_transformers, text_with_pictures_matches_transformers,
+        a_saved_conversation_goes_on_after_its_pictures]
+    qwen35_odd [text_with_pictures_matches_transformers, drafts_change_no_answer_after_a_picture]
+}
+picture_tests! {
+    pictures_safely, seeing!(matrix_instructions: false, pinning: false),
+    qwen35_odd [the_tower_matches_transformers]
 }
 
 /// The emulator is slow, so each check runs on some of the fixtures.

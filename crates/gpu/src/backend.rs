@@ -13,8 +13,8 @@ use cuesta_driver::DeviceMemory;
 use cuesta_formats::Gguf;
 use cuesta_kernels::abi;
 use cuesta_model::{
-    Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, Pictures, ProfileEntry, Program, Span,
-    StepError, Tuning, VramUse,
+    Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, Pictures, ProfileEntry, Program,
+    ResizedPicture, Span, StepError, Tower, Tuning, VramUse,
 };
 use cuesta_plan::Size;
 use cuesta_simd::Pool;
@@ -37,6 +37,7 @@ use crate::pinned::{AddressTable, Pinned};
 use crate::profile::Profile;
 use crate::prompt::Prompts;
 use crate::sizing::Sizing;
+use crate::tower::Encoder;
 use crate::window::Windows;
 
 /// Up to here a step runs as windows, which borrow nothing from the cache and share missed experts with the CPU.
@@ -91,6 +92,7 @@ impl Sequence {
 pub struct GpuBackend {
     windows: Windows,
     prompts: Prompts,
+    encoder: Option<Encoder>,
     machine: Machine,
     yielding: Yielding,
     tuner: Tuner,
@@ -175,6 +177,7 @@ impl GpuBackend {
         Ok(GpuBackend {
             windows,
             prompts,
+            encoder: Encoder::new(&mut machine)?,
             yielding: Yielding::new(arena_memory, &machine.options),
             tuner: Tuner::new(&machine.options),
             machine,
@@ -424,6 +427,24 @@ impl Backend for GpuBackend {
 
     fn set_reserve(&mut self, bytes: u64) -> std::result::Result<(), StepError> {
         Ok(self.change_reserve(bytes)?)
+    }
+
+    fn tower(&self) -> Option<&Arc<Tower>> {
+        self.machine.options.tower.as_ref()
+    }
+
+    fn encode(&mut self, sequence: usize, picture: &ResizedPicture) -> std::result::Result<bool, StepError> {
+        self.limits.check_sequence(sequence)?;
+        let layout = &self.encoder.as_ref().ok_or_else(StepError::no_tower)?.layout;
+        layout.tower.check(picture)?;
+        self.secure(layout.borrowed_bytes(picture.ids.len()))?;
+        let rows = self.encoder.as_ref().ok_or_else(StepError::no_tower)?.run(&mut self.machine, picture)?;
+        self.sequences[sequence].pictures.add(picture, rows);
+        Ok(true)
+    }
+
+    fn pictures(&self, sequence: usize) -> Option<&Pictures> {
+        self.sequences.get(sequence).map(|own| &own.pictures)
     }
 
     fn can_draft(&self) -> bool {

@@ -94,6 +94,7 @@ impl Layout {
             prompt_row,
             ring_row: (2 * slot).div_ceil(ROWS_PER_BANK_SLOT as u64),
             ring_most: 2 * slot * widths.experts as u64,
+            tower: 0,
             experts: layers.total_bytes() as u64,
             trained_context: program.context,
             ram: ram_needs(program, &layers),

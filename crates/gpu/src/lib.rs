@@ -29,6 +29,7 @@ mod sharing;
 mod sizing;
 mod state;
 mod support;
+mod tower;
 mod window;
 
 pub use backend::GpuBackend;

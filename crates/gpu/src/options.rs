@@ -1,9 +1,11 @@
 //! The settings of the GPU backend.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use cuesta_experts::{Adaptation, ProfileFile};
+use cuesta_model::Tower;
 
 use crate::progress::LoadObserver;
 
@@ -49,6 +51,8 @@ pub struct GpuOptions {
     /// Whether the experts are pinned, so that the card can read them itself.
     pub pinning: bool,
     pub observer: LoadObserver,
+    /// It must have been checked against the model's header.
+    pub tower: Option<Arc<Tower>>,
     pub cache: CacheSize,
     pub adaptation: Adaptation,
     /// Where the cache's ranking is kept between starts.
@@ -93,6 +97,7 @@ impl Default for GpuOptions {
             shared_arena: None,
             pinning: true,
             observer: LoadObserver::default(),
+            tower: None,
             cache: CacheSize::Auto,
             adaptation: Adaptation::default(),
             expert_profile: None,

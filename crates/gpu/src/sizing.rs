@@ -8,6 +8,7 @@ use crate::card::Card;
 use crate::error::{Error, Result};
 use crate::layout::Layout;
 use crate::options::{CacheSize, GpuOptions};
+use crate::tower::TowerLayout;
 
 /// Windows read a prompt no faster in larger chunks, and a step must end within its deadline.
 const MOST_ROWS_WITHOUT_PROMPT_KERNELS: usize = 256;
@@ -45,8 +46,13 @@ impl Sizing {
         if sequences > abi::MAX_SPANS as usize {
             return Err(Error::Unsupported(format!("--parallel is {sequences}, and the limit is {}", abi::MAX_SPANS)));
         }
-        let Layout { needs, layers, widths, .. } =
+        let Layout { mut needs, layers, widths, .. } =
             Layout::new(program, options, options.context.unwrap_or(program.context), 0);
+        if let Some(layout) = TowerLayout::new(options) {
+            layout.check()?;
+            needs.tower = layout.borrowed_bytes(layout.tower.rules.most_tokens);
+            needs.ram.tower = layout.weight_bytes();
+        }
         let free = options.vram_limit_bytes.unwrap_or(u64::MAX).min(vram.total).saturating_sub(vram.used);
         // The card maps pinned experts with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
         let overhead_bytes = needs.experts / 512 + (4 << 20);

@@ -559,3 +559,83 @@ struct CombineArgs {
     u32 layer;
     u32 patience_us;
 };
+
+// The vision tower's rows are padded to a multiple of the step, and its heads to one of the two sizes.
+constexpr u32 TOWER_STEP = 32;
+constexpr u32 TOWER_TILE = 128;
+constexpr u32 TOWER_HEAD = 80;
+constexpr u32 TOWER_WIDE_HEAD = 128;
+// What becomes of a product. The first three are stored as f16.
+constexpr u32 TOWER_HALVES = 0;
+constexpr u32 TOWER_TANH_GELU = 1;
+constexpr u32 TOWER_EXACT_GELU = 2;
+constexpr u32 TOWER_FLOATS = 3;
+constexpr u32 TOWER_ADD = 4;
+
+struct TowerPatchArgs {
+    Link link;
+    const u8 *pixels;
+    const f32 *positions;
+    // For each row or column of patches, `turned` values: the cosine and the sine of each frequency.
+    const f32 *turns;
+    // From patch `first` on. The other two outputs are of all patches.
+    u16 *out;
+    f32 *rotations;
+    f32 *residual;
+    // Each colour's factor and offset.
+    f32 colours[3][2];
+    // The picture's rows and columns of tokens.
+    u32 grid[2];
+    u32 first;
+    u32 side;
+    u32 merge;
+    u32 positions_side;
+    u32 turned;
+    // Values in a row of `out`, `rotations` and `residual`.
+    u32 columns;
+    u32 head_size;
+    u32 width;
+};
+
+struct TowerNormArgs {
+    Link link;
+    const f32 *input;
+    const f32 *gain;
+    const f32 *bias;
+    u16 *out;
+    u32 rows;
+    // A multiple of four.
+    u32 width;
+    u32 stride;
+    f32 epsilon;
+};
+
+struct TowerProductArgs {
+    Link link;
+    const u16 *input;
+    const u16 *weights;
+    const f32 *bias;
+    u8 *out;
+    // For each row, a cosine and a sine for each adjacent pair of a head. The first `turned` outputs are turned.
+    const f32 *rotations;
+    u32 turned;
+    u32 head_size;
+    u32 rows;
+    u32 columns;
+    u32 outputs;
+    u32 ending;
+};
+
+struct TowerAttentionArgs {
+    Link link;
+    const u16 *qkv;
+    // For the `count` patches from `first` on.
+    u16 *out;
+    u32 qkv_width;
+    u32 out_width;
+    u32 first;
+    u32 count;
+    u32 patches;
+    u32 heads;
+    f32 scale;
+};

@@ -43,6 +43,8 @@ pub struct Needs {
     /// The ring that experts stream through adds `ring_row` for each token, up to `ring_most`.
     pub ring_row: u64,
     pub ring_most: u64,
+    /// What the vision tower borrows for the largest picture, in the place of a prompt's buffers.
+    pub tower: u64,
     pub experts: u64,
     pub trained_context: usize,
     pub ram: RamNeeds,
@@ -128,6 +130,11 @@ impl Needs {
         self.prompt_base + rows as u64 * self.prompt_row + self.ring(rows)
     }
 
+    /// The most that is borrowed at once, with prompt chunks of `rows`.
+    pub fn borrowed(&self, rows: usize) -> u64 {
+        self.prompt(rows).max(self.tower)
+    }
+
     fn ring(&self, rows: usize) -> u64 {
         self.ring_most.min(rows as u64 * self.ring_row)
     }
@@ -160,7 +167,7 @@ pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> 
 
 /// All but the residents.
 fn plan_card(needs: &Needs, vram: u64, wishes: Wishes) -> Result<Plan, Refusal> {
-    let base = needs.fixed() + needs.prompt(wishes.least_rows());
+    let base = needs.fixed() + needs.borrowed(wishes.least_rows());
     let needed = |context| base.saturating_add(needs.keys_and_values(context));
     let fitting = ((vram.saturating_sub(base) / needs.page.max(1)) as usize).saturating_mul(needs.page_tokens);
     let least_context = wishes.least_context(needs);
@@ -177,14 +184,14 @@ fn plan_card(needs: &Needs, vram: u64, wishes: Wishes) -> Result<Plan, Refusal> 
     let auto_rows = needs.rows_within(spare / 4 * 3).max(LEAST_ROWS).min(wishes.most_rows.unwrap_or(MOST_ROWS));
     let rows = wishes.rows.unwrap_or(auto_rows).min(needs.rows_within(spare)).min(context.max(LEAST_ROWS));
     let cache_bytes = wishes.cache_bytes.unwrap_or(u64::MAX).min(needs.experts).min(spare);
-    let arena_bytes = (cache_bytes + needs.keys_and_values(context) + needs.prompt(rows)).min(spare);
+    let arena_bytes = (cache_bytes + needs.keys_and_values(context) + needs.borrowed(rows)).min(spare);
     Ok(Plan {
         context,
         rows,
         arena_bytes,
         cache_bytes,
         // Room that the cache does not need goes to prompts first, since every request has one.
-        cache_offset: (arena_bytes - cache_bytes).saturating_sub(needs.prompt(rows)),
+        cache_offset: (arena_bytes - cache_bytes).saturating_sub(needs.borrowed(rows)),
         residents: Residents::All,
     })
 }
@@ -206,6 +213,7 @@ mod tests {
             prompt_base: 64 << 20,
             prompt_row: 512 << 10,
             ring_row: 700 << 10,
+            tower: 0,
             ring_most: GIB,
             experts: 32 * GIB,
             trained_context: 262_144,
@@ -215,6 +223,18 @@ mod tests {
 
     fn room(vram: u64) -> Room {
         Room { vram, ram: Some(64 * GIB), own_vram: None }
+    }
+
+    #[test]
+    fn the_tower_has_room_at_the_end_of_any_context_and_costs_the_cache_nothing() {
+        let seeing = Needs { tower: GIB, ram: RamNeeds { tower: GIB, ..needs().ram }, ..needs() };
+        for vram in (7..30).map(|gib| gib * GIB) {
+            let room = Room { vram, ram: None, own_vram: None };
+            let [with, without] = [&seeing, &needs()].map(|needs| plan(needs, room, Wishes::default()).unwrap());
+            assert!(with.arena_bytes >= seeing.keys_and_values(with.context) + GIB);
+            assert_eq!((with.cache_bytes, with.vram_parts(&seeing).total()), (without.cache_bytes, vram));
+            assert_eq!(with.ram_parts(&seeing, RamWishes::default()).get("tower"), GIB);
+        }
     }
 
     #[test]

@@ -26,7 +26,7 @@ impl Plan {
     pub fn vram_parts(&self, needs: &Needs) -> Parts {
         let (pages, rows) = (needs.keys_and_values(self.context), self.deepest_rows(needs));
         let indexer = self.context.div_ceil(needs.page_tokens) as u64 * needs.indexer_page;
-        let lent_from = self.arena_bytes - needs.prompt(rows);
+        let lent_from = self.arena_bytes - needs.borrowed(rows);
         let cache = lent_from.min(self.cache_offset + self.cache_bytes).saturating_sub(pages.max(self.cache_offset));
         Parts(vec![
             ("dense", needs.dense),
@@ -35,6 +35,7 @@ impl Plan {
             ("indexer", indexer),
             ("scratch", needs.scratch + needs.prompt(rows) - needs.ring(rows)),
             ("ring", needs.ring(rows)),
+            ("tower", needs.borrowed(rows) - needs.prompt(rows)),
             ("expert_cache", cache),
             ("idle", lent_from - pages - cache),
         ])
@@ -49,6 +50,7 @@ impl Plan {
             ("experts", experts),
             ("ngram_table", if wishes.table_in_ram { needs.ram.ngram_table } else { 0 }),
             ("embedding", needs.ram.embedding),
+            ("tower", needs.ram.tower),
             ("buffers", needs.ram.buffers + read_buffers),
         ])
     }

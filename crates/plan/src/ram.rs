@@ -15,6 +15,8 @@ pub struct RamNeeds {
     /// The token embedding, which is mapped from its file.
     pub embedding: u64,
     pub ngram_table: u64,
+    /// The vision tower's weights, which are pinned.
+    pub tower: u64,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -46,13 +48,13 @@ pub enum Limit {
 
 /// What is kept from the experts, but for the n-gram table and the read buffers.
 pub(crate) fn reserve(experts: u64, needs: &RamNeeds) -> u64 {
-    RESERVE_BYTES.min(experts).max(needs.buffers + needs.embedding)
+    RESERVE_BYTES.min(experts).max(needs.buffers + needs.embedding) + needs.tower
 }
 
 pub(crate) fn plan(experts: u64, needs: &RamNeeds, ram: Option<u64>, wishes: RamWishes) -> Result<Residents, Refusal> {
     let (usable, budget) = (ram.unwrap_or(u64::MAX), wishes.budget.unwrap_or(u64::MAX));
     let table = if wishes.table_in_ram { needs.ngram_table } else { 0 };
-    let own = needs.buffers + needs.embedding;
+    let own = needs.buffers + needs.embedding + needs.tower;
     let room = usable.saturating_sub(table + reserve(experts, needs));
     if experts <= room.min(budget) {
         return Ok(Residents::All);
@@ -73,7 +75,8 @@ mod tests {
     use super::*;
 
     const GIB: u64 = 1 << 30;
-    const NEEDS: RamNeeds = RamNeeds { buffers: GIB / 8, read_buffers: GIB, embedding: GIB / 4, ngram_table: 27 * GIB };
+    const NEEDS: RamNeeds =
+        RamNeeds { buffers: GIB / 8, read_buffers: GIB, embedding: GIB / 4, ngram_table: 27 * GIB, tower: 0 };
 
     fn residents(ram_gib: u64, budget_gib: Option<u64>, table_in_ram: bool) -> Result<Residents, Refusal> {
         plan(32 * GIB, &NEEDS, Some(ram_gib * GIB), RamWishes { budget: budget_gib.map(|gib| gib * GIB), table_in_ram })

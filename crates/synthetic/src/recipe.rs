@@ -12,9 +12,9 @@ use crate::release::{ATTENTION_INTERVAL, NGRAM_ROWS, Tensor, tensor_bytes};
 use crate::{Release, weights};
 
 /// Its value describes the recipe.
-const MARK: &str = "cuesta.synthetic";
+pub(crate) const MARK: &str = "cuesta.synthetic";
 /// Changes whenever a recipe would give other weights, so that older files are made again.
-const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 /// Small enough to stay in a core's cache between being made and being written.
 const CHUNK_BYTES: u64 = 1 << 20;
 
@@ -126,11 +126,11 @@ impl Recipe {
     }
 }
 
-fn mark_of(path: &Path) -> Option<String> {
+pub(crate) fn mark_of(path: &Path) -> Option<String> {
     Gguf::open(path).ok()?.header().metadata().require(MARK).ok()
 }
 
-fn write_file(
+pub(crate) fn write_file(
     path: &Path,
     metadata: &Metadata,
     tensors: Vec<Tensor>,

@@ -31,7 +31,7 @@ pub(crate) fn fill_boosted(tensor: &TensorInfo, rows: Range<u64>, seed: u64, boo
         "ssm_a" => values.fill_with(|| -1.0 - 15.0 * random.f32()),
         // The inverse softplus of a time step from 0.001 to 0.1.
         "ssm_dt" => values.fill_with(|| 10f32.powf(-1.0 - 2.0 * random.f32()).exp_m1().ln()),
-        _ if role.contains("norm") => values.fill_with(|| 0.9 + 0.2 * random.f32()),
+        _ if role.contains("norm") || is_layer_norm_gain(&tensor.name) => values.fill_with(|| 0.9 + 0.2 * random.f32()),
         _ => values.fill_with(|| spread * bell(&mut random)),
     }
     if role == "ffn_gate_inp" {
@@ -41,6 +41,10 @@ pub(crate) fn fill_boosted(tensor: &TensorInfo, rows: Range<u64>, seed: u64, boo
         }
     }
     quantize(tensor.format, &values, out);
+}
+
+fn is_layer_norm_gain(name: &str) -> bool {
+    ["ln1.weight", "ln2.weight", "post_ln.weight"].iter().any(|end| name.ends_with(end))
 }
 
 /// The name without its layer and its `.weight` or `.bias`.

@@ -3,6 +3,7 @@
 mod conversation;
 mod load_times;
 mod parallel;
+mod picture;
 mod profile;
 mod report;
 mod synthetic;
@@ -16,6 +17,7 @@ use cuesta_formats::Gguf;
 use self::conversation::{Step, first_token_ms};
 use self::load_times::LoadClock;
 use self::parallel::Parallel;
+use self::picture::PictureFlags;
 use self::profile::Profile;
 use self::report::{Decode, Report, Samples};
 use self::synthetic::SyntheticFlags;
@@ -44,6 +46,8 @@ pub struct Args {
     engine: EngineFlags,
     #[command(flatten)]
     draft_layer: DraftLayerFlag,
+    #[command(flatten)]
+    picture: PictureFlags,
 }
 
 pub fn run(mut args: Args) -> anyhow::Result<()> {
@@ -63,6 +67,9 @@ pub fn run(mut args: Args) -> anyhow::Result<()> {
         }
         None => model_choice::open(args.model.as_deref(), &args.import)?,
     };
+    if let Some(size) = args.picture.picture {
+        return picture::run(file, &args, size);
+    }
     let report = measure(file, &args)?;
     if args.json {
         println!("{}", serde_json::to_string(&report)?);

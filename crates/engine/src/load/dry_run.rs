@@ -62,6 +62,7 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
     };
     let is_this_pc = options.memory.ram_limit_bytes.is_none();
     let ram = if is_this_pc { super::memory::ram_beside_card(ram, vram, options) } else { ram };
+    let options = &super::with_fitting_tower(&program, options, ram, vram);
     let sizing = Sizing::new(&program, &gpu_options(options, ram), vram)?;
     let (plan, refusal) = match sizing.plan() {
         Ok(plan) => (plan, None),
@@ -125,6 +126,7 @@ fn remedies(refusal: &Refusal, program: &Program, options: &LoadOptions, vram: V
         },
     ));
     found.push(with("--hyper-q8".into(), &|options| options.card.hyper_q8 = true));
+    found.push(with("--no-mmproj".into(), &|options| options.tower = None));
     found.push(with("--ple-io mmap".into(), &|options| options.memory.table_io = TableIo::Mmap));
     if let (Refusal::Model { needed, .. } | Refusal::Context { needed, .. }, Ok(sizing)) =
         (refusal, Sizing::new(program, &gpu_options(options, ram), vram))
@@ -198,6 +200,10 @@ fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions
     ];
     routes.extend((plan.cache_bytes < needs.experts).then_some(misses));
     routes.extend(table_route(program, options));
+    routes.extend(options.tower.as_ref().map(|tower| {
+        let how = format!("up to {} tokens, which borrow {} while encoded", tower.rules.most_tokens, Size(needs.tower));
+        route("pictures", how, tower.file.paths()[0].display().to_string())
+    }));
     routes
 }
 
@@ -214,6 +220,7 @@ fn table_route(program: &Program, options: &LoadOptions) -> Option<Route> {
 fn on_processor(header: &Header, program: &Program, options: &LoadOptions, ram: Option<u64>) -> DryRun {
     let table = table_bytes(program);
     let weights = header.tensors().iter().chain(header.sidecar().into_iter().flat_map(Header::tensors));
+    let weights = weights.chain(options.tower.iter().flat_map(|tower| tower.file.header().tensors()));
     let weights = weights.map(|tensor| tensor.bytes).sum::<u64>().saturating_sub(table);
     let table = if options.memory.table_io == TableIo::Ram { table } else { 0 };
     let cached = weights.min(ram.unwrap_or(u64::MAX).saturating_sub(table));

@@ -54,7 +54,7 @@ impl SyntheticFlags {
     }
 }
 
-fn write(
+pub(super) fn write(
     path: &Path,
     work: impl FnOnce(usize, &(dyn Fn(u64, u64) + Sync)) -> Result<(), cuesta_synthetic::Error>,
 ) -> anyhow::Result<()> {

@@ -16,14 +16,13 @@ need_rust_target() {
     rustup target add "$1" </dev/null >&2
 }
 
-# Leaves the executable's path in $windows_executable.
-build_for_windows() {
+need_windows_toolchain() {
     need_rust
     need_mingw
     need_rust_target "$windows"
-    (cd "$root" && cargo build --release --locked --package cuesta --target "$windows" </dev/null >&2)
-    windows_executable=$(target_folder)/$windows/release/cuesta.exe
 }
+
+windows_executable() { echo "$(target_folder)/$windows/release/cuesta.exe"; }
 
 # Wine, with a prefix of its own in .tools/.
 need_wine() {

@@ -1,8 +1,9 @@
-"""Packs the two executables, with the manual and the licences, and lists the packages' checksums."""
+"""Packs the executables, with the manual and the licences, and lists the packages' checksums."""
 
 import argparse
 import hashlib
 from pathlib import Path
+from typing import Any
 
 from . import archives, notices
 from .notices import ROOT
@@ -16,33 +17,37 @@ def manual() -> dict[str, bytes]:
     return {page: (ROOT / page).read_bytes() for page in pages}
 
 
-def build(linux: Path, windows: Path) -> dict[str, bytes]:
-    crate = next(crate for crate in notices.crates(LINUX) if crate["name"] == "cuesta")
-    version, licences = crate["version"], notices.files(LINUX)
+def about() -> dict[str, Any]:
+    return next(crate for crate in notices.crates(LINUX) if crate["name"] == "cuesta")
 
-    def in_folder(system: str, files: archives.Files) -> archives.Files:
-        return {f"cuesta-{version}-{system}-x86_64/{name}": data for name, data in {**files, **manual()}.items()}
 
-    for_linux = in_folder("linux", {"cuesta": linux.read_bytes(), **licences})
-    for_windows = in_folder("windows", {"cuesta.exe": windows.read_bytes(), **notices.files(WINDOWS)})
-    platform = archives.platform_tag(notices.output("objdump", "-p", str(linux)))
+def in_folder(name: str, files: archives.Files) -> archives.Files:
+    return {f"{name}/{path}": data for path, data in {**files, **manual()}.items()}
+
+
+def for_linux(path: Path) -> dict[str, bytes]:
+    crate, executable, licences = about(), path.read_bytes(), notices.files(LINUX)
+    name = f"cuesta-{crate['version']}-linux-x86_64"
+    platform = archives.platform_tag(notices.output("objdump", "-p", str(path)))
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     headers = f"Summary: {crate['description']}\nDescription-Content-Type: text/markdown\n\n{readme}"
-    wheel_name, wheel = archives.wheel(version, platform, linux.read_bytes(), licences, headers)
-    return {
-        f"cuesta-{version}-linux-x86_64.tar.gz": archives.tar(for_linux),
-        f"cuesta-{version}-windows-x86_64.zip": archives.zipped(for_windows),
-        wheel_name: wheel,
-    }
+    wheel_name, wheel = archives.wheel(crate["version"], platform, executable, licences, headers)
+    return {f"{name}.tar.gz": archives.tar(in_folder(name, {"cuesta": executable, **licences})), wheel_name: wheel}
+
+
+def for_windows(path: Path) -> dict[str, bytes]:
+    name = f"cuesta-{about()['version']}-windows-x86_64"
+    return {f"{name}.zip": archives.zipped(in_folder(name, {"cuesta.exe": path.read_bytes(), **notices.files(WINDOWS)}))}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("linux", type=Path)
-    parser.add_argument("windows", type=Path)
+    parser.add_argument("--linux", type=Path, help="the executable for Linux")
+    parser.add_argument("--windows", type=Path, help="the executable for Windows")
     parser.add_argument("folder", type=Path)
     arguments = parser.parse_args()
-    packages = build(arguments.linux, arguments.windows)
+    packages = for_linux(arguments.linux) if arguments.linux else {}
+    packages |= for_windows(arguments.windows) if arguments.windows else {}
     arguments.folder.mkdir(parents=True, exist_ok=True)
     sums = ""
     for name, contents in packages.items():

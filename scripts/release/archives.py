@@ -50,6 +50,17 @@ def platform_tag(headers: str) -> str:
     return f"manylinux_2_{max(minors + [36] * ('GLIBC_ABI_DT_RELR' in headers))}_x86_64"
 
 
+def check_stands_alone(headers: str) -> None:
+    """Refuses a Windows executable that needs one of MinGW's own libraries, which Wine may find and a user lacks."""
+    if extra := re.findall(r"DLL Name: (lib\S+)", headers):
+        raise SystemExit(f"error: the executable needs {', '.join(extra)}; link with MinGW's win32 threads")
+
+
+def checksums(packages: Files) -> str:
+    """As `sha256sum` prints them."""
+    return "".join(f"{hashlib.sha256(contents).hexdigest()}  {name}\n" for name, contents in sorted(packages.items()))
+
+
 def wheel(version: str, platform: str, executable: bytes, licences: Files, headers: str) -> tuple[str, bytes]:
     """Its name and bytes. It has no Python: installers put its one script on the path. `headers` ends the metadata."""
     stem, tag = f"cuesta-{version.replace('-', '')}", f"py3-none-{platform}"

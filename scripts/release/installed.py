@@ -24,7 +24,10 @@ def run(folder: Path, *command: str | Path, **variables: str | Path) -> str:
 
 def package(target: Path, ending: str) -> Path:
     names = (target / "packages/SHA256SUMS").read_text().split()
-    return next(target / "packages" / name for name in names if name.endswith(ending))
+    for name in names:
+        if name.endswith(ending):
+            return target / "packages" / name
+    raise SystemExit(f"error: no package ends in {ending}; run scripts/package linux")
 
 
 def from_archive(target: Path, folder: Path) -> Path:
@@ -47,7 +50,9 @@ def with_uv(target: Path, folder: Path) -> Path:
 def from_git(target: Path, folder: Path) -> Path:
     # The target folder has the dependencies and the kernels compiled already.
     install = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "cuesta", "--root", str(folder)]
-    run(folder, *install, CARGO_TARGET_DIR=target)
+    # Cargo builds in a copy of its own, which has no .tools.
+    nvrtc = os.environ.get("CUESTA_NVRTC") or ROOT / ".tools/nvrtc/nvidia/cuda_nvrtc"
+    run(folder, *install, CARGO_TARGET_DIR=target, CUESTA_NVRTC=nvrtc)
     return folder / "bin/cuesta"
 
 
@@ -75,7 +80,10 @@ def main() -> None:
             cuesta = WAYS[way](arguments.target, folder)
             question = ["run", "starter", "--prompt", QUESTION, "--temperature", "0", "--max-tokens", "16"]
             answer = run(folder, cuesta, *question, CUESTA_HOME=Path(home).resolve()).strip()
-            print(f"{way}: {run(folder, cuesta, '--version').strip()}: {answer}", flush=True)
+            version = run(folder, cuesta, "--version").strip()
+            print(f"{way}: {version}: {answer}", flush=True)
+            if "GPU targets: none" in version:
+                raise SystemExit("error: it has no GPU target")
             if ANSWER not in answer:
                 raise SystemExit(f"error: the answer lacks {ANSWER}")
 

@@ -1,7 +1,6 @@
 """Packs the executables, with the manual and the licences, and lists the packages' checksums."""
 
 import argparse
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -36,8 +35,22 @@ def for_linux(path: Path) -> dict[str, bytes]:
 
 
 def for_windows(path: Path) -> dict[str, bytes]:
+    archives.check_stands_alone(notices.output("x86_64-w64-mingw32-objdump", "-p", str(path)))
     name = f"cuesta-{about()['version']}-windows-x86_64"
-    return {f"{name}.zip": archives.zipped(in_folder(name, {"cuesta.exe": path.read_bytes(), **notices.files(WINDOWS)}))}
+    files = {"cuesta.exe": path.read_bytes(), **notices.files(WINDOWS)}
+    return {f"{name}.zip": archives.zipped(in_folder(name, files))}
+
+
+def store(folder: Path, packages: archives.Files) -> None:
+    """Replaces the earlier packages of these kinds. The checksums also cover those of the other system."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, contents in packages.items():
+        for earlier in folder.glob(f"cuesta-*{Path(name).suffix}"):
+            earlier.unlink()
+        (folder / name).write_bytes(contents)
+        print(f"{len(contents) / 1e6:6.1f} MB  {folder / name}")
+    present = {path.name: path.read_bytes() for path in folder.glob("cuesta-*") if path.is_file()}
+    (folder / "SHA256SUMS").write_text(archives.checksums(present))
 
 
 def main() -> None:
@@ -48,13 +61,7 @@ def main() -> None:
     arguments = parser.parse_args()
     packages = for_linux(arguments.linux) if arguments.linux else {}
     packages |= for_windows(arguments.windows) if arguments.windows else {}
-    arguments.folder.mkdir(parents=True, exist_ok=True)
-    sums = ""
-    for name, contents in packages.items():
-        (arguments.folder / name).write_bytes(contents)
-        sums += f"{hashlib.sha256(contents).hexdigest()}  {name}\n"
-        print(f"{len(contents) / 1e6:6.1f} MB  {arguments.folder / name}")
-    (arguments.folder / "SHA256SUMS").write_text(sums)
+    store(arguments.folder, packages)
 
 
 if __name__ == "__main__":

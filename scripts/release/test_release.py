@@ -2,12 +2,13 @@ import base64
 import csv
 import hashlib
 import io
+import subprocess
 import tarfile
 import zipfile
 
 import pytest
 
-from . import archives, notices
+from . import archives, notices, packages
 
 NEEDS = "NEEDED libc.so.6\nNEEDED libgcc_s.so.1\nGLIBC_2.2.5\nGLIBC_2.34\nGLIBC_2.9\nGCC_4.2.0\n"
 
@@ -17,6 +18,19 @@ def test_the_platform_tag_is_of_the_newest_symbol_and_a_rare_library_is_refused(
     assert archives.platform_tag(NEEDS + "GLIBC_ABI_DT_RELR") == "manylinux_2_36_x86_64"
     with pytest.raises(SystemExit, match="libssl"):
         archives.platform_tag(NEEDS + "NEEDED libssl.so.3")
+
+
+def test_a_windows_executable_may_need_only_the_systems_libraries():
+    archives.check_stands_alone("DLL Name: KERNEL32.dll\nDLL Name: msvcrt.dll\n")
+    with pytest.raises(SystemExit, match="libwinpthread-1.dll"):
+        archives.check_stands_alone("DLL Name: KERNEL32.dll\nDLL Name: libwinpthread-1.dll\n")
+
+
+def test_one_systems_packages_replace_their_kind_and_the_checksums_cover_all(tmp_path):
+    packages.store(tmp_path, {"cuesta-1.tar.gz": b"linux", "cuesta-1.zip": b"old"})
+    packages.store(tmp_path, {"cuesta-2.zip": b"new"})
+    checked = subprocess.check_output(["sha256sum", "--check", "SHA256SUMS"], cwd=tmp_path, text=True)
+    assert [line.partition(":")[0] for line in checked.splitlines()] == ["cuesta-1.tar.gz", "cuesta-2.zip"]
 
 
 def test_only_the_executable_can_be_run_and_a_wheel_records_every_file():

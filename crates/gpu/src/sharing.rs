@@ -30,9 +30,12 @@ fn stage_of(op: &Op, before: Option<&Op>, buffers: usize) -> Stage {
         stage
     };
     match op {
-        Op::Copy { from, to } | Op::SelectOutputs { from, to } | Op::Norm { input: from, out: to, .. } => {
-            stage(&[*from], &[*to])
-        }
+        Op::Copy { from, to } | Op::SelectOutputs { from, to } => stage(&[*from], &[*to]),
+        Op::Norm { input, out, .. } => match before {
+            // The norm's launch also makes the sum before it.
+            Some(Op::Add { update, .. }) => stage(&[*input, *update], &[*out]),
+            _ => stage(&[*input], &[*out]),
+        },
         Op::Add { residual, update, .. } => stage(&[*residual, *update], &[]),
         Op::Project { input, products } => {
             stage(&[*input], &products.iter().map(|product| product.out).collect::<Vec<_>>())

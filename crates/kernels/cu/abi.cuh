@@ -202,9 +202,12 @@ struct AddArgs {
 
 struct NormArgs {
     Link link;
-    const f32 *input;
+    f32 *input;
+    // It is first added to the input, times `scale`. If it is null, `scale` must be 0.
+    const f32 *update;
     const f32 *weight;
     Activations out;
+    f32 scale;
     f32 epsilon;
 };
 

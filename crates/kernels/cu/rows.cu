@@ -67,15 +67,36 @@ KERNEL(add_update, 256, AddArgs) {
     value = mul_add(gain, a.update[(u64)row * a.update_width + column % a.update_width], value);
 }
 
-// One block a row.
+// One block a row. A thread keeps its first few values, so that most rows wait for the memory only once.
 KERNEL(rms_norm, 1024, NormArgs) {
-    await_previous(a.link);
+    constexpr u32 KEPT = 3;
     u32 row = block_y(), width = a.out.width;
-    const f32 *input = a.input + (u64)row * width;
-    f32 squares = 0;
-    for (u32 i = thread_id(); i < width; i += 1024) squares = mul_add(input[i], input[i], squares);
+    f32 *input = a.input + (u64)row * width;
+    f32 weights[KEPT], values[KEPT], squares = 0;
+    // Without an update, the same loads are made, so that none stands behind a branch.
+    const f32 *update = a.update ? a.update + (u64)row * width : input;
+    auto updated = [&](u32 i) { return mul_add(a.scale, update[i], input[i]); };
+    auto count = [&](u32 i, f32 value) {
+        if (a.update) input[i] = value;
+        squares = mul_add(value, value, squares);
+    };
+#pragma unroll
+    for (u32 k = 0; k < KEPT; k++) weights[k] = a.weight[min_u32(k * 1024 + thread_id(), width - 1)];
+    await_previous(a.link);
+#pragma unroll
+    for (u32 k = 0; k < KEPT; k++) values[k] = updated(min_u32(k * 1024 + thread_id(), width - 1));
+#pragma unroll
+    for (u32 k = 0; k < KEPT; k++)
+        if (k * 1024 + thread_id() < width) count(k * 1024 + thread_id(), values[k]);
+    for (u32 i = KEPT * 1024 + thread_id(); i < width; i += 1024) count(i, updated(i));
     f32 factor = rms_factor(block_sum<1024>(squares), width, a.epsilon);
-    for (u32 i = thread_id(); i - lane_id() < width; i += 1024)
+#pragma unroll
+    for (u32 k = 0; k < KEPT; k++) {
+        u32 i = k * 1024 + thread_id();
+        if (i - lane_id() < width)
+            write_activation(a.out, row, i, i < width ? values[k] * factor * weights[k] : 0.0f, i < width);
+    }
+    for (u32 i = KEPT * 1024 + thread_id(); i - lane_id() < width; i += 1024)
         write_activation(a.out, row, i, i < width ? input[i] * factor * a.weight[i] : 0.0f, i < width);
 }
 

@@ -4,7 +4,7 @@ use cuesta_formats::Format;
 use cuesta_gpu::GpuOptions;
 use cuesta_model::KvType;
 use cuesta_synthetic::Layer::{Attention, DeltaNet, Draft, SparseAttention};
-use cuesta_synthetic::Miniature::{self, FlashNext, Granite};
+use cuesta_synthetic::Miniature::{self, FlashNext, Granite, WideGranite};
 
 use crate::Phase::{Continuation, Drafts, Prompt, Tokens, Windows};
 use crate::{Case, Check, Phase, facilities, pictures};
@@ -26,6 +26,8 @@ pub fn checks() -> Vec<Check> {
         checks.push(model(format!("{format} weights"), Granite(format), fp16, &[Tokens, Windows, SHORT]));
     }
     checks.extend([
+        // Past what a norm's threads keep in their registers.
+        model("wide rows", WideGranite(3168), fp16, &[Tokens]),
         model("delta net", FlashNext(&[DeltaNet], bf16), fp16, &[Tokens, Windows, Prompt(&[94, 41]), Continuation]),
         model("Q8_0 hyper-connections", FlashNext(&[DeltaNet], Format::Q8_0), fp16, &[Tokens, Windows, SHORT]),
         model("dense attention", FlashNext(&[Attention], bf16), fp16, &[Tokens, TILES, Continuation]),

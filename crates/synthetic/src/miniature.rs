@@ -39,6 +39,8 @@ pub enum Layer {
 pub enum Miniature {
     /// One layer of Granite MoE, with every matrix but the router in this format.
     Granite(Format),
+    /// The same in Q8_0, with thin experts and a residual stream of this width.
+    WideGranite(u64),
     /// These layers, with hyper-connections in this format and the other formats of the Q2_0 release.
     FlashNext(&'static [Layer], Format),
 }
@@ -49,9 +51,11 @@ impl Miniature {
 
     /// The same weights at every call.
     pub fn build(self) -> Result<Gguf, cuesta_formats::Error> {
-        let mut model = Description::new(if let Self::Granite(_) = self { "granitemoe" } else { "qwen4exp" });
+        let architecture = if let Self::FlashNext(..) = self { "qwen4exp" } else { "granitemoe" };
+        let mut model = Description::new(architecture, if let Self::WideGranite(width) = self { width } else { WIDTH });
         match self {
-            Self::Granite(format) => model.granite(format),
+            Self::Granite(format) => model.granite(format, WIDTH),
+            Self::WideGranite(_) => model.granite(Format::Q8_0, 32),
             Self::FlashNext(layers, hyper) => model.flash_next(layers, hyper),
         }
         random_model(model.metadata, model.tensors)
@@ -77,6 +81,7 @@ pub fn random_model(
 
 struct Description {
     architecture: &'static str,
+    width: u64,
     metadata: Metadata,
     tensors: Vec<Tensor>,
     /// Put before each tensor's name.
@@ -84,18 +89,19 @@ struct Description {
 }
 
 impl Description {
-    fn new(architecture: &'static str) -> Description {
-        let mut model = Self { architecture, metadata: Metadata::new(), tensors: Vec::new(), prefix: String::new() };
+    fn new(architecture: &'static str, width: u64) -> Description {
+        let mut model =
+            Self { architecture, width, metadata: Metadata::new(), tensors: Vec::new(), prefix: String::new() };
         model.metadata.insert("general.architecture", architecture);
         model.key("attention.layer_norm_rms_epsilon", 1e-6f32);
         model.key("rope.freq_base", 1e4f32);
         model.sizes(&[
             ("context_length", 4096),
-            ("embedding_length", WIDTH),
+            ("embedding_length", width),
             ("expert_count", EXPERTS),
             ("expert_used_count", 2),
         ]);
-        model.add("token_embd", &[WIDTH, Miniature::VOCABULARY as u64], Format::Q8_0);
+        model.add("token_embd", &[width, Miniature::VOCABULARY as u64], Format::Q8_0);
         model
     }
 
@@ -116,29 +122,33 @@ impl Description {
         self.add(name, &[values], Format::F32);
     }
 
-    fn granite(&mut self, format: Format) {
+    /// `inner` is the width of all query heads, and of an expert.
+    fn granite(&mut self, format: Format, inner: u64) {
+        let width = self.width;
         self.sizes(&[
             ("block_count", 1),
             ("attention.head_count", 4),
             ("attention.head_count_kv", 1),
-            ("feed_forward_length", WIDTH),
+            ("attention.key_length", inner / 4),
+            ("feed_forward_length", inner),
         ]);
-        self.vector("output_norm", WIDTH);
-        self.add("output", &[WIDTH, Miniature::VOCABULARY as u64], format);
+        self.vector("output_norm", width);
+        self.add("output", &[width, Miniature::VOCABULARY as u64], format);
         self.prefix = "blk.0.".into();
-        self.vector("attn_norm", WIDTH);
-        self.vector("ffn_norm", WIDTH);
-        for (name, rows) in [("attn_q", WIDTH), ("attn_k", WIDTH / 4), ("attn_v", WIDTH / 4), ("attn_output", WIDTH)] {
-            self.add(name, &[WIDTH, rows], format);
+        self.vector("attn_norm", width);
+        self.vector("ffn_norm", width);
+        for (name, rows) in [("attn_q", inner), ("attn_k", inner / 4), ("attn_v", inner / 4)] {
+            self.add(name, &[width, rows], format);
         }
-        self.experts(WIDTH, format, Format::F32);
+        self.add("attn_output", &[inner, width], format);
+        self.experts(inner, format, Format::F32);
     }
 
     fn experts(&mut self, hidden: u64, format: Format, router: Format) {
-        self.add("ffn_gate_inp", &[WIDTH, EXPERTS], router);
-        self.add("ffn_gate_exps", &[WIDTH, hidden, EXPERTS], format);
-        self.add("ffn_up_exps", &[WIDTH, hidden, EXPERTS], format);
-        self.add("ffn_down_exps", &[hidden, WIDTH, EXPERTS], format);
+        self.add("ffn_gate_inp", &[self.width, EXPERTS], router);
+        self.add("ffn_gate_exps", &[self.width, hidden, EXPERTS], format);
+        self.add("ffn_up_exps", &[self.width, hidden, EXPERTS], format);
+        self.add("ffn_down_exps", &[hidden, self.width, EXPERTS], format);
     }
 
     fn flash_next(&mut self, layers: &[Layer], hyper: Format) {

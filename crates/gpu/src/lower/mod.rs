@@ -11,7 +11,7 @@ mod tiles;
 
 use cuesta_kernels::Kernel;
 use cuesta_kernels::abi::{self, Activations};
-use cuesta_model::{Buffer, Op, Program};
+use cuesta_model::{Buffer, Op, Program, Weights};
 
 pub use self::tiles::{MOST_JOBS, PromptExperts};
 use crate::command::{Arguments, Command, Launch};
@@ -96,16 +96,14 @@ impl Lowering<'_> {
         while let Some((op, state)) = ops.next() {
             match op {
                 Op::Copy { from, to } => self.copy(*from, *to),
-                Op::Add { residual, update, scale } => self.add(*residual, *update, None, *scale),
-                Op::Norm { input, weight, out } => {
-                    let (input, weight) = (self.values(*input), self.target.layout.dense.address(weight));
-                    let (out, epsilon) = (self.produce(*out, true), self.target.program.epsilon);
-                    self.launch(
-                        abi::RMS_NORM,
-                        [1, self.rows, 1],
-                        abi::NormArgs { link: Default::default(), input, weight, out, epsilon },
-                    );
-                }
+                Op::Add { residual, update, scale } => match ops.peek() {
+                    Some((Op::Norm { input, weight, out }, _)) if input == residual && input.width == update.width => {
+                        self.norm(*input, Some((*update, *scale)), weight, *out);
+                        ops.next();
+                    }
+                    _ => self.add(*residual, *update, None, *scale),
+                },
+                Op::Norm { input, weight, out } => self.norm(*input, None, weight, *out),
                 Op::Project { input, products } => self.project(*input, products),
                 Op::HyperRead(read) => self.hyper_read(read, None),
                 Op::HyperWrite { streams, update, gains } => match ops.peek() {
@@ -194,6 +192,21 @@ impl Lowering<'_> {
     fn copy(&mut self, from: Buffer, to: Buffer) {
         let part = (self.values(from), self.overwrite(to), self.rows * to.width * size_of::<f32>());
         Launch::copies(&[part]).into_iter().for_each(|launch| self.push(launch));
+    }
+
+    /// `added` is an update with its scale, which the same launch first adds to the input.
+    fn norm(&mut self, input: Buffer, added: Option<(Buffer, f32)>, weight: &Weights, out: Buffer) {
+        let (update, scale) = added.map_or((0, 0.0), |(update, scale)| (self.values(update), scale));
+        let args = abi::NormArgs {
+            link: Default::default(),
+            input: if added.is_some() { self.overwrite(input) } else { self.values(input) },
+            update,
+            weight: self.target.layout.dense.address(weight),
+            out: self.produce(out, true),
+            scale,
+            epsilon: self.target.program.epsilon,
+        };
+        self.launch(abi::RMS_NORM, [1, self.rows, 1], args);
     }
 
     fn add(&mut self, residual: Buffer, update: Buffer, gains: Option<Buffer>, scale: f32) {

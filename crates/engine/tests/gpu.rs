@@ -51,7 +51,7 @@ macro_rules! seeing {
     ($($field:ident: $value:expr),*) => {
         SeeingDevice {
             load: |file, program, tower| {
-                load(file, program, GpuOptions { tower: Some(tower), $($field: $value,)* ..GpuOptions::default() })
+                load(cuda(), file, program, GpuOptions { tower: Some(tower), $($field: $value,)* ..Default::default() })
             },
             limit: TUNED_LIMIT,
             tower_limit: 0.02,

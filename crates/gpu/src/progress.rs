@@ -8,10 +8,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LoadStage {
     Card,
-    /// These three are the trial.
+    /// These four are the trial.
     TryingDecoding,
     TryingProducts,
     TryingAttention,
+    TryingTower,
     Table,
     Allocating,
     Dense,
@@ -32,6 +33,7 @@ impl fmt::Display for LoadStage {
             LoadStage::TryingDecoding => "trying graphs and the hand-off",
             LoadStage::TryingProducts => "trying a prompt's products",
             LoadStage::TryingAttention => "trying a prompt's attention",
+            LoadStage::TryingTower => "trying the vision tower",
             LoadStage::Allocating => "allocating the card's memory",
             LoadStage::Table => "loading the n-gram table",
             LoadStage::Dense => "loading the dense weights",

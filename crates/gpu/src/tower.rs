@@ -31,7 +31,7 @@ pub struct TowerLayout {
 impl TowerLayout {
     pub fn new(options: &GpuOptions) -> Option<TowerLayout> {
         let tower = options.tower.clone()?;
-        let kernels = Kernels::choose(&tower, options.matrix_instructions);
+        let kernels = Kernels::choose(&tower, options);
         Some(TowerLayout { packing: Packing::new(&tower, kernels.head), kernels, tower })
     }
 

@@ -13,3 +13,4 @@ mod pictures;
 pub use case::{Case, Phase};
 pub use catalogue::checks;
 pub use check::{Check, Failure, Outcome, Part, Tester, Verdict};
+pub use pictures::compare_towers;

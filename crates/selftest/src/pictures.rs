@@ -21,20 +21,30 @@ fn embeddings(backend: &mut dyn Backend, picture: &ResizedPicture) -> Result<Vec
 }
 
 pub fn tower(tester: &mut Tester<'_>) -> Result<(), Failure> {
-    let case = Case::new(Miniature::FlashNext(&[Layer::Attention], Format::Bf16), KvType::Fp16)?;
     let parts = [("published heads", 72, true), ("wide heads", 96, true), ("plain products", 72, false)];
-    for (name, head_size, matrix_instructions) in parts {
-        let file = TowerRecipe { blocks: 1, heads: 2, head_size, hidden: 104, positions: 6, output: WIDTH }.build()?;
-        let tokens = PictureTokens { least: None, most: Some(GRID.tokens()) };
-        let tower = Arc::new(Tower::new(Arc::new(file), case.file.header(), tokens)?);
-        let bytes = 0..(GRID.tokens() * tower.token_patches() * tower.patch_values()) as u32;
-        let rgb = bytes.map(|index| (index.wrapping_mul(index).wrapping_mul(0x9E37_79B1) >> 24) as u8).collect();
-        let picture = ResizedPicture { start: 0, ids: GRID.ids([0; 32]).collect(), grid: GRID, rgb };
+    parts.into_iter().try_for_each(|(name, head_size, matrix_instructions)| {
+        compare_towers(tester, name, head_size, GpuOptions { matrix_instructions, ..Case::options() })
+    })
+}
 
-        let options = GpuOptions { tower: Some(tower.clone()), matrix_instructions, ..Case::options() };
-        let (mut card, mut processor) = (case.on_card(tester.card, options)?, case.on_processor()?);
-        processor.set_tower(Some(tower));
-        tester.compare(name, &embeddings(&mut card, &picture)?, &embeddings(&mut processor, &picture)?, WIDTH as usize);
-    }
+/// Encodes a picture on both devices, with a tower of one block whose heads have this size.
+pub fn compare_towers(
+    tester: &mut Tester<'_>,
+    name: &'static str,
+    head_size: u32,
+    options: GpuOptions,
+) -> Result<(), Failure> {
+    let case = Case::new(Miniature::FlashNext(&[Layer::Attention], Format::Bf16), KvType::Fp16)?;
+    let file = TowerRecipe { blocks: 1, heads: 2, head_size, hidden: 104, positions: 6, output: WIDTH }.build()?;
+    let tokens = PictureTokens { least: None, most: Some(GRID.tokens()) };
+    let tower = Arc::new(Tower::new(Arc::new(file), case.file.header(), tokens)?);
+    let bytes = 0..(GRID.tokens() * tower.token_patches() * tower.patch_values()) as u32;
+    let rgb = bytes.map(|index| (index.wrapping_mul(index).wrapping_mul(0x9E37_79B1) >> 24) as u8).collect();
+    let picture = ResizedPicture { start: 0, ids: GRID.ids([0; 32]).collect(), grid: GRID, rgb };
+
+    let options = GpuOptions { tower: Some(tower.clone()), ..options };
+    let (mut card, mut processor) = (case.on_card(tester.card, options)?, case.on_processor()?);
+    processor.set_tower(Some(tower));
+    tester.compare(name, &embeddings(&mut card, &picture)?, &embeddings(&mut processor, &picture)?, WIDTH as usize);
     Ok(())
 }

@@ -77,3 +77,26 @@ fn a_card_that_is_wrong_with_no_fast_path_is_refused() {
     served.gives_up_with(&["even with --no-pinning --no-graphs", "the card's results", "cuesta selftest"]);
     assert!(!served.log().contains("dense weights") && !served.log().contains("Restarting"), "{}", served.log());
 }
+
+#[test]
+fn a_wrong_tower_costs_its_fast_path_or_else_the_pictures() {
+    let run = |kernel: &str, flags: &[&str]| {
+        let scratch = Scratch::new();
+        inject(&scratch, &format!("{kernel} corrupt 0 always"));
+        let mut command = emulated(&scratch);
+        command.arg("run").arg(fixture("pictures/qwen-seeing.gguf"));
+        finish(command.args("-p a -n 1 --max-context 256 --pool-workers 1".split(' ')).args(flags), "")
+    };
+    let picture = fixture("pictures/small.png");
+    let shown = ["--image", picture.to_str().unwrap(), "--image-min-tokens", "6"];
+    let cases = [
+        ("tower_attend", &shown[..], "Going on with --no-tiled-attention"),
+        ("tower_norm", &[], "going on without the vision tower"),
+    ];
+    for (kernel, flags, words) in cases {
+        let outcome = run(kernel, flags);
+        outcome.success();
+        assert!(outcome.stderr.contains(words) && outcome.stderr.matches("WARN").count() == 1, "{outcome:#?}");
+    }
+    run("tower_norm", &shown).fails_with(&["while trying the vision tower", "cuesta selftest"]);
+}

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use cuesta_formats::Format;
 use cuesta_gpu::{Card, LoadStage};
-use cuesta_selftest::{Case, Check, Phase, Verdict};
+use cuesta_selftest::{Case, Check, Phase, Verdict, compare_towers};
 use cuesta_synthetic::{Layer, Miniature};
 use tracing::{info, warn};
 
@@ -60,10 +60,15 @@ pub(super) fn recall(card: &Card, options: &LoadOptions) -> LoadOptions {
 /// Each has a stage of its own, so that a server knows what to switch off if the process dies in it.
 struct Probe {
     stage: LoadStage,
-    layer: &'static [Layer],
-    phases: &'static [Phase],
+    subject: Subject,
     /// The switches that could matter. Each fast path builds on those before it.
     suspects: &'static [Remedy],
+}
+
+#[derive(Clone, Copy)]
+enum Subject {
+    Model(&'static [Layer], &'static [Phase]),
+    Tower { head_size: u32 },
 }
 
 /// Past the miniature's budget for sparse attention.
@@ -72,20 +77,17 @@ const PROMPT: Phase = Phase::Prompt(&[41]);
 const PROBES: [Probe; 3] = [
     Probe {
         stage: LoadStage::TryingDecoding,
-        layer: &[Layer::DeltaNet],
-        phases: &[Phase::Tokens, Phase::Continuation],
+        subject: Subject::Model(&[Layer::DeltaNet], &[Phase::Tokens, Phase::Continuation]),
         suspects: &[NoPinning, NoGraphs, NoFetch, NoOverlap],
     },
     Probe {
         stage: LoadStage::TryingProducts,
-        layer: &[Layer::DeltaNet],
-        phases: &[PROMPT],
+        subject: Subject::Model(&[Layer::DeltaNet], &[PROMPT]),
         suspects: &[NoPromptKernels, NoMatrixInstructions],
     },
     Probe {
         stage: LoadStage::TryingAttention,
-        layer: &[Layer::SparseAttention],
-        phases: &[PROMPT],
+        subject: Subject::Model(&[Layer::SparseAttention], &[PROMPT]),
         suspects: &[NoPromptKernels, NoMatrixInstructions, NoTiledAttention],
     },
 ];
@@ -94,22 +96,48 @@ const PROBES: [Probe; 3] = [
 pub(super) fn run(card: &Card, options: &mut LoadOptions) -> Result<(), LoadError> {
     let began = Instant::now();
     for probe in &PROBES {
-        options.observer.begin(probe.stage, 0);
-        if let Err(failure) = probe.attempt(card, options, &[]) {
-            probe.narrow_down(card, options, &failure)?;
-        }
+        probe.run(card, options)?;
     }
+    try_tower(card, options)?;
     info!("the card's trial took {:.2} s", began.elapsed().as_secs_f32());
     Ok(())
 }
 
+/// A tower that was only found is dropped if no switch makes the card right about it.
+fn try_tower(card: &Card, options: &mut LoadOptions) -> Result<(), LoadError> {
+    let Some(tower) = &options.tower else { return Ok(()) };
+    let probe = Probe {
+        stage: LoadStage::TryingTower,
+        subject: Subject::Tower { head_size: tower.head_size() as u32 },
+        suspects: &[NoMatrixInstructions, NoTiledAttention],
+    };
+    match probe.run(card, options) {
+        Err(error) if !options.needs_tower && card.is_alive() => {
+            warn!("going on without the vision tower, so pictures will be refused: {error}");
+            options.tower = None;
+            Ok(())
+        }
+        outcome => outcome,
+    }
+}
+
 impl Probe {
+    fn run(&self, card: &Card, options: &mut LoadOptions) -> Result<(), LoadError> {
+        options.observer.begin(self.stage, 0);
+        self.attempt(card, options, &[]).or_else(|failure| self.narrow_down(card, options, &failure))
+    }
+
     fn attempt(&self, card: &Card, options: &LoadOptions, off: &[Remedy]) -> Result<(), String> {
         let mut options = options.clone();
         off.iter().for_each(|remedy| remedy.apply(&mut options));
-        let (gpu, kv) = (Case::fit(gpu_options(&options, None)), options.model.kv);
-        let (model, phases) = (Miniature::FlashNext(self.layer, Format::Bf16), self.phases);
-        let outcome = Check::new("", move |tester| Case::new(model, kv)?.compare(tester, &gpu, phases)).run(card);
+        let (gpu, kv, subject) = (Case::fit(gpu_options(&options, None)), options.model.kv, self.subject);
+        let check = Check::new("", move |tester| match subject {
+            Subject::Model(layers, phases) => {
+                Case::new(Miniature::FlashNext(layers, Format::Bf16), kv)?.compare(tester, &gpu, phases)
+            }
+            Subject::Tower { head_size } => compare_towers(tester, "picture", head_size, gpu.clone()),
+        });
+        let outcome = check.run(card);
         outcome.detail.filter(|_| outcome.verdict == Verdict::Failure).map_or(Ok(()), Err)
     }
 

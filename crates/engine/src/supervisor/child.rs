@@ -87,7 +87,7 @@ impl Parent {
                 LoadStage::Card => Stage::Opening,
                 LoadStage::TryingDecoding => Stage::TrialOfDecoding,
                 LoadStage::TryingProducts => Stage::TrialOfProducts,
-                LoadStage::TryingAttention => Stage::TrialOfAttention,
+                LoadStage::TryingAttention | LoadStage::TryingTower => Stage::TrialOfAttention,
                 _ => Stage::Loading,
             };
             reporter.stage(kind, stage, (total > 0).then(|| done as f32 / total as f32));

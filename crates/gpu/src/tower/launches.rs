@@ -9,6 +9,7 @@ use cuesta_model::{Grid, Tower};
 use super::weights::{Packing, Placed, PlacedPerceptron, Stage, pad};
 use crate::carve::Carver;
 use crate::command::Launch;
+use crate::options::GpuOptions;
 
 /// All but the residual and the heads are held for this many tokens at a time, which also keeps the products short.
 const CHUNK_TOKENS: usize = 1024;
@@ -25,11 +26,13 @@ pub struct Kernels {
 }
 
 impl Kernels {
-    pub fn choose(tower: &Tower, matrix_instructions: bool) -> Kernels {
-        let (head, product, attention) = match (matrix_instructions, tower.head_size() as u32) {
-            (true, ..=abi::TOWER_HEAD) => (abi::TOWER_HEAD, abi::TOWER_PRODUCT, abi::TOWER_ATTEND),
-            (true, _) => (abi::TOWER_WIDE_HEAD, abi::TOWER_PRODUCT, abi::TOWER_ATTEND_WIDE),
-            (false, _) => (abi::TOWER_WIDE_HEAD, abi::TOWER_PRODUCT_PLAIN, abi::TOWER_ATTEND_PLAIN),
+    pub fn choose(tower: &Tower, options: &GpuOptions) -> Kernels {
+        let product = if options.matrix_instructions { abi::TOWER_PRODUCT } else { abi::TOWER_PRODUCT_PLAIN };
+        let (head, attention) = match (options.matrix_instructions && options.tiled_attention, tower.head_size() as u32)
+        {
+            (true, ..=abi::TOWER_HEAD) => (abi::TOWER_HEAD, abi::TOWER_ATTEND),
+            (true, _) => (abi::TOWER_WIDE_HEAD, abi::TOWER_ATTEND_WIDE),
+            (false, _) => (abi::TOWER_WIDE_HEAD, abi::TOWER_ATTEND_PLAIN),
         };
         Kernels { head: head as usize, product, attention }
     }

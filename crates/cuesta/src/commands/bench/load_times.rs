@@ -7,8 +7,13 @@ use std::time::Instant;
 use cuesta_engine::{LoadObserver, LoadStage};
 use serde::Serialize;
 
-const DEVICE_STAGES: [LoadStage; 4] =
-    [LoadStage::Card, LoadStage::TryingDecoding, LoadStage::TryingProducts, LoadStage::TryingAttention];
+const DEVICE_STAGES: [LoadStage; 5] = [
+    LoadStage::Card,
+    LoadStage::TryingDecoding,
+    LoadStage::TryingProducts,
+    LoadStage::TryingAttention,
+    LoadStage::TryingTower,
+];
 
 /// When each stage began.
 pub struct LoadClock {

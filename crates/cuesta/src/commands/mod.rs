@@ -1,6 +1,7 @@
 //! The subcommands. Each is a module with its `Args` and a `run`.
 
 mod bench;
+mod calibrate;
 mod completions;
 mod connect;
 mod devices;
@@ -32,6 +33,8 @@ pub enum Command {
     Score(score::Args),
     /// Measure prompt and decode speed
     Bench(bench::Args),
+    /// Find this machine's fastest settings, and keep them for later starts
+    Calibrate(calibrate::Args),
     /// List the graphics cards, and why one cannot be used
     Devices(devices::Args),
     /// Check the driver, memory and disk, and print a report for a bug tracker
@@ -53,6 +56,7 @@ impl Command {
             Command::Plan(args) => plan::run(args),
             Command::Score(args) => score::run(args),
             Command::Bench(args) => bench::run(args),
+            Command::Calibrate(args) => calibrate::run(args),
             Command::Devices(args) => devices::run(args),
             Command::Doctor(args) => doctor::run(args),
             Command::Selftest(args) => selftest::run(args),

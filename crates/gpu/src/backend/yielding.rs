@@ -17,6 +17,8 @@ const INTERVAL: Duration = Duration::from_millis(200);
 /// The prompt chunk that keeps its room however much others want, and the one without which a step is refused.
 const KEPT_ROWS: usize = 512;
 const LEAST_ROWS: usize = 64;
+/// With less than this free, a card counts as full.
+const FULL_BYTES: u64 = 32 << 20;
 
 pub struct Yielding {
     arena: Arena,
@@ -24,13 +26,16 @@ pub struct Yielding {
     looked: Instant,
     /// Why the arena keeps its size, if it does.
     off: Option<&'static str>,
+    /// Whether a full card is still to be reported, as nothing will be given back.
+    warns: bool,
 }
 
 impl Yielding {
     pub fn new(arena: Arena, options: &GpuOptions) -> Yielding {
         let policy = Yielder::new(options.vram_reserve_bytes, arena.whole);
         let off = (!options.yields).then_some("--no-vram-yield or --safe is set");
-        Yielding { arena, policy, looked: Instant::now(), off }
+        let warns = !options.yields && options.vram_reserve_bytes > FULL_BYTES;
+        Yielding { arena, policy, looked: Instant::now(), off, warns }
     }
 
     pub fn interval(&self) -> Option<Duration> {
@@ -40,10 +45,14 @@ impl Yielding {
 
 impl GpuBackend {
     pub(super) fn follow_free_vram(&mut self, idle: bool) -> Result<()> {
-        if self.yielding.off.is_some() || self.yielding.looked.elapsed() < INTERVAL {
+        if self.yielding.looked.elapsed() < INTERVAL {
             return Ok(());
         }
         self.yielding.looked = Instant::now();
+        if let Some(reason) = self.yielding.off {
+            self.warn_if_full(reason);
+            return Ok(());
+        }
         match self.room() {
             Ok(room) => {
                 let Yielding { arena, policy, looked, .. } = &mut self.yielding;
@@ -55,6 +64,17 @@ impl GpuBackend {
                 self.yielding.off = Some("the card's free memory could not be read");
                 Ok(())
             }
+        }
+    }
+
+    /// A driver that pages VRAM to RAM gives no error: decoding only gets several times slower.
+    fn warn_if_full(&mut self, reason: &str) {
+        if self.yielding.warns && self.machine.card.vram().is_ok_and(|vram| vram.used + FULL_BYTES > vram.total) {
+            warn!(
+                "the card is full, and the expert cache keeps its size as {reason}. The system may page VRAM, which \
+                 makes answers far slower; close other programs, or raise --vram-reserve-mib"
+            );
+            self.yielding.warns = false;
         }
     }
 

@@ -1,0 +1,103 @@
+//! `cuesta calibrate`: finds this machine's fastest settings, in the running server or else in an engine of its own.
+
+mod remote;
+mod report;
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::bail;
+use cuesta_engine::{CALIBRATION_RANGE, CALIBRATION_SECONDS, Calibration, CalibrationError, CalibrationProgress};
+use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+
+use super::serve::SupervisionFlags;
+use crate::serving::ServingFlags;
+
+/// Those that the engine's process does not take.
+const OWN_FLAGS: [&str; 4] = ["--budget", "--url", "--api-key", "--json"];
+const BAR_STEPS: f32 = 1000.0;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The most time to spend on measuring; loading the model comes on top
+    #[arg(long, value_name = "SECONDS", default_value_t = CALIBRATION_SECONDS)]
+    #[arg(value_parser = clap::value_parser!(u64).range(CALIBRATION_RANGE))]
+    budget: u64,
+    /// The server to calibrate; none loads the model here [default: the one that runs from this CUESTA_HOME, if any]
+    #[arg(long, value_name = "URL|none")]
+    url: Option<String>,
+    /// The server's key, if it has one [default: $CUESTA_API_KEY]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// Print the result as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    serving: ServingFlags,
+    #[command(flatten)]
+    supervision: SupervisionFlags,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let (budget, mut bar) = (Duration::from_secs(args.budget), Bar::default());
+    let result = match server(args.url.as_deref())? {
+        Some(url) => {
+            tracing::info!("calibrating the server at {url}, with its own model and flags; --url none loads another");
+            remote::calibrate(&url, args.api_key, budget, |progress| bar.show(progress))?
+        }
+        None => alone(&args, budget, &mut bar)?,
+    };
+    drop(bar);
+    let text = if args.json { serde_json::to_string_pretty(&result)? + "\n" } else { report::text(&result) };
+    Ok(io::stdout().write_all(text.as_bytes())?)
+}
+
+fn server(url: Option<&str>) -> anyhow::Result<Option<String>> {
+    if let Some(url) = url {
+        return (!url.eq_ignore_ascii_case("none")).then(|| crate::client::base_url(url)).transpose();
+    }
+    let mut urls: Vec<_> = crate::running::servers().iter().map(|address| format!("http://{address}")).collect();
+    if urls.len() > 1 {
+        bail!("several servers are running; choose one with --url: {}", urls.join(", "));
+    }
+    Ok(urls.pop())
+}
+
+fn alone(args: &Args, budget: Duration, bar: &mut Bar) -> anyhow::Result<Calibration> {
+    if !args.serving.takes_calibration() {
+        bail!(CalibrationError::Off);
+    }
+    let model = args.serving.load_with(false, |file| {
+        let engine = args.supervision.start(file, args.serving.load_options(), &OWN_FLAGS)?;
+        engine.await_ready().map_err(anyhow::Error::msg)?;
+        Ok(engine)
+    })?;
+    let encode = |text: &str| model.tokenizer.encode(text, false).unwrap_or_default();
+    let mut show = |progress| {
+        bar.show(progress);
+        true
+    };
+    Ok(cuesta_engine::calibrate(&model.engine, &encode, budget, &mut show)?)
+}
+
+/// A bar on a terminal, and otherwise a log line for each stage.
+#[derive(Default)]
+struct Bar(Option<ProgressBar>);
+
+impl Bar {
+    fn show(&mut self, CalibrationProgress { stage, share }: CalibrationProgress) {
+        let bar = self.0.get_or_insert_with(|| {
+            let style = ProgressStyle::with_template("{msg:40} {wide_bar} {percent}% {elapsed}");
+            let bar = ProgressBar::new(BAR_STEPS as u64).with_style(style.expect("the template is valid"));
+            bar.with_finish(ProgressFinish::AndClear)
+        });
+        bar.set_position(bar.position().max((share * BAR_STEPS) as u64));
+        let stage = stage.replace(char::is_control, " ");
+        if stage != bar.message() {
+            if bar.is_hidden() {
+                tracing::info!("{:.0}%: {stage}", 100.0 * bar.position() as f32 / BAR_STEPS);
+            }
+            bar.set_message(stage);
+        }
+    }
+}

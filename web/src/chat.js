@@ -78,8 +78,19 @@ function showList() {
   historyButton.disabled = chats.size === 0;
 }
 
+const isAtEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
+
+/** The end stays in view when a picture takes its width, or the box to write in grows. */
+function holdEnd() {
+  let held = true;
+  const hold = () => held && (scroller.scrollTop = scroller.scrollHeight);
+  scroller.addEventListener("scroll", () => (held = isAtEnd()));
+  scroller.addEventListener("load", hold, { capture: true });
+  new ResizeObserver(hold).observe(scroller);
+}
+
 function showMessages() {
-  const follows = scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
+  const follows = isAtEnd();
   const changed = views.findIndex((view, index) => view.message !== current.messages[index]);
   if (changed >= 0) views.splice(changed).forEach((view) => view.element.remove());
   for (let index = views.length; index < current.messages.length; index += 1) {
@@ -183,6 +194,7 @@ export function startChat() {
   const stop = () => runs.get(current)?.stopper.abort();
   startComposer(() => runs.has(current), (question) => void ask(current.messages.length, question));
   tidyPictures();
+  holdEnd();
   stopButton.addEventListener("click", stop);
   find("#chat-view", HTMLElement).addEventListener("keydown", ({ key, isComposing }) => {
     if (key === "Escape" && !isComposing) stop();

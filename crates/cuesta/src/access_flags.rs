@@ -35,8 +35,8 @@ pub fn keys_from_environment() -> Option<String> {
 }
 
 impl AccessFlags {
-    pub fn access(self) -> anyhow::Result<Access> {
-        let mut lists = self.api_key;
+    pub fn access(&self) -> anyhow::Result<Access> {
+        let mut lists = self.api_key.clone();
         if let Some(path) = &self.api_key_file {
             let text =
                 crate::config::read_text_file(path).with_context(|| format!("cannot read {}", path.display()))?;
@@ -55,9 +55,9 @@ impl AccessFlags {
         let mut access = Access::default();
         access.keyless_on_purpose = keys.iter().any(|key| key.eq_ignore_ascii_case(NO_KEY));
         keys.iter().filter(|key| !key.eq_ignore_ascii_case(NO_KEY)).for_each(|key| access.add_key(key));
-        access.allowed_hosts = self.allowed_hosts;
-        access.trusted_origins = self.trusted_origins;
-        access.cors_origins = self.cors_origins;
+        access.allowed_hosts = self.allowed_hosts.clone();
+        access.trusted_origins = self.trusted_origins.clone();
+        access.cors_origins = self.cors_origins.clone();
         Ok(access)
     }
 }

@@ -11,6 +11,7 @@ mod own_file;
 mod paths;
 mod preset;
 mod setting;
+mod several;
 mod spellings;
 mod strata;
 #[cfg(test)]
@@ -26,6 +27,7 @@ use anyhow::Context;
 
 use self::flags::Flags;
 use self::setting::{Kind, Source};
+pub use self::several::Section;
 pub use self::text_file::read as read_text_file;
 pub use self::variables::Variables;
 
@@ -33,6 +35,7 @@ pub use self::variables::Variables;
 pub const RESOLVED: &str = "--resolved";
 
 static FLAGS_FOR_CHILD: OnceLock<Vec<OsString>> = OnceLock::new();
+static SECTIONS: OnceLock<Vec<Section>> = OnceLock::new();
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Config file")]
@@ -61,6 +64,8 @@ pub struct Resolved {
     pub notes: Vec<String>,
     /// For the graphics driver.
     pub variables: Vec<(String, String)>,
+    /// A preset's models, if all are to be served.
+    pub sections: Vec<Section>,
 }
 
 impl Resolved {
@@ -78,6 +83,7 @@ impl Resolved {
             unsafe { std::env::set_var(name, value) };
         }
         FLAGS_FOR_CHILD.get_or_init(|| self.for_child());
+        SECTIONS.get_or_init(|| self.sections.clone());
     }
 
     fn for_child(&self) -> Vec<OsString> {
@@ -90,6 +96,11 @@ impl Resolved {
 /// This process's settings as flags, without the subcommand and the API keys. Flags that are appended win.
 pub fn flags_for_child() -> Vec<OsString> {
     FLAGS_FOR_CHILD.get().cloned().unwrap_or_default()
+}
+
+/// The same for each model of a preset, if all are to be served.
+pub fn sections() -> Vec<Section> {
+    SECTIONS.get().cloned().unwrap_or_default()
 }
 
 /// `words` follow the program's name.
@@ -117,8 +128,18 @@ pub fn resolve(program: &clap::Command, words: Vec<OsString>, variables: &Variab
     };
     let mut sources = Vec::new();
     if let Some((path, is_preset)) = file.filter(|(path, _): &(PathBuf, _)| !is_none(path)) {
-        let source = read_file(&path, is_preset, &flags, &mut typed);
-        let mut source = source.with_context(|| format!("cannot use {}", path.display()))?;
+        let cannot_use = || format!("cannot use {}", path.display());
+        let text = text_file::read(&path).with_context(cannot_use)?;
+        let mut source = if is_preset || has_ending(&path, "ini") {
+            let file = Source::file(Kind::Foreign, &path);
+            let all = several::resolve(&text, file.clone(), &flags, [&inherited, &typed], variables);
+            if let Some(resolved) = all.with_context(cannot_use)? {
+                return Ok(resolved);
+            }
+            preset::read(&text, file, &mut typed).with_context(cannot_use)?
+        } else {
+            read_file(&text, &path, &flags).with_context(cannot_use)?
+        };
         variables.take_precedence_over(&mut source);
         sources.push(source);
     }
@@ -136,14 +157,14 @@ fn default_file(command: &str, variables: &Variables) -> Option<PathBuf> {
     (["serve", "run", "calibrate"].contains(&command) && path.exists()).then_some(path)
 }
 
-fn read_file(path: &Path, is_preset: bool, flags: &Flags, typed: &mut Source) -> anyhow::Result<Source> {
-    let text = text_file::read(path)?;
-    let has_ending = |ending| path.extension().is_some_and(|found| found.eq_ignore_ascii_case(ending));
-    if is_preset || has_ending("ini") {
-        preset::read(&text, Source::file(Kind::Foreign, path), typed)
-    } else if has_ending("json") || text.trim_start().starts_with('{') {
-        strata::read(&text, Source::file(Kind::Foreign, path))
+fn has_ending(path: &Path, ending: &str) -> bool {
+    path.extension().is_some_and(|found| found.eq_ignore_ascii_case(ending))
+}
+
+fn read_file(text: &str, path: &Path, flags: &Flags) -> anyhow::Result<Source> {
+    if has_ending(path, "json") || text.trim_start().starts_with('{') {
+        strata::read(text, Source::file(Kind::Foreign, path))
     } else {
-        own_file::read(&text, Source::file(Kind::Own, path), flags)
+        own_file::read(text, Source::file(Kind::Own, path), flags)
     }
 }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::generation::Outlet;
 use crate::local::Local;
 use crate::supervisor::Supervised;
-use crate::{Drafting, EngineError, Generation, Request, Setup, Supervision};
+use crate::{Drafting, EngineError, Generation, Request, Setup, Supervision, Tenancy};
 
 /// Requests that may wait for a sequence.
 pub const QUEUE_LIMIT: usize = 256;
@@ -102,7 +102,12 @@ impl Engine {
 
     /// Starts an engine in a child process, and returns at once. Its limits are zero until it is first ready.
     pub fn supervise(supervision: Supervision) -> io::Result<Self> {
-        Ok(Self(Arc::new(Supervised::start(supervision)?)))
+        Ok(Self(Arc::new(Supervised::start(supervision, None)?)))
+    }
+
+    /// The same for one of several on a machine. It begins unloaded, with the limits that its plan leads one to expect.
+    pub fn supervise_among(supervision: Supervision, tenancy: Tenancy) -> io::Result<Self> {
+        Ok(Self(Arc::new(Supervised::start(supervision, Some(tenancy))?)))
     }
 
     pub fn limits(&self) -> Limits {

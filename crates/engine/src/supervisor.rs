@@ -2,11 +2,14 @@
 //!
 //! [`Supervised`] is the server's side: it keeps each request in `state` until the engine has begun on it. The `keeper`
 //! runs one `process` after another, and asks the `ladder` which [`Remedy`] follows a failure; `record` remembers it.
-//! [`Parent`] is the child's side, and `wire` holds the messages between the two.
+//! [`Parent`] is the child's side, and `wire` holds the messages between the two. Engines that share a
+//! [`Machine`] take turns with its memory.
 
+mod appetite;
 mod child;
 mod keeper;
 mod ladder;
+mod machine;
 mod process;
 pub(crate) mod record;
 mod remedy;
@@ -23,8 +26,11 @@ use std::time::{Duration, Instant};
 
 use cuesta_model::{Counters, Limits, VramUse};
 
+pub use self::appetite::lacks_vram;
 pub use self::child::Parent;
 use self::keeper::{KILL_DEADLINE, Keeper};
+use self::machine::Place;
+pub use self::machine::{Machine, Tenancy};
 pub(crate) use self::remedy::switches;
 pub use self::remedy::{PLAIN_CPU, Remedy, make_safe};
 use self::state::{Pending, State};
@@ -64,14 +70,21 @@ impl Shared {
 pub(crate) struct Supervised {
     shared: Arc<Shared>,
     tickets: AtomicU64,
+    /// Until a process has come up.
+    expected: Limits,
 }
 
 impl Supervised {
-    pub fn start(options: Supervision) -> io::Result<Self> {
-        let shared = Arc::new(Shared { state: Mutex::new(State::new()), changed: Condvar::new() });
-        let keeper = Keeper::new(shared.clone(), options);
+    pub fn start(options: Supervision, tenancy: Option<Tenancy>) -> io::Result<Self> {
+        let mut state = State::new();
+        let mut expected = Limits { sequences: 0, context: 0, rows: 0, outputs: 0, vocabulary: 0 };
+        if let Some(tenancy) = &tenancy {
+            (state.life, state.was_unloaded, expected) = (Life::Unloaded(None), true, tenancy.limits);
+        }
+        let shared = Arc::new(Shared { state: Mutex::new(state), changed: Condvar::new() });
+        let keeper = Keeper::new(shared.clone(), options, tenancy.map(|tenancy| Place::new(tenancy, shared.clone())));
         std::thread::Builder::new().name("keeper".into()).spawn(move || keeper.run())?;
-        Ok(Self { shared, tickets: AtomicU64::new(0) })
+        Ok(Self { shared, tickets: AtomicU64::new(0), expected })
     }
 
     fn ticket(&self) -> u64 {
@@ -93,8 +106,7 @@ impl Supervised {
 
 impl Service for Supervised {
     fn limits(&self) -> Limits {
-        let none = Limits { sequences: 0, context: 0, rows: 0, outputs: 0, vocabulary: 0 };
-        self.shared.lock().about.as_ref().map_or(none, |about| about.limits)
+        self.shared.lock().about.as_ref().map_or(self.expected, |about| about.limits)
     }
 
     fn device_name(&self) -> String {

@@ -1,4 +1,6 @@
-//! What the server says of itself and its model. Clients look for each fact under several names.
+//! What the server says of itself and its models. Clients look for each fact under several names.
+
+use std::sync::Arc;
 
 use cuesta_engine::Life;
 use serde_json::{Value, json};
@@ -28,14 +30,19 @@ pub(crate) fn health(app: &App, model: &ServedModel) -> Value {
 }
 
 /// OpenAI's list and Anthropic's at once.
-pub(crate) fn models(app: &App, model: &ServedModel) -> Value {
-    let name = &model.name;
-    json!({"object": "list", "data": [self::model(app, model)], "has_more": false, "first_id": name, "last_id": name})
+pub(crate) fn models(app: &App, models: &[Arc<ServedModel>]) -> Value {
+    let [first, last] = [models.first(), models.last()].map(|model| model.map(|model| &model.name));
+    let data: Vec<_> = models.iter().map(|model| self::model(app, model)).collect();
+    json!({"object": "list", "data": data, "has_more": false, "first_id": first, "last_id": last})
 }
 
 pub(crate) fn model(app: &App, model: &ServedModel) -> Value {
     let limits = model.engine.limits();
     let inputs: &[_] = if model.pictures.is_some() { &["text", "image"] } else { &["text"] };
+    let mut status = json!({"value": absence(model).unwrap_or("loaded")});
+    if let Life::Ended(reason) | Life::Unloaded(Some(reason)) = model.engine.life() {
+        (status["failed"], status["reason"]) = (true.into(), reason.into());
+    }
     json!({
         "id": model.name,
         "object": "model",
@@ -49,7 +56,7 @@ pub(crate) fn model(app: &App, model: &ServedModel) -> Value {
         "max_model_len": limits.context,
         "max_input_tokens": limits.context,
         "meta": {"n_ctx": limits.context, "n_vocab": limits.vocabulary},
-        "status": {"value": absence(model).unwrap_or("loaded")},
+        "status": status,
         "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
     })
 }

@@ -99,6 +99,7 @@ impl Call {
         for task in tasks {
             answers.extend(self.model.start(task).map_err(|error| Refusal::of_task(error, names))?);
         }
+        self.app.shelf()?.note_use(&self.model);
         let reply =
             Reply::new(writer.id().into(), answers, choices, self.model.engine.clone(), self.app.metrics.clone());
         Ok(prepared(Box::new(writer), Box::new(reply)))
@@ -121,11 +122,13 @@ pub(crate) async fn serve(app: Arc<App>, protocol: Protocol, request: Request) -
 async fn prepare(app: Arc<App>, protocol: Protocol, request: Request) -> Result<Prepared, Refusal> {
     let (head, body) = request.into_parts();
     let bytes = body::read(body, app.reads_pictures()).await?;
-    let model = app.model()?;
+    app.shelf()?;
     let session = SESSION_HEADERS.iter().find_map(|&name| head.headers.get(name)?.to_str().ok()).map(String::from);
     // A long prompt takes a while to parse and tokenize, which must not hold up other connections.
     let work = move || {
-        protocol(&Call { app, model, uri: head.uri, session, tally: Tally::default(), body: body::parse(bytes)? })
+        let body = body::parse(bytes)?;
+        let model = app.model_of(&head.uri, &body)?;
+        protocol(&Call { app, model, uri: head.uri, session, tally: Tally::default(), body })
     };
     let panicked = |_| Refusal::new(Cause::Failed, "the request could not be prepared; the server's log says why");
     tokio::task::spawn_blocking(work).await.map_err(panicked)?

@@ -35,6 +35,7 @@ mod reply;
 mod responses;
 mod routes;
 mod sessions;
+mod shelf;
 mod signals;
 mod slots;
 mod steering;

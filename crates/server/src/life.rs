@@ -11,7 +11,7 @@ use serde_json::json;
 use crate::error::{Cause, Refusal};
 use crate::exchange::{Dialect, json_response};
 use crate::routes::App;
-use crate::{about, body};
+use crate::{about, body, shelf};
 
 const POLL: Duration = Duration::from_millis(20);
 
@@ -24,11 +24,15 @@ pub(crate) fn loading(engine: Option<&Engine>) -> (Refusal, String, Option<f32>)
     (Refusal::new(Cause::Unavailable, format!("the model is loading: {stage}")), stage, progress)
 }
 
-/// A model that is unloaded is healthy, as a request loads it.
+/// A model that is unloaded is healthy, as a request loads it. So is a server of several models, unless it is asked
+/// about one.
 pub(crate) async fn health(State(app): State<Arc<App>>, request: Request) -> Response {
     let dialect = Dialect::of(&request);
-    let engine = match app.loaded.get() {
-        Some(model) => match model.engine.health() {
+    let name = shelf::named_in(request.uri());
+    let engine = match app.loaded.get().map(|shelf| (shelf.find(name.as_deref()), shelf.models.len())) {
+        Some((Err(refusal), _)) => return dialect.spell(&refusal),
+        Some((Ok(model), 2..)) if name.is_none() => return json_response(&about::health(&app, model)),
+        Some((Ok(model), _)) => match model.engine.health() {
             Err(error) => return dialect.spell(&error.into()),
             Ok(()) if matches!(model.engine.life(), Life::Starting { .. }) => Some(&model.engine),
             Ok(()) => return json_response(&about::health(&app, model)),
@@ -67,12 +71,16 @@ async fn change(
     change: impl AsyncFnOnce(&Engine) -> Result<&'static str, Refusal>,
 ) -> Response {
     let dialect = Dialect::of(&request);
-    body::drain(request.into_body().into_data_stream());
-    let outcome = match app.model() {
-        Ok(model) => change(&model.engine).await,
-        Err(refusal) => Err(refusal),
+    let (head, body) = request.into_parts();
+    let outcome = async {
+        let body = body::parse(body::read(body, false).await?)?;
+        change(&app.model_of(&head.uri, &body)?.engine).await
     };
-    outcome.map_or_else(|refusal| app.refuse(&refusal, dialect), |status| json_response(&json!({"status": status})))
+    let outcome = outcome.await;
+    outcome.map_or_else(
+        |refusal| app.refuse(&refusal, dialect),
+        |status| json_response(&json!({"status": status, "success": true})),
+    )
 }
 
 /// The engine's own deadlines bound the wait.
@@ -85,12 +93,13 @@ async fn settled(engine: &Engine, is_passing: fn(&Life) -> bool) -> Life {
     }
 }
 
-/// Gives the diagnosis, once an engine has failed for good.
-pub(crate) async fn ended(engine: &Engine) -> String {
+/// Gives a diagnosis, once every engine has failed for good.
+pub(crate) async fn ended(engines: &[Engine]) -> String {
+    let diagnosis = |engine: &Engine| if let Life::Ended(reason) = engine.life() { Some(reason) } else { None };
     loop {
-        match engine.life() {
-            Life::Ended(reason) => return reason,
-            _ => tokio::time::sleep(5 * POLL).await,
+        match engines.iter().map(diagnosis).collect::<Option<Vec<_>>>().and_then(|mut all| all.pop()) {
+            Some(reason) => return reason,
+            None => tokio::time::sleep(5 * POLL).await,
         }
     }
 }

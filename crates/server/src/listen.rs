@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
-use cuesta_engine::Engine;
+use cuesta_engine::{Engine, Life};
 use futures_util::future::{Either, select};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -20,6 +20,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::patience::Impatient;
 use crate::routes::{self, App};
+use crate::shelf::Shelf;
 use crate::{Access, PictureSources, ServedModel, life, signals};
 
 /// The wait for a request's headers, and so the life of an idle connection.
@@ -122,12 +123,20 @@ impl Server {
 
     /// Starts serving a model. Only the first one counts.
     pub fn publish(&self, model: ServedModel) {
-        self.app.loaded.get_or_init(|| Arc::new(model));
+        self.app.loaded.get_or_init(|| Shelf::new(vec![model]));
     }
 
     /// Loads a model on a thread of its own and serves it, until SIGTERM or Ctrl-C, which also end the wait for it.
     /// An engine that fails for good ends it with an error.
     pub fn run<E>(self, load: impl FnOnce() -> Result<ServedModel, E> + Send + 'static) -> Result<(), E>
+    where
+        E: From<ServerError> + Send + 'static,
+    {
+        self.run_several(|| Ok(vec![load()?]))
+    }
+
+    /// The same for at least one model, the default first. It ends with an error when all have failed.
+    pub fn run_several<E>(self, load: impl FnOnce() -> Result<Vec<ServedModel>, E> + Send + 'static) -> Result<(), E>
     where
         E: From<ServerError> + Send + 'static,
     {
@@ -143,14 +152,13 @@ impl Server {
             let loader = std::thread::Builder::new().name("loader".into());
             loader.spawn(move || drop(sender.send(load()))).map_err(ServerError::Start)?;
             if let Either::Left((loaded, _)) = select(loading, signal.as_mut()).await {
-                let model =
+                let models =
                     loaded.map_err(|_| ServerError::Start(io::Error::other("loading the model panicked")))??;
-                let (name, device, limits) = (&model.name, model.engine.device_name(), model.engine.limits());
-                let about = format!("{name:?} on {device}, context {}, parallel {}", limits.context, limits.sequences);
-                let engine = model.engine.clone();
-                self.publish(model);
+                let (about, engines): (_, Vec<_>) =
+                    (describe(&models), models.iter().map(|model| model.engine.clone()).collect());
+                self.app.loaded.get_or_init(|| Shelf::new(models));
                 tracing::info!("ready at http://{}/v1: {about}", self.address);
-                if let Either::Left((diagnosis, _)) = select(pin!(life::ended(&engine)), signal).await {
+                if let Either::Left((diagnosis, _)) = select(pin!(life::ended(&engines)), signal).await {
                     return Err(ServerError::Engine(diagnosis).into());
                 }
             }
@@ -160,10 +168,24 @@ impl Server {
     }
 }
 
+fn describe(models: &[ServedModel]) -> String {
+    match models {
+        [ServedModel { name, engine, .. }] if engine.life() == Life::Ready => {
+            let (device, limits) = (engine.device_name(), engine.limits());
+            format!("{name:?} on {device}, context {}, parallel {}", limits.context, limits.sequences)
+        }
+        _ => {
+            let names: Vec<_> = models.iter().map(|model| format!("{:?}", model.name)).collect();
+            format!("{}, loaded on request", names.join(", "))
+        }
+    }
+}
+
 impl Drop for Server {
     fn drop(&mut self) {
         self.stopping.send_replace(true);
-        if let Some(engine) = self.app.loaded.get().map(|model| &model.engine).or(self.app.starting.get()) {
+        let models = self.app.loaded.get().into_iter().flat_map(|shelf| &shelf.models);
+        for engine in models.map(|model| &model.engine).chain(self.app.starting.get()) {
             engine.stop("the server is shutting down");
         }
         if let Some(runtime) = self.runtime.take() {

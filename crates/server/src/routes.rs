@@ -19,6 +19,7 @@ use crate::exchange::{self, Dialect, Protocol, json_response, unix_time};
 use crate::metrics::{Metrics, Outcome};
 use crate::pictures::Gallery;
 use crate::reply::Usage;
+use crate::shelf::{self, Shelf};
 use crate::{ServedModel, Settings, about, anthropic, body, life, native, openai, render, responses, slots, tuning};
 
 const ROUTES: &str =
@@ -27,7 +28,7 @@ const ROUTES: &str =
 const OPEN_PATHS: [&str; 2] = ["/", "/health"];
 
 pub(crate) struct App {
-    pub loaded: OnceLock<Arc<ServedModel>>,
+    pub loaded: OnceLock<Shelf>,
     /// The engine of the model that is still to be published.
     pub starting: OnceLock<cuesta_engine::Engine>,
     pub settings: Settings,
@@ -44,15 +45,24 @@ impl App {
         Self { loaded, starting, settings, started: unix_time(), metrics, slot_work, calibrating, gallery }
     }
 
-    /// The model, if a request to it would be served.
-    pub fn model(&self) -> Result<Arc<ServedModel>, Refusal> {
-        let model = self.loaded.get().ok_or_else(|| life::loading(self.starting.get()).0)?;
+    pub fn shelf(&self) -> Result<&Shelf, Refusal> {
+        self.loaded.get().ok_or_else(|| life::loading(self.starting.get()).0)
+    }
+
+    /// The model of this name, if a request to it would be served.
+    pub fn model(&self, name: Option<&str>) -> Result<Arc<ServedModel>, Refusal> {
+        let model = self.shelf()?.find(name)?;
         model.engine.health()?;
         Ok(model.clone())
     }
 
+    /// The model that a request names in its body, or else in its address.
+    pub fn model_of(&self, uri: &Uri, body: &Value) -> Result<Arc<ServedModel>, Refusal> {
+        self.model(body["model"].as_str().or(shelf::named_in(uri).as_deref()))
+    }
+
     pub fn reads_pictures(&self) -> bool {
-        self.loaded.get().is_some_and(|model| model.pictures.is_some())
+        self.loaded.get().is_some_and(|shelf| shelf.models.iter().any(|model| model.pictures.is_some()))
     }
 
     pub fn note_refusal(&self, refusal: &Refusal) {
@@ -96,8 +106,9 @@ pub(crate) fn router(app: Arc<App>) -> Router {
             accept(tuning::vram).merge(get(|app: Shared, request| exchange::serve(app.0, tuning::vram, request))),
         )
         .route("/calibrate", post(tuning::calibration))
-        .route("/models", describe(about::models))
-        // Any id means the one model, as it does in a request.
+        .route("/models/load", post(life::load))
+        .route("/models/unload", post(life::unload))
+        .route("/models", get(list_models))
         .route("/models/{*id}", describe(about::model))
         .route("/props", describe(about::props))
         .route("/status", describe(about::status))
@@ -140,8 +151,14 @@ fn accept(protocol: Protocol) -> MethodRouter<Arc<App>> {
 /// Monitors poll these paths, so they are not logged.
 fn report(respond: impl Fn(&App, &ServedModel) -> Response + Clone + Send + Sync + 'static) -> MethodRouter<Arc<App>> {
     get(move |app: Shared, request: Request| async move {
-        app.model().map_or_else(|refusal| Dialect::of(&request).spell(&refusal), |model| respond(&app, &model))
+        app.model(shelf::named_in(request.uri()).as_deref())
+            .map_or_else(|refusal| Dialect::of(&request).spell(&refusal), |model| respond(&app, &model))
     })
+}
+
+async fn list_models(app: Shared, request: Request) -> Response {
+    let list = app.shelf().map(|shelf| about::models(&app, &shelf.models));
+    list.map_or_else(|refusal| Dialect::of(&request).spell(&refusal), |list| json_response(&list))
 }
 
 fn describe(describe: fn(&App, &ServedModel) -> Value) -> MethodRouter<Arc<App>> {

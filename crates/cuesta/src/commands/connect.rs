@@ -25,13 +25,16 @@ pub struct Args {
     /// The server's key, if it has one [default: $CUESTA_API_KEY]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    /// Which of several models to use [default: the server's first]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
     /// Add the settings to the client's file, keeping its others and a copy of the old file
     #[arg(long)]
     write: bool,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let target = ask_server(&args.url, &client::key(args.api_key))?;
+    let target = ask_server(&args.url, &client::key(args.api_key), args.model.as_deref())?;
     if target.context < LEAST_USEFUL_CONTEXT {
         tracing::warn!("a context of {} tokens is too small for an agent; raise --max-context", target.context);
     }
@@ -48,14 +51,20 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn ask_server(url: &str, key: &str) -> anyhow::Result<Target> {
+fn ask_server(url: &str, key: &str, wanted: Option<&str>) -> anyhow::Result<Target> {
     let url = client::base_url(url)?;
     let request = client::agent(DEADLINE).get(format!("{url}/v1/models"));
     let no_server = || client::no_server(&url);
     let mut response = request.header("Authorization", format!("Bearer {key}")).call().with_context(no_server)?;
     let reply: Value =
         serde_json::from_str(&response.body_mut().read_to_string().with_context(no_server)?).unwrap_or_default();
-    let model = &reply["data"][0];
+    let mut model = &reply["data"][0];
+    if let Some((wanted, models)) = wanted.zip(reply["data"].as_array()) {
+        let id = |model: &Value| model["id"].as_str().unwrap_or_default().to_owned();
+        model = models.iter().find(|model| id(model).eq_ignore_ascii_case(wanted)).with_context(|| {
+            format!("the server at {url} has no model {wanted:?}, only {:?}", Vec::from_iter(models.iter().map(id)))
+        })?;
+    }
     match (response.status().as_u16(), model["id"].as_str(), model["context_length"].as_u64()) {
         (200, Some(model), Some(context)) => Ok(Target { url, key: key.into(), model: model.into(), context }),
         (status, ..) => Err(client::refusal(&url, status, &reply)),

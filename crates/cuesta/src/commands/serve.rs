@@ -1,13 +1,18 @@
 //! `cuesta serve`: the HTTP server.
 
 mod engine_process;
+mod several;
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::Context;
-use cuesta_server::{ChatDefaults, Effort, PictureSources, Server, Settings};
+use cuesta_engine::Engine;
+use cuesta_formats::Gguf;
+use cuesta_server::{ChatDefaults, Effort, PictureSources, ServedModel, Server, Settings};
 
 pub use self::engine_process::SupervisionFlags;
+use self::several::SeveralFlags;
 use crate::access_flags::AccessFlags;
 use crate::conversation_flags::ConversationFlags;
 use crate::serving::ServingFlags;
@@ -40,6 +45,8 @@ pub struct Args {
     #[command(flatten)]
     media: MediaFlags,
     #[command(flatten)]
+    several: SeveralFlags,
+    #[command(flatten)]
     supervision: SupervisionFlags,
 }
 
@@ -69,14 +76,14 @@ struct MediaFlags {
 }
 
 impl MediaFlags {
-    fn sources(self) -> anyhow::Result<PictureSources> {
+    fn sources(&self) -> anyhow::Result<PictureSources> {
         if let Some(path) = self.media_path.as_ref().filter(|path| !path.is_dir()) {
             anyhow::bail!("--media-path {} is not a folder", path.display());
         }
         if let Some(host) = self.media_hosts.iter().find(|host| host.trim_end_matches('/').contains('/')) {
             anyhow::bail!("--media-hosts takes names such as example.com or example.com:8000, not {host:?}");
         }
-        Ok(PictureSources { hosts: self.media_hosts, folder: self.media_path })
+        Ok(PictureSources { hosts: self.media_hosts.clone(), folder: self.media_path.clone() })
     }
 }
 
@@ -94,44 +101,45 @@ impl ChatFlags {
     }
 }
 
-pub fn run(args: Args) -> anyhow::Result<()> {
-    let Args {
-        host,
-        port,
-        alias,
-        slot_save_path,
-        log_prompts,
-        serving,
-        conversations,
-        chat,
-        access,
-        media,
-        supervision,
-    } = args;
-    if let Some(path) = &supervision.engine_for {
-        return engine_process::run(path, &serving, &conversations);
+impl Args {
+    fn open(&self, start: impl FnOnce(&Arc<Gguf>) -> anyhow::Result<Engine>) -> anyhow::Result<ServedModel> {
+        let chat = self.chat.defaults()?;
+        let mut model = self.serving.load_with(false, start)?;
+        model.name = self.alias.clone().unwrap_or(model.name);
+        (model.chat, model.log_prompts) = (chat, self.log_prompts);
+        Ok(model)
     }
-    let chat = chat.defaults()?;
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    if let Some(path) = &args.supervision.engine_for {
+        return match args.supervision.weigh {
+            true => engine_process::weigh(path, &args.serving),
+            false => engine_process::run(path, &args.serving, &args.conversations),
+        };
+    }
+    args.chat.defaults()?;
     let settings = Settings {
-        host,
-        port,
-        access: access.access()?,
-        slot_folder: slot_save_path,
-        picture_sources: media.sources()?,
+        host: args.host.clone(),
+        port: args.port,
+        access: args.access.access()?,
+        slot_folder: args.slot_save_path.clone(),
+        picture_sources: args.media.sources()?,
         ..Settings::default()
     };
+    let offers = args.several.offers()?;
     let server = Server::bind(settings)?;
     let _notice = crate::running::announce(server.address());
+    if let Some(offers) = offers {
+        return server.run_several(|| offers.open());
+    }
     let starting = server.starting();
     server.run(move || {
-        let mut model = serving.load_with(false, |file| {
-            let engine = supervision.start(file, serving.load_options(), &[])?;
+        args.open(|file| {
+            let engine = args.supervision.start(file, args.serving.load_options(), &[])?;
             starting.show(&engine);
             engine.await_ready().map_err(anyhow::Error::msg)?;
             Ok(engine)
-        })?;
-        model.name = alias.unwrap_or(model.name);
-        (model.chat, model.log_prompts) = (chat, log_prompts);
-        Ok(model)
+        })
     })
 }

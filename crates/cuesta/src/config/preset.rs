@@ -7,22 +7,39 @@ use super::setting::{Setting, Source, printable};
 use super::{spellings, variables};
 
 const EVERY_MODEL: &str = "*";
+/// They are about the file, and are no flags.
+const OWN_KEYS: [&str; 2] = ["version", "load-on-startup"];
 
-struct Section<'a> {
-    name: &'a str,
-    settings: Vec<Setting>,
+pub struct Section<'a> {
+    pub name: &'a str,
+    pub settings: Vec<Setting>,
 }
 
 impl Section<'_> {
-    fn starts_loaded(&self) -> bool {
+    pub fn starts_loaded(&self) -> bool {
         self.settings.iter().any(|setting| setting.name == "load-on-startup" && setting.truth() == Some(true))
+    }
+
+    pub fn add_to(&self, source: &mut Source) {
+        if self.name != EVERY_MODEL {
+            // The section's name is the model's id, and its name on the hub unless a key says where it is.
+            let written = format!("[{}]", self.name);
+            source.settings.splice(..0, [MODEL, "alias"].map(|name| Setting::new(&written, name, self.name)));
+        }
+        source.settings.extend(self.settings.iter().filter(|setting| !OWN_KEYS.contains(&&*setting.name)).cloned());
     }
 }
 
-/// The typed MODEL chooses the section, and is then taken out of `typed`.
-pub fn read(text: &str, mut source: Source, typed: &mut Source) -> anyhow::Result<Source> {
+/// `source` with what is for every model, and the models' sections.
+pub fn split(text: &str, mut source: Source) -> anyhow::Result<(Source, Vec<Section<'_>>)> {
     let (common, sections): (Vec<_>, Vec<_>) = parse(text)?.into_iter().partition(|part| part.name == EVERY_MODEL);
-    source.settings.extend(common.into_iter().flat_map(|section| section.settings));
+    common.iter().for_each(|section| section.add_to(&mut source));
+    Ok((source, sections))
+}
+
+/// For one model. The typed MODEL chooses the section, and is then taken out of `typed`.
+pub fn read(text: &str, source: Source, typed: &mut Source) -> anyhow::Result<Source> {
+    let (mut source, sections) = split(text, source)?;
     let asked = typed.settings.iter().rfind(|setting| setting.name == MODEL).map(|model| model.text().to_owned());
     let names = || sections.iter().map(|section| section.name);
     let chosen = match (&asked, &sections[..]) {
@@ -39,20 +56,15 @@ pub fn read(text: &str, mut source: Source, typed: &mut Source) -> anyhow::Resul
         (None, [only]) => Some(only),
         (None, _) => Some(sections.iter().find(|section| section.starts_loaded()).with_context(|| {
             let names: Vec<_> = names().map(printable).collect();
-            format!("it has several models, and one is served at a time; give one as MODEL: {}", names.join(", "))
+            format!("it has several models; give one as MODEL: {}", names.join(", "))
         })?),
     };
     for section in &sections {
-        let written = format!("[{}]", section.name);
-        if chosen.is_none_or(|chosen| chosen.name != section.name) {
-            source.has_no_effect(&written);
-            continue;
+        match chosen.is_some_and(|chosen| chosen.name == section.name) {
+            true => section.add_to(&mut source),
+            false => source.has_no_effect(&format!("[{}]", section.name)),
         }
-        // The section's name is the model's id, and its name on the hub unless a key says where it is.
-        source.settings.splice(..0, [MODEL, "alias"].map(|name| Setting::new(&written, name, section.name)));
-        source.settings.extend(section.settings.iter().cloned());
     }
-    source.settings.retain(|setting| !["version", "load-on-startup"].contains(&&*setting.name));
     Ok(source)
 }
 

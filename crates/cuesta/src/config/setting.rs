@@ -59,7 +59,7 @@ pub enum Kind {
     Foreign,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Source {
     pub kind: Kind,
     /// For messages.

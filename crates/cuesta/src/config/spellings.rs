@@ -29,11 +29,11 @@ const FLAGS: [(Takes, &str); 3] = [
          mmproj|mm batch-size|b n-gpu-layers|ngl|gpu-layers n-cpu-moe|ncmoe override-tensor|ot load-mode|lm \
          moe-cache-mib threads-batch|tb threads-http split-mode|sm tensor-split|ts numa prio poll timeout|to \
          cache-reuse repeat-last-n n-predict|n|predict reasoning-format chat-template chat-template-file \
-         n-gpu-layers-draft|ngld spec-draft-n-min|draft-min fit-ctx|fitc verbosity|lv models-max keep",
+         n-gpu-layers-draft|ngld spec-draft-n-min|draft-min fit-ctx|fitc verbosity|lv keep",
     ),
     (
         Takes::Nothing,
-        "list-devices kv-unified|kvu lazy kv-grow resident-experts mmap-experts vision cpu-moe|cmoe jinja no-jinja \
+        "list-devices kv-unified|kvu kv-grow resident-experts mmap-experts vision cpu-moe|cmoe jinja no-jinja \
          mmap no-mmap mlock no-mmproj no-warmup cont-batching|cb metrics props no-slots no-webui no-context-shift \
          swa-full no-kv-offload|nkvo no-op-offload verbose|v",
     ),

@@ -29,10 +29,11 @@ impl Folder {
         let tidy = |text: String| text.replace(root, "@").replace('\\', "/");
         let program = crate::program();
         let resolved = resolve(&program, words.map(Into::into).collect(), &variables);
-        let Resolved { words, notes, variables } = resolved.map_err(|error| tidy(format!("{error:#}")))?;
+        let Resolved { words, notes, variables, sections } = resolved.map_err(|error| tidy(format!("{error:#}")))?;
         program.try_get_matches_from(["cuesta".into()].iter().chain(&words)).map_err(|error| error.to_string())?;
         let words = tidy(words.join(" ".as_ref()).into_string().unwrap());
-        Ok(Outcome { words, notes: tidy(notes.join("\n")), variables })
+        let sections = sections.iter().map(|own| tidy(own.flags.join(" ".as_ref()).into_string().unwrap())).collect();
+        Ok(Outcome { words, notes: tidy(notes.join("\n")), variables, sections })
     }
 
     #[track_caller]
@@ -47,6 +48,7 @@ struct Outcome {
     words: String,
     notes: String,
     variables: Vec<(String, String)>,
+    sections: Vec<String>,
 }
 
 fn typed(line: &str) -> String {
@@ -198,8 +200,24 @@ fn a_preset_serves_the_section_that_is_named() {
         folder.resolve("serve owner/repo:q4_k_m --models-preset @/p.txt").unwrap().words,
         "serve owner/repo:Q4_K_M --alias=owner/repo:Q4_K_M --max-context=4096 --parallel=1 --prefill=64"
     );
-    folder.refuses("serve --models-preset @/p.txt", &["small, owner/repo:Q4_K_M"]);
+    folder.refuses("run --models-preset @/p.txt", &["small, owner/repo:Q4_K_M"]);
     folder.refuses("serve smal --models-preset @/p.txt", &["did you mean \"small\""]);
+}
+
+#[test]
+fn with_no_model_named_every_section_is_served_and_the_keys_are_the_servers() {
+    let preset = "[*]\nport = 9\napi-key = k\nc = 64\n[a]\nmodel = a.gguf\nport = 7\n[b]\nc = 32\nt = 3\n";
+    let folder = Folder::with(&[("p.ini", preset), ("one.ini", "[a]\nc = 8"), ("key.ini", "[a]\n[b]\napi-key = k")]);
+    let Outcome { words, sections, notes, .. } = folder.resolve("serve --config @/p.ini -t 2").unwrap();
+    assert_eq!(words, "serve --port=9 --api-key=k --max-context=64 --pool-workers=2");
+    let expected = [
+        "--alias=a --max-context=64 @/a.gguf --port=7 --pool-workers=2 --resolved",
+        "b --alias=b --port=9 --max-context=32 --pool-workers=2 --resolved",
+    ];
+    assert!(sections == expected && notes.contains("port in [a] (it belongs in [*])"), "{sections:?} {notes}");
+    let count = |line| folder.resolve(line).unwrap().sections.len();
+    assert_eq!(["serve --config @/one.ini", "serve --config @/one.ini --all-models"].map(count), [0, 1]);
+    folder.refuses("serve --config @/key.ini", &["[b]", "move it to [*]"]);
 }
 
 #[test]

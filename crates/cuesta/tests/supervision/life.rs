@@ -61,7 +61,7 @@ fn an_unloaded_model_comes_back_with_its_conversations() {
     let long = json!({"prompt": Vec::from_iter((0..1100).map(|index| 5 + index % 90)), "max_tokens": 1});
     assert_eq!(served.post(COMPLETIONS, long.clone()).1["timings"]["cache_n"], 0);
     let engine = served.engine();
-    assert_eq!(served.post("/unload", json!({})), (200, json!({"status": "unloaded"})));
+    assert_eq!(served.post("/unload", json!({})), (200, json!({"status": "unloaded", "success": true})));
     assert!(!std::path::Path::new(&format!("/proc/{engine}")).exists());
     let (status, health) = served.get("/health");
     assert!(status == 200 && health["loaded"] == false && served.get("/props").1["is_sleeping"] == true);

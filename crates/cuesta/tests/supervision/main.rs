@@ -2,6 +2,7 @@
 
 #![cfg(target_os = "linux")]
 
+mod calibration;
 #[path = "../common/mod.rs"]
 mod common;
 mod life;
@@ -9,4 +10,6 @@ mod matrix;
 mod reports;
 mod selftest;
 mod served;
+mod several;
 mod trial;
+mod yielding;

@@ -1,5 +1,8 @@
 //! Failed starts that users of other engines have reported.
 
+use serde_json::json;
+
+use crate::calibration::{fetched_share, store};
 use crate::common::Scratch;
 use crate::served::{RIGHT_ANSWER, SILENCE, Served, inject};
 
@@ -28,10 +31,22 @@ fn a_stream_that_cannot_be_created_is_named_before_any_weight_is_loaded() {
 }
 
 #[test]
-fn a_start_that_hangs_with_a_calibrations_advice_is_not_silent() {
+fn a_start_that_hangs_with_a_calibrations_advice_drops_the_advice() {
+    let scratch = Scratch::new();
+    let (_, file) = store(&scratch, json!({"pcie_frac": 0.0}));
+    inject(&scratch, "cuStreamEndCapture hang 0 once");
+    let served = Served::start(&scratch, SILENCE).ready();
+    let log = served.log();
+    assert!(log.contains("did not return within 6s. Dropping the calibration (--pcie-frac 0)"), "{log}");
+    assert!(!file.exists() && !log.contains("Restarting it with"), "{log}");
+    assert_eq!(served.answer(), *RIGHT_ANSWER);
+}
+
+#[test]
+fn a_driver_that_hangs_after_it_has_named_the_card_is_not_silent() {
     let scratch = Scratch::new();
     inject(&scratch, "cuCtxCreate_v2 hang 0 always");
-    let mut served = Served::start(&scratch, &format!("--pcie-frac 0.00 {SILENCE}"));
+    let mut served = Served::start(&scratch, SILENCE);
     served.wait_until(|served| served.get("/health").1["stage"] == "opening the card");
     served.gives_up_with(&["while opening the card", "cuCtxCreate_v2 did not return within 6s", "driver"]);
 }
@@ -47,4 +62,17 @@ fn an_allocation_that_fails_says_what_to_do() {
     let served = Served::start(&scratch, "").ready();
     assert!(served.log().contains("Restarting it with --vram-reserve-mib"), "the step that did not help was kept");
     assert_eq!(served.answer(), *RIGHT_ANSWER);
+}
+
+#[test]
+fn a_calibration_still_applies_after_an_update_and_yields_to_flags() {
+    let scratch = Scratch::new();
+    let (key, _) = store(&scratch, json!({"pcie_frac": 1.0}));
+    assert!(!key.contains(env!("CARGO_PKG_VERSION")), "{key}");
+    for (flags, line, share) in [("", "calibrated: using --pcie-frac 1", 1.0), ("--pcie-frac 0", "but flags win", 0.0)]
+    {
+        let served = Served::start(&scratch, flags).ready();
+        assert!(served.log().contains(line), "{}", served.log());
+        assert_eq!((fetched_share(&served), served.answer()), (share, RIGHT_ANSWER.clone()));
+    }
 }

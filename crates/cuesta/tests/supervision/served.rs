@@ -1,5 +1,6 @@
 //! A server under test: its log, its engine's process, and the file through which the emulator takes faults.
 
+use std::ffi::OsStr;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
@@ -13,6 +14,8 @@ use serde_json::{Value, json};
 use crate::common::{DEADLINE, Scratch, fixture, wait};
 
 pub const FAULT_FILE: &str = "fault";
+/// The bytes of VRAM that other programs hold.
+pub const OTHERS_FILE: &str = "others";
 /// Long enough that a loaded machine is not taken for a hung one.
 pub const SILENCE: &str = "--engine-silence 6";
 /// The trial takes the emulator a second or two, so only its own tests run it.
@@ -45,6 +48,7 @@ pub fn emulated(scratch: &Scratch) -> Command {
     let mut command = scratch.command();
     command.env("CUESTA_DRIVER_LIBRARY", cuesta_emulator::library_path()).env_remove("CUESTA_CPU");
     command.env("CUESTA_EMULATOR_FAULT", scratch.path().join(FAULT_FILE));
+    command.env("CUESTA_EMULATOR_OTHERS", scratch.path().join(OTHERS_FILE));
     command
 }
 
@@ -68,8 +72,13 @@ impl Served {
 
     /// Returns as soon as it listens.
     pub fn start_on(scratch: &Scratch, model: &str, flags: &str) -> Self {
+        Self::start_with(scratch, [fixture(model)], flags)
+    }
+
+    /// `models` are the words that say what to serve.
+    pub fn start_with(scratch: &Scratch, models: impl IntoIterator<Item: AsRef<OsStr>>, flags: &str) -> Self {
         let mut command = emulated(scratch);
-        command.arg("serve").arg(fixture(model)).args(FLAGS.split(' ')).args(flags.split_whitespace());
+        command.arg("serve").args(models).args(FLAGS.split(' ')).args(flags.split_whitespace());
         let mut server = command.process_group(0).stdin(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
         let (lines, log) = (BufReader::new(server.stderr.take().unwrap()).lines(), Arc::<Mutex<String>>::default());
         let written = log.clone();
@@ -80,6 +89,10 @@ impl Served {
         served.wait_until(|served| served.log().contains("listening on"));
         served.address = served.log().split("listening on http://").nth(1).unwrap().split(';').next().unwrap().into();
         served
+    }
+
+    pub fn address(&self) -> &str {
+        &self.address
     }
 
     pub fn log(&self) -> String {

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use tracing::{debug, info, warn};
 
 use super::ladder::{Cause, Fault, Ladder, Verdict};
+use super::machine::Place;
 use super::process::{Process, cause_of};
 use super::wire::{Order, Report, Stage, VERSION};
 use super::{PLAIN_CPU, Remedy, Shared, Supervision, record};
@@ -27,6 +28,8 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 pub(super) struct Keeper {
     shared: Arc<Shared>,
     options: Supervision,
+    /// If it shares the machine.
+    place: Option<Place>,
     ladder: Ladder,
     /// The card and driver, once one has been seen, and what was remembered of them then.
     card: Option<(String, Vec<Remedy>)>,
@@ -51,13 +54,14 @@ enum End {
 }
 
 impl Keeper {
-    pub fn new(shared: Arc<Shared>, options: Supervision) -> Self {
+    pub fn new(shared: Arc<Shared>, options: Supervision, place: Option<Place>) -> Self {
         let mut ladder = Ladder::default();
         ladder.given = Remedy::ALL.into_iter().filter(|remedy| remedy.is_on(&options.load)).collect();
         let (stage, doing) = (Stage::Opening, String::new());
         Self {
             shared,
             options,
+            place,
             ladder,
             card: None,
             on_card: false,
@@ -72,8 +76,15 @@ impl Keeper {
 
     pub fn run(mut self) {
         while self.await_demand() {
+            if self.place.as_ref().is_some_and(|place| !place.take()) {
+                continue;
+            }
             if let Err(diagnosis) = self.run_process() {
+                self.place.as_ref().inspect(|place| place.give_up(&diagnosis));
                 self.shared.lock().end(diagnosis);
+            }
+            if !matches!(self.shared.lock().life, Life::Starting { .. }) {
+                self.place.as_ref().inspect(|place| place.leave());
             }
         }
         self.shared.lock().exited = true;
@@ -129,6 +140,8 @@ impl Keeper {
                 if self.stage == Stage::Serving && !status.success() {
                     warn!("the engine ended with {status}, so some conversations may not have been saved");
                 }
+                // If it is wanted again at once, it waits behind the model for which it was unloaded.
+                self.place.as_ref().inspect(|place| place.leave());
                 self.shared.lock().note_unloaded();
                 Ok(())
             }

@@ -29,7 +29,7 @@ pub(crate) fn error_body(refusal: &Refusal) -> Value {
     let kind = match refusal.cause {
         Cause::Unauthorized => "authentication_error",
         Cause::Forbidden => "permission_error",
-        Cause::NotFound => "not_found_error",
+        Cause::NotFound | Cause::UnknownModel => "not_found_error",
         Cause::TooLarge => "request_too_large",
         Cause::Busy => "rate_limit_error",
         Cause::Failed => "api_error",

@@ -45,6 +45,7 @@ pub(crate) fn error_body(refusal: &Refusal) -> Value {
         Cause::Busy => ("rate_limit_error", Some("rate_limit_exceeded")),
         Cause::Failed | Cause::Unavailable => ("server_error", None),
         Cause::Unauthorized => ("authentication_error", Some("invalid_api_key")),
+        Cause::UnknownModel => ("invalid_request_error", Some("model_not_found")),
         Cause::Forbidden => ("permission_error", None),
         Cause::ContextOverflow(_) => ("invalid_request_error", Some("context_length_exceeded")),
         _ => ("invalid_request_error", None),

@@ -3,13 +3,13 @@
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use cuesta_driver::{Driver, Vendor};
-use cuesta_engine::{Device, Engine, LoadOptions, Parent, Precision, Supervision};
+use cuesta_engine::{Device, Engine, LoadOptions, Machine, Parent, Precision, Supervision, Tenancy};
 use cuesta_formats::Gguf;
 use cuesta_server::Guides;
 use cuesta_text::Tokenizer;
@@ -18,6 +18,8 @@ use crate::conversation_flags::ConversationFlags;
 use crate::serving::ServingFlags;
 
 const LONGEST_SECONDS: f64 = 1e9;
+/// For a process that only opens the card and makes a plan.
+const WEIGHING_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Supervision")]
@@ -32,6 +34,9 @@ pub struct SupervisionFlags {
     /// Be the engine of a server, for this model file
     #[arg(long, hide = true)]
     pub engine_for: Option<PathBuf>,
+    /// Load nothing, and succeed if the card has room for all that the model would take
+    #[arg(long, hide = true)]
+    pub weigh: bool,
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
@@ -42,25 +47,73 @@ fn seconds(text: &str) -> Result<Duration, &'static str> {
 impl SupervisionFlags {
     /// Returns while the engine is still starting. `own_flags` are those that `serve` does not take.
     pub fn start(&self, file: &Gguf, load: LoadOptions, own_flags: &[&str]) -> anyhow::Result<Engine> {
-        let mut engine_for = OsString::from("--engine-for=");
-        engine_for.push(&file.paths()[0]);
         let mut flags = crate::config::flags_for_child();
         flags.retain(|word| !own_flags.iter().any(|own| word.to_string_lossy().split('=').next() == Some(own)));
-        let command = move || {
-            let mut command = Command::new(this_program()?);
-            command.arg("serve").arg(&engine_for).args(&flags);
-            Ok(command)
+        Engine::supervise(self.supervision(file, load, flags)).context("cannot start the engine")
+    }
+
+    /// An engine that shares the machine, and loads when it is asked to. `flags` are those of its model.
+    pub fn share(
+        &self,
+        machine: Arc<Machine>,
+        name: String,
+        file: &Gguf,
+        load: LoadOptions,
+        flags: Vec<OsString>,
+    ) -> anyhow::Result<Engine> {
+        let command = engine_command(file, flags.clone());
+        let lacks_vram = move || {
+            let outcome = command().and_then(|mut command| succeeds(command.arg("--weigh")));
+            !outcome.inspect_err(|error| tracing::warn!("taking the card for full: {error}")).unwrap_or(false)
         };
+        let tenancy = Tenancy::new(machine, name, (file.header(), &load), Box::new(lacks_vram));
+        let tenancy = tenancy.with_context(|| format!("cannot load {}", file.paths()[0].display()))?;
+        Engine::supervise_among(self.supervision(file, load, flags), tenancy).context("cannot start the engine")
+    }
+
+    fn supervision(&self, file: &Gguf, load: LoadOptions, flags: Vec<OsString>) -> Supervision {
         let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
-        let supervision = Supervision {
-            command: Box::new(command),
+        Supervision {
+            command: Box::new(engine_command(file, flags)),
             load,
             record: cuesta_hub::Settings::from_env().ok().map(|settings| settings.home.join("fallbacks.json")),
             silence: unless_zero(self.engine_silence),
             idle_unload: unless_zero(self.idle_unload),
-        };
-        Engine::supervise(supervision).context("cannot start the engine")
+        }
     }
+}
+
+fn engine_command(file: &Gguf, flags: Vec<OsString>) -> impl Fn() -> io::Result<Command> + Send + use<> {
+    let mut engine_for = OsString::from("--engine-for=");
+    engine_for.push(&file.paths()[0]);
+    move || {
+        let mut command = Command::new(this_program()?);
+        command.arg("serve").arg(&engine_for).args(&flags);
+        Ok(command)
+    }
+}
+
+fn succeeds(command: &mut Command) -> io::Result<bool> {
+    let (mut child, began) = (command.stdin(Stdio::null()).stderr(Stdio::null()).spawn()?, Instant::now());
+    while began.elapsed() < WEIGHING_DEADLINE {
+        match child.try_wait()? {
+            Some(status) => return Ok(status.success()),
+            None => std::thread::sleep(Duration::from_millis(10)),
+        }
+    }
+    child.kill()?;
+    // One that is stuck in the driver may never end.
+    std::thread::spawn(move || child.wait());
+    Err(io::Error::other(format!("it did not say within {} s how much is free", WEIGHING_DEADLINE.as_secs())))
+}
+
+/// The other side of that question.
+pub fn weigh(path: &Path, flags: &ServingFlags) -> anyhow::Result<()> {
+    let weigh = |file: Arc<Gguf>, options: &LoadOptions| cuesta_engine::lacks_vram(file.header(), options);
+    let file = Arc::new(Gguf::open(path)?);
+    let options = flags.tower.added_to(flags.load_options(), &file)?;
+    let lacks_vram = flags.drafts.load_by(file, &options, weigh)?;
+    std::process::exit(lacks_vram.into())
 }
 
 /// On Linux, a program that an update has replaced can still be started.

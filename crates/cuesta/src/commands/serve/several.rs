@@ -1,0 +1,213 @@
+//! Models that load on request: the sections of a preset, the files of a folder, the downloads, or one under `--lazy`.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, bail};
+use clap::FromArgMatches;
+use cuesta_engine::Machine;
+use cuesta_formats::ShardName;
+use cuesta_hub::{Library, Name, Settings};
+use cuesta_server::ServedModel;
+
+use super::Args;
+use crate::config::{self, Section};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Several models (--models-preset FILE serves each section of llama-server's preset)")]
+pub struct SeveralFlags {
+    /// Also serve each GGUF file in this folder, and the model in each folder inside it
+    #[arg(long, value_name = "FOLDER")]
+    models_dir: Option<PathBuf>,
+    /// Also serve every model that is downloaded
+    #[arg(long)]
+    all_models: bool,
+    /// The most models loaded at once; 0 is as many as memory holds
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    models_max: usize,
+    /// Load the model at the first request, and not at the start
+    #[arg(long)]
+    lazy: bool,
+}
+
+/// The models to serve, the default first.
+pub struct Offers {
+    sections: Vec<Section>,
+    most_loaded: Option<usize>,
+}
+
+impl SeveralFlags {
+    /// `None` if there is one model, which loads at once.
+    pub fn offers(&self) -> anyhow::Result<Option<Offers>> {
+        let (own, mut sections) = (config::flags_for_child(), config::sections());
+        let searches = self.models_dir.is_some() || self.all_models;
+        if sections.is_empty() {
+            if !searches && !self.lazy {
+                return Ok(None);
+            }
+            sections.extend(
+                (!searches || model_in(&own).is_some()).then(|| Section { flags: own.clone(), starts_loaded: true }),
+            );
+        }
+        for (name, path) in self.search()? {
+            let is_named =
+                |section: &&mut Section| alias_in(&section.flags).is_some_and(|id| id.eq_ignore_ascii_case(&name));
+            match sections.iter_mut().find(is_named) {
+                // A section that names no file gives its settings to the one that was found.
+                Some(section) if model_in(&section.flags).is_some_and(|model| model.eq_ignore_ascii_case(&name)) => {
+                    section.flags = with_model(&section.flags, &name, &path);
+                }
+                Some(_) => tracing::info!("passing over {}, as another model is named {name:?}", path.display()),
+                None => sections.push(Section { flags: with_model(&own, &name, &path), starts_loaded: false }),
+            }
+        }
+        sections.sort_by_key(|section| !section.starts_loaded);
+        sections.iter_mut().for_each(|section| section.starts_loaded &= !self.lazy);
+        if sections.is_empty() {
+            bail!(
+                "there is no model to serve; `cuesta pull` downloads one, and --models-dir takes a folder of GGUF files"
+            );
+        }
+        Ok(Some(Offers { sections, most_loaded: (self.models_max > 0).then_some(self.models_max) }))
+    }
+
+    fn search(&self) -> anyhow::Result<Vec<(String, PathBuf)>> {
+        let mut found = Vec::new();
+        if let Some(folder) = &self.models_dir {
+            found = in_folder(folder).with_context(|| format!("cannot read --models-dir {}", folder.display()))?;
+        }
+        if self.all_models {
+            let downloads =
+                Library::new(Settings::from_env()?).best_downloaded(cuesta_hub::memory_bytes().unwrap_or(0));
+            let models = downloads.into_iter().filter(|model| model.path.is_dir() || model_name(&model.path).is_some());
+            found.extend(models.map(|model| (model.name.to_string(), model.path)));
+        }
+        Ok(found)
+    }
+}
+
+impl Offers {
+    /// Reads each model's header and tokenizer, and loads none. One that cannot be used does not keep the others out.
+    pub fn open(self) -> anyhow::Result<Vec<ServedModel>> {
+        let (machine, mut models) = (Machine::new(self.most_loaded), Vec::<ServedModel>::new());
+        for Section { flags, starts_loaded } in &self.sections {
+            let open = || {
+                if self.sections.len() > 1 {
+                    check_downloaded(flags)?;
+                }
+                let words = ["cuesta".into(), "serve".into()].into_iter().chain(flags.iter().cloned());
+                let matches = crate::program().try_get_matches_from(words)?;
+                let args = Args::from_arg_matches(matches.subcommand_matches("serve").context("it is no server")?)?;
+                args.open(|file| {
+                    let name = args.alias.clone().unwrap_or_else(|| file.paths()[0].display().to_string());
+                    args.supervision.share(machine.clone(), name, file, args.serving.load_options(), flags.clone())
+                })
+            };
+            match open() {
+                Ok(model) if models.iter().any(|other| other.name.eq_ignore_ascii_case(&model.name)) => {
+                    bail!("two models are named {:?}; give each its own name, and no --alias for all", model.name);
+                }
+                Ok(model) => {
+                    if *starts_loaded {
+                        model.engine.wake();
+                    }
+                    models.push(model);
+                }
+                Err(error) if self.sections.len() == 1 => return Err(error),
+                Err(error) => {
+                    let name = alias_in(flags).unwrap_or("MODEL");
+                    tracing::warn!("{name:?} is not served: {}", crate::describe(&error));
+                }
+            }
+        }
+        if models.is_empty() {
+            bail!("none of the {} models can be served, as the lines above say", self.sections.len());
+        }
+        Ok(models)
+    }
+}
+
+/// A preset may list hundreds of gigabytes that nobody is about to use.
+fn check_downloaded(flags: &[OsString]) -> anyhow::Result<()> {
+    match model_in(flags).and_then(|model| model.to_str()).map(Name::parse).transpose()? {
+        Some(Name::Hub(name)) if !Library::new(Settings::from_env()?).has(&name) => {
+            bail!("it is not downloaded; run `cuesta pull {name}`")
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Resolved flags hold their values, so the model is the one word without a dash.
+fn is_model(word: &&OsString) -> bool {
+    !word.as_encoded_bytes().starts_with(b"-")
+}
+
+fn model_in(flags: &[OsString]) -> Option<&OsString> {
+    flags.iter().find(is_model)
+}
+
+fn alias_in(flags: &[OsString]) -> Option<&str> {
+    flags.iter().rev().find_map(|word| word.to_str()?.strip_prefix("--alias="))
+}
+
+fn with_model(flags: &[OsString], name: &str, path: &Path) -> Vec<OsString> {
+    let own = [format!("--alias={name}").into(), path.into()];
+    flags.iter().filter(|word| !is_model(word)).cloned().chain(own).collect()
+}
+
+/// As llama-server names them: a file by its own name, and the one model of a folder by the folder's.
+fn in_folder(folder: &Path) -> std::io::Result<Vec<(String, PathBuf)>> {
+    let entries = |folder: &Path| {
+        let mut paths: Vec<_> = folder.read_dir()?.flatten().map(|entry| entry.path()).collect();
+        paths.sort();
+        Ok::<_, std::io::Error>(paths)
+    };
+    let named = |path: PathBuf| Some((model_name(&path)?, path));
+    let mut found = Vec::new();
+    for path in entries(&std::path::absolute(folder)?)? {
+        if !path.is_dir() {
+            found.extend(named(path));
+            continue;
+        }
+        let mut inner: Vec<_> = entries(&path).unwrap_or_default().into_iter().filter_map(named).collect();
+        if let [(name, _)] = &mut inner[..] {
+            *name = path.file_name().unwrap_or_default().to_string_lossy().into();
+        }
+        found.extend(inner);
+    }
+    Ok(found)
+}
+
+/// `None` for a later shard, a vision tower, a draft layer, or what is no GGUF file.
+fn model_name(path: &Path) -> Option<String> {
+    let (file, stem) = (path.file_name()?.to_str()?, path.file_stem()?.to_str()?);
+    let lower = file.to_ascii_lowercase();
+    if !lower.ends_with(".gguf") || lower.contains("mmproj") || lower.starts_with("mtp-") || lower.starts_with('.') {
+        return None;
+    }
+    ShardName::parse(file).map_or(Some(stem), |shard| (shard.index == 0).then_some(shard.stem)).map(String::from)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_gives_each_model_once_and_no_sidecar() {
+        let root = tempfile::tempdir().unwrap();
+        let files = "A.GGUF b-00001-of-00002.gguf b-00002-of-00002.gguf mmproj-A.gguf mtp-A.gguf ._A.gguf notes.txt \
+                     c/x.gguf c/x.mmproj-f16.gguf d/q4.gguf d/q8.gguf";
+        for path in files.split(' ').map(|name| root.path().join(name)) {
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, "").unwrap();
+        }
+        let expected = [
+            ("A", "A.GGUF"),
+            ("b", "b-00001-of-00002.gguf"),
+            ("c", "c/x.gguf"),
+            ("q4", "d/q4.gguf"),
+            ("q8", "d/q8.gguf"),
+        ];
+        assert_eq!(in_folder(root.path()).unwrap(), expected.map(|(name, file)| (name.into(), root.path().join(file))));
+    }
+}

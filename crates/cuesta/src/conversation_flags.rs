@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::RangedU64ValueParser;
-use cuesta_engine::{CacheOptions, DiskOptions, MemoryOptions};
+use cuesta_engine::{CacheOptions, DiskOptions, LoadOptions};
 use cuesta_formats::Gguf;
 
 const MOST_MIB: u64 = 1 << 32;
@@ -36,10 +36,10 @@ fn mib() -> RangedU64ValueParser<u64> {
 
 impl ConversationFlags {
     /// To be called before the model is loaded, as the default for RAM starts from what is free.
-    pub fn options(&self, file: &Gguf, memory: &MemoryOptions) -> CacheOptions {
+    pub fn options(&self, file: &Gguf, load: &LoadOptions) -> CacheOptions {
         let spare_ram = || {
             let experts = file.header().tensors().iter().filter(|tensor| tensor.name.contains("_exps."));
-            let available = memory.ram_beside_table(file);
+            let available = load.shared_ram(file);
             cuesta_engine::spare_ram_share(available, experts.map(|tensor| tensor.bytes).sum())
         };
         let bytes = self.conversation_disk_mib.map(|mib| mib << 20);

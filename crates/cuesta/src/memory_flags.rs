@@ -24,6 +24,9 @@ pub struct MemoryFlags {
     /// The most RAM for experts; the others are read from the files [default: by the free RAM]
     #[arg(long, value_name = "GIB", value_parser = gibibytes, allow_negative_numbers = true)]
     resident_budget_gib: Option<u64>,
+    /// Keep the keys and values of only the latest N tokens on the card, and older ones in RAM; 0 keeps all there
+    #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]
+    kv_resident: u32,
     /// How the n-gram table is read: around the page cache, through it, or from a copy in RAM
     #[arg(long, value_enum, ignore_case = true, default_value = "mmap")]
     ple_io: TableFlag,
@@ -78,6 +81,7 @@ impl MemoryFlags {
             ram_limit_bytes: self.ram_limit_mib.map(|mib| mib << 20),
             unified: self.unified_memory,
             resident_budget_bytes: self.resident_budget_gib,
+            kv_resident: (self.kv_resident > 0).then_some(self.kv_resident as usize),
             table_io: match self.ple_io {
                 TableFlag::Direct => TableIo::Direct,
                 TableFlag::Mmap => TableIo::Mmap,

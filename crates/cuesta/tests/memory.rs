@@ -82,6 +82,21 @@ fn scratch_does_not_grow_with_depth_and_a_stretched_context_needs_its_flags() {
 }
 
 #[test]
+fn a_million_tokens_fit_24_gib_and_fit_12_with_the_older_ones_in_ram() {
+    let scratch = Scratch::new();
+    let million =
+        |flags: &str| plan(&scratch, "q2_0", &format!("--max-context 1048576 --kv int8 --ram-limit-mib 65536 {flags}"));
+    let [large, small, split] =
+        ["24576", "12288", "12288 --kv-resident 32768"].map(|flags| million(&format!("--vram-limit-mib {flags}")));
+    assert!(large["fits"] == true && large["ram_bytes"]["kv"] == 0 && split["fits"] == true, "{large} {split}");
+    assert!(small["would_fit"].as_array().unwrap().contains(&"--kv-resident 32768".into()), "{small}");
+    assert_eq!(split["vram_bytes"]["indexer"], large["vram_bytes"]["indexer"]);
+    // Each of 12 layers has 1,088 bytes for a token.
+    let in_ram = split["ram_bytes"]["kv"].as_u64().unwrap();
+    assert!((0..16 * MIB).contains(&(in_ram - (1_048_576 - 32_768) * 12 * 1088)), "{split}");
+}
+
+#[test]
 fn what_does_not_fit_comes_with_settings_that_do() {
     let scratch = Scratch::new();
     let base = [("--vram-limit-mib", "12288"), ("--ram-limit-mib", "24576")];
@@ -93,6 +108,7 @@ fn what_does_not_fit_comes_with_settings_that_do() {
         (&[("--max-context", "262144"), ("--parallel", "4")][..], "--max-context"),
         (&[("--vram-limit-mib", "2048")], "--vram-limit-mib"),
         (&[("--ple-io", "ram")], "--ple-io"),
+        (&[("--kv-resident", "4096"), ("--ram-limit-mib", "4096")], "--kv int8"),
         (&[("--ram-limit-mib", "64")], "--ram-limit-mib"),
     ] {
         let refused = with(changes);

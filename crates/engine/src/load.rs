@@ -138,6 +138,9 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
     if options.memory.resident_budget_bytes.is_some() || options.memory.shared_arena.is_some() {
         warn!("--resident-budget-gib and --shared-expert-arena need a card; the processor maps the files");
     }
+    if options.memory.kv_resident.is_some() {
+        warn!("--kv-resident needs a card; the processor keeps all keys and values in RAM");
+    }
     options.memory.check_table(&program, ram)?;
     let file = memory::place_table(file, &program, options)?;
     let cpu = CpuOptions {
@@ -226,6 +229,7 @@ fn gpu_options(options: &LoadOptions, ram_bytes: Option<u64>) -> GpuOptions {
     let reserve_mib = card.vram_reserve_mib.or(card.vram_limit_mib.map(|_| RESERVE_UNDER_LIMIT_MIB));
     GpuOptions {
         context: options.max_context,
+        kv_resident: options.memory.kv_resident,
         threads: options.pool_workers.unwrap_or(defaults.threads),
         sequences: options.parallel.unwrap_or(1),
         rows: options.prefill,

@@ -109,6 +109,9 @@ impl GpuBackend {
         }
         let sizing = Sizing::new(&program, &options, card.vram()?)?;
         let (plan, sequences) = (sizing.plan()?, options.sequences);
+        if sizing.room.own_vram.is_some() && options.kv_resident.take().is_some() {
+            warn!("--kv-resident has no effect, as the card shares the RAM");
+        }
         if options.context.is_none() && plan.context < program.context {
             warn!("the card has room for a context of {} tokens, of the model's {}", plan.context, program.context);
         }
@@ -147,11 +150,10 @@ impl GpuBackend {
             return Err(error);
         }
 
-        let page_table = AddressTable::new(device, layout.page_table, sequences * layout.sequence_pages)?;
         let (vocabulary, outputs) = (program.logits.width, abi::MAX_OUTPUTS as usize);
         let limits = Limits { sequences, context: plan.context, rows: plan.rows.max(MAX_WINDOW), outputs, vocabulary };
         let mut machine = Machine {
-            pages: Pages::new(page_table, arena.start, layout.state.page_bytes, sequences, layout.sequence_pages),
+            pages: Pages::new(device, &layout, sequences, arena.start)?,
             draft_vocabulary: AddressTable::new(device, layout.draft_vocabulary, layout.draft_capacity)?,
             mailbox: Mailbox::new(device, &layout.widths)?,
             inputs: Inputs::new(device, &program, limits.rows)?,
@@ -191,7 +193,8 @@ impl GpuBackend {
     fn run(&mut self, spans: &[Span<'_>]) -> Result<()> {
         let GpuBackend { windows, prompts, machine, sequences, .. } = self;
         let total: usize = spans.iter().map(|span| span.tokens.len()).sum();
-        let room = machine.layout.needs.rows_within(machine.arena.end - machine.pages.end());
+        let room =
+            machine.rows_with_room(spans.iter().map(|span| (span.sequence, sequences[span.sequence].tokens.len())));
         let in_windows = total <= MOST_ROWS_IN_WINDOWS || !machine.options.prompt_kernels;
         let steps = total.div_ceil(if in_windows { MAX_WINDOW } else { room.max(1) });
         let mut logits = Vec::new();
@@ -233,6 +236,16 @@ impl GpuBackend {
         Ok(())
     }
 
+    /// Moves to RAM the pages that are cold once the sequence has `tokens` tokens.
+    fn cool(&mut self, sequence: usize, tokens: usize) -> Result<()> {
+        if !self.machine.pages.prepare_to_cool(&self.machine.card.device, sequence, tokens)? {
+            return Ok(());
+        }
+        self.secure(0).inspect_err(|_| self.machine.pages.release_key_slots(sequence))?;
+        self.machine.residence.start_at(self.machine.pages.end())?;
+        self.machine.pages.cool(&self.machine.card, sequence, tokens)
+    }
+
     fn cut(&mut self, sequence: usize, length: usize, settled: usize) {
         self.sequences[sequence].tokens.truncate(length);
         self.sequences[sequence].settled = settled;
@@ -251,6 +264,16 @@ impl Machine {
             matrix_instructions: self.options.matrix_instructions,
             tiled_attention: self.options.tiled_attention && self.options.matrix_instructions,
             patience_us: self.options.patience.as_micros() as u32,
+        }
+    }
+
+    /// The most rows of a prompt that ends with each `(sequence, tokens)`: beside a stage, if there is room for one.
+    fn rows_with_room(&self, ends: impl Iterator<Item = (usize, usize)>) -> usize {
+        let (needs, free) = (&self.layout.needs, self.arena.end - self.pages.end());
+        let stage = needs.cold.and_then(|_| self.pages.stage_bytes(&ends.collect::<Vec<_>>())).unwrap_or(0);
+        match needs.rows_within(free.saturating_sub(stage)) {
+            ..=MOST_ROWS_IN_WINDOWS => needs.rows_within(free),
+            rows => rows,
         }
     }
 
@@ -307,10 +330,15 @@ impl Backend for GpuBackend {
     fn step(&mut self, spans: &[Span<'_>]) -> std::result::Result<&[f32], StepError> {
         self.limits.check_with_pictures(spans, |at| (self.sequences[at].tokens.len(), &self.sequences[at].pictures))?;
         for span in spans {
+            self.cool(span.sequence, self.sequences[span.sequence].tokens.len() + span.tokens.len())?;
+        }
+        for span in spans {
             let own = &mut self.sequences[span.sequence];
             own.append(span.tokens);
             self.machine.pages.resize(span.sequence, own.tokens.len());
-            self.machine.counters.kv_on_card += own.tokens.len() as u64;
+            let in_ram = self.machine.pages.cold_tokens(span.sequence).min(own.tokens.len());
+            self.machine.counters.kv_on_card += (own.tokens.len() - in_ram) as u64;
+            self.machine.counters.kv_in_ram += in_ram as u64;
             own.drafted = false;
         }
         if let Err(error) = self.secure(0) {

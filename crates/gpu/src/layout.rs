@@ -2,13 +2,14 @@
 
 use cuesta_kernels::abi::{MAX_OUTPUTS, PAGE_TOKENS};
 use cuesta_model::{Experts, MAX_DRAFT_VOCABULARY, Op, Program, Source};
-use cuesta_plan::{Needs, RamNeeds};
+use cuesta_plan::{ColdPages, Needs, RamNeeds};
 
 use crate::carve::{ALIGNMENT, Carver};
 use crate::dense::Dense;
 use crate::experts::{Layers, Partial};
 use crate::inputs::STAGED_ROWS;
 use crate::options::GpuOptions;
+use crate::pages::Pages;
 use crate::prompt::HOST_SHARE_ROWS;
 use crate::scratch::{Scratch, Widths};
 use crate::state::State;
@@ -43,6 +44,17 @@ fn indexer_page_bytes(program: &Program) -> u64 {
     (keys.sum::<usize>() * size_of::<u16>()) as u64
 }
 
+/// `None` if sequences of `pages` pages stay whole on the card.
+fn cold_pages(state: &State, options: &GpuOptions, pages: usize) -> Option<ColdPages> {
+    let hot = options.kv_resident?.div_ceil(PAGE_TOKENS as usize).max(1);
+    (hot < pages && state.cells_bytes > 0).then(|| ColdPages {
+        hot,
+        keys_per_slot: state.page_bytes.checked_div(state.page_bytes - state.cells_bytes).map(|keys| keys as usize),
+        cells: state.cells_bytes * options.sequences as u64,
+        staged: state.layer_bytes * options.sequences as u64,
+    })
+}
+
 fn ram_needs(program: &Program, layers: &Layers) -> RamNeeds {
     let mut needs = RamNeeds { read_buffers: Partial::buffer_bytes(layers), ..RamNeeds::default() };
     let widest = layers.0.iter().map(|layer| layer.width).max().unwrap_or(0);
@@ -67,7 +79,8 @@ impl Layout {
         let dense_end = carver.end();
         let state = State::lay_out(program, sequences, &mut carver);
         let sequence_pages = context.div_ceil(PAGE_TOKENS as usize);
-        let page_table = carver.array::<u64>(sequences * sequence_pages);
+        let cold = cold_pages(&state, options, sequence_pages);
+        let page_table = carver.array::<u64>(Pages::table_entries(sequences, sequence_pages, cold));
         let state_end = carver.end();
         let (widths, layers) = (Widths::of(program), Layers::new(program));
         let window = Scratch::lay_out(program, &widths, None, context, &mut carver);
@@ -90,6 +103,7 @@ impl Layout {
             page: state.page_bytes * sequences as u64,
             indexer_page: indexer_page_bytes(program) * sequences as u64,
             page_tokens: PAGE_TOKENS as usize,
+            cold,
             prompt_base: prompt(1024).saturating_sub(1024 * prompt_row) + 1024 + padding + 4 * slot,
             prompt_row,
             ring_row: (2 * slot).div_ceil(ROWS_PER_BANK_SLOT as u64),

@@ -26,6 +26,8 @@ pub struct GpuOptions {
     pub sequences: usize,
     /// By default the trained context, or the most that fits.
     pub context: Option<usize>,
+    /// The latest tokens of each sequence whose keys and values stay on the card; by default all do.
+    pub kv_resident: Option<usize>,
     /// Tokens in a prompt chunk.
     pub rows: Option<usize>,
     /// A ceiling for a chunk whose size is left to the plan.
@@ -84,6 +86,7 @@ impl Default for GpuOptions {
         GpuOptions {
             sequences: 1,
             context: None,
+            kv_resident: None,
             rows: None,
             most_rows: None,
             threads: cuesta_simd::Pool::default_threads(),

@@ -60,6 +60,11 @@ impl AddressTable {
         Ok(AddressTable { host: Pinned::new(device, count)?, address, changed: Some(0..count) })
     }
 
+    /// Of entry `index`, on the card.
+    pub fn address(&self, index: usize) -> u64 {
+        self.address + (index * size_of::<u64>()) as u64
+    }
+
     pub fn get(&self, index: usize) -> u64 {
         self.host.items()[index]
     }

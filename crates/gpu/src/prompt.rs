@@ -6,6 +6,7 @@ mod ring;
 
 use cuesta_driver::Event;
 use cuesta_kernels::abi::{TILE_TOKENS, TileJob};
+use tracing::warn;
 
 use self::host_share::HostShare;
 use self::ring::Ring;
@@ -14,8 +15,9 @@ use crate::carve::Carver;
 use crate::command::{Command, Launch};
 use crate::error::Result;
 use crate::inputs::{Piece, shape_of};
-use crate::lower::{MOST_JOBS, PromptExperts, lower};
+use crate::lower::{MOST_JOBS, PromptExperts, Shape, lower};
 use crate::options::DEADLINE;
+use crate::pages::Stage;
 use crate::pinned::Pinned;
 use crate::scratch::Scratch;
 
@@ -37,6 +39,8 @@ pub struct Prompts {
     uses: Vec<Vec<u32>>,
     /// The step's launches, while it is profiled.
     stamped: Vec<Command>,
+    /// Whether a step has had no room for its stage, which is logged once.
+    lacked_stage: bool,
 }
 
 impl Prompts {
@@ -51,13 +55,14 @@ impl Prompts {
             listed_uses: (Pinned::new(device, widths.prompt_uses(most_rows))?, 0),
             uses: vec![Vec::new(); widths.experts],
             stamped: Vec::new(),
+            lacked_stage: false,
         })
     }
 
     /// Leaves the logits in `machine.logits`, from row `first_output` on.
     pub fn run(&mut self, machine: &mut Machine, pieces: &[Piece<'_>], first_output: usize) -> Result<()> {
         let shape = shape_of(pieces);
-        let (scratch, slots) = self.borrow(machine, shape.rows)?;
+        let (scratch, slots) = self.borrow(machine, pieces)?;
         machine.push_tables()?;
         let widths = &machine.layout.widths;
         let ahead = slots == widths.experts && shape.rows * widths.used >= CHOICES_TO_SEND_AHEAD * widths.experts;
@@ -109,9 +114,9 @@ impl Prompts {
         if machine.profile.is_some() { self.launch(machine, crate::profile::mark(label)) } else { Ok(()) }
     }
 
-    /// Takes the top of the arena for buffers and the ring, and returns the former and the slots in a bank.
-    fn borrow(&mut self, machine: &mut Machine, rows: usize) -> Result<(Scratch, usize)> {
-        let layout = &machine.layout;
+    /// Takes the top of the arena for buffers, the ring and a stage, and returns the buffers and the slots in a bank.
+    fn borrow(&mut self, machine: &mut Machine, pieces: &[Piece<'_>]) -> Result<(Scratch, usize)> {
+        let (layout, Shape { rows, depth, .. }) = (&machine.layout, shape_of(pieces));
         let slots = layout.bank_slots(rows);
         let mut lay_out = |start| {
             let mut carver = Carver::new(start);
@@ -119,9 +124,18 @@ impl Prompts {
             self.ring.lay_out(slots * layout.layers.largest_bytes(), &mut carver);
             (scratch, carver.end())
         };
-        let start = machine.arena.end - lay_out(0).1;
-        let scratch = lay_out(start).0;
+        let mut start = machine.arena.end - lay_out(0).1;
+        let mut scratch = lay_out(start).0;
         assert!(start >= machine.pages.end(), "the plan leaves room for a prompt's buffers");
+        let ends: Vec<_> = pieces.iter().map(|piece| (piece.sequence, piece.tokens.len())).collect();
+        if let Some(bytes) = machine.pages.stage_bytes(&ends).filter(|_| Stage::pays(&machine.program, rows, depth)) {
+            if bytes <= start - machine.pages.end() {
+                start -= bytes;
+                scratch.stage = Some(machine.pages.stage(&ends, start));
+            } else if !std::mem::replace(&mut self.lacked_stage, true) {
+                warn!("a prompt reads its keys and values in RAM, which is slow, as other programs hold the VRAM");
+            }
+        }
         machine.residence.restrict(machine.pages.end()..start)?;
         Ok((scratch, slots))
     }

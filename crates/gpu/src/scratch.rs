@@ -4,6 +4,7 @@ use cuesta_kernels::abi::{self, Activations, ExpertJob, GroupScale, RowInfo, Ste
 use cuesta_model::{Buffer, HyperRead, MAX_WINDOW, Op, Program};
 
 use crate::carve::{ALIGNMENT, Carver};
+use crate::pages::Stage;
 use crate::sharing::{self, WORK_AREAS, Work};
 
 /// Blocks of the attention kernel for one row of a window: a tile each for the 2,051 cells of sparse attention.
@@ -138,6 +139,8 @@ pub struct Scratch {
     pub expert_times: u64,
     /// A prompt's list of each expert's uses.
     pub uses: u64,
+    /// For a prompt that reads cold pages.
+    pub stage: Option<Stage>,
     work: [u64; WORK_AREAS],
 }
 
@@ -218,6 +221,7 @@ impl Scratch {
                 carver.array::<TileJob>(widths.prompt_jobs(rows))
             },
             uses: carver.array::<u32>(widths.prompt_uses(rows)),
+            stage: None,
             work,
         }
     }

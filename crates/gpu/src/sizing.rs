@@ -46,7 +46,9 @@ impl Sizing {
         if sequences > abi::MAX_SPANS as usize {
             return Err(Error::Unsupported(format!("--parallel is {sequences}, and the limit is {}", abi::MAX_SPANS)));
         }
-        let Layout { mut needs, layers, widths, .. } =
+        let own = vram.own.or(options.unified_memory.then_some(0));
+        let options = &GpuOptions { kv_resident: options.kv_resident.filter(|_| own.is_none()), ..options.clone() };
+        let Layout { mut needs, layers, widths, context, .. } =
             Layout::new(program, options, options.context.unwrap_or(program.context), 0);
         if let Some(layout) = TowerLayout::new(options) {
             layout.check()?;
@@ -54,8 +56,8 @@ impl Sizing {
             needs.ram.tower = layout.weight_bytes();
         }
         let free = options.vram_limit_bytes.unwrap_or(u64::MAX).min(vram.total).saturating_sub(vram.used);
-        // The card maps pinned experts with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
-        let overhead_bytes = needs.experts / 512 + (4 << 20);
+        // The card maps pinned RAM with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
+        let overhead_bytes = needs.experts / 512 + needs.keys_and_values_in_ram(context) / 512 + (4 << 20);
         let ceiling = if options.prompt_kernels { MOST_ROWS } else { MOST_ROWS_WITHOUT_PROMPT_KERNELS };
         let most_rows =
             ceiling.min((u16::MAX as usize - widths.experts) * abi::TILE_TOKENS as usize / (widths.used + 2));
@@ -69,7 +71,6 @@ impl Sizing {
             },
             ram: RamWishes { budget: options.resident_budget_bytes, table_in_ram: options.table_in_ram },
         };
-        let own = vram.own.or(options.unified_memory.then_some(0));
         let own_vram = own.map(|own| own.saturating_sub(vram.used + overhead_bytes));
         let vram = free.saturating_sub(options.vram_reserve_bytes + overhead_bytes);
         let room = Room { vram, ram: options.ram_bytes, own_vram };

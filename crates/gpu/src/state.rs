@@ -14,9 +14,11 @@ pub struct OpState {
     pub key_offset: u32,
     pub value_offset: u32,
     pub cell_bytes: u32,
+    /// Within a page's second part.
     pub block_key_offset: u32,
 }
 
+#[derive(Default)]
 pub struct State {
     /// By the operation's place in [`Program::all_ops`].
     pub ops: Vec<OpState>,
@@ -25,6 +27,10 @@ pub struct State {
     /// Sequence 0's address and each sequence's bytes, for all that a checkpoint copies.
     parts: Vec<(u64, usize)>,
     pub page_bytes: u64,
+    /// A page's first part. The indexer's keys are the rest.
+    pub cells_bytes: u64,
+    /// The most of that part that one layer takes.
+    pub layer_bytes: u64,
     sequences: usize,
 }
 
@@ -36,9 +42,8 @@ fn stored_bytes(size: usize, bits: usize) -> usize {
 
 impl State {
     pub fn lay_out(program: &Program, sequences: usize, carver: &mut Carver) -> State {
-        let mut state =
-            State { ops: Vec::new(), draft_streams: History::default(), parts: Vec::new(), page_bytes: 0, sequences };
-        let mut page = Carver::new(0);
+        let mut state = State { sequences, ..State::default() };
+        let (mut cells, mut keys) = (Carver::new(0), Carver::new(0));
         for op in program.all_ops() {
             let mut own = OpState::default();
             match op {
@@ -55,12 +60,13 @@ impl State {
                     let [key_bytes, value_bytes] =
                         attention.kv.bits().map(|bits| stored_bytes(attention.head_size, bits));
                     own.cell_bytes = (key_bytes + value_bytes) as u32;
-                    own.key_offset = page.bytes(tokens * attention.kv_heads * own.cell_bytes as usize) as u32;
+                    own.key_offset = cells.bytes(tokens * attention.kv_heads * own.cell_bytes as usize) as u32;
+                    state.layer_bytes = state.layer_bytes.max(cells.end() - u64::from(own.key_offset));
                     own.value_offset = own.key_offset + key_bytes as u32;
                     if let Some(indexer) = &attention.indexer {
                         own.history = state.history(indexer.block_tokens - 1, indexer.key.width, carver);
                         let blocks = tokens.div_ceil(indexer.block_tokens);
-                        own.block_key_offset = page.array::<u16>(blocks * indexer.key.width) as u32;
+                        own.block_key_offset = keys.array::<u16>(blocks * indexer.key.width) as u32;
                     }
                 }
                 _ => {}
@@ -70,7 +76,7 @@ impl State {
         if let Some(draft) = &program.draft {
             state.draft_streams = state.history(1, draft.streams.width, carver);
         }
-        State { page_bytes: page.end(), ..state }
+        State { page_bytes: cells.end() + keys.end(), cells_bytes: cells.end(), ..state }
     }
 
     fn floats(&mut self, count: usize, carver: &mut Carver) -> u64 {

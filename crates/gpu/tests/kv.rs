@@ -1,4 +1,4 @@
-//! Keys and values stored as integers, against the CPU's rounding of them.
+//! Keys and values stored as integers, against the CPU's rounding of them; and kept in RAM, against the card's own.
 //!
 //! The card is the emulator, unless `CUESTA_TEST_CARD` is set.
 
@@ -7,13 +7,17 @@ use std::sync::Arc;
 
 use cuesta_cpu::{CpuBackend, CpuOptions, Precision};
 use cuesta_formats::Gguf;
-use cuesta_gpu::{Card, GpuBackend, GpuOptions, Vendor};
-use cuesta_model::{Backend, KvType, ModelError, ModelOptions, Program, Span};
+use cuesta_gpu::{CacheSize, Card, GpuBackend, GpuOptions, Vendor};
+use cuesta_model::{Backend, KvType, ModelError, ModelOptions, PAGE_TOKENS, Program, Span};
 
 const CONTEXT: usize = 256;
+const WITH_DRAFTS: &str = "qwen-odd.gguf";
 
 fn open(fixture: &str, kv: KvType) -> (Arc<Gguf>, Result<Program, ModelError>) {
-    let file = Gguf::open(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(fixture)).unwrap();
+    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
+    let read = |name: &str| Gguf::open(&fixtures.join(name)).unwrap();
+    let sidecar = (fixture == WITH_DRAFTS).then(|| read(&format!("drafts/mtp-{fixture}")));
+    let file = sidecar.map_or_else(|| read(fixture), |sidecar| read(fixture).with_sidecar(&sidecar));
     let program = cuesta_model::build(file.header(), &ModelOptions { kv, ..ModelOptions::default() });
     (Arc::new(file), program)
 }
@@ -32,13 +36,15 @@ fn on_cpu(fixture: &str, kv: KvType) -> Vec<f32> {
     logits(CpuBackend::new(file, program.unwrap(), options).unwrap())
 }
 
-fn on_card(fixture: &str, kv: KvType) -> Vec<f32> {
+fn load(fixture: &str, kv: KvType, options: GpuOptions) -> GpuBackend {
     let (file, program) = open(fixture, kv);
     let library = std::env::var_os("CUESTA_TEST_CARD").is_none().then(cuesta_emulator::library_path);
-    let options = GpuOptions { threads: 1, context: Some(CONTEXT), ..GpuOptions::default() };
-    logits(
-        GpuBackend::new(Card::open(Vendor::Nvidia, library, None).unwrap(), file, program.unwrap(), options).unwrap(),
-    )
+    let card = Card::open(Vendor::Nvidia, library, None).unwrap();
+    GpuBackend::new(card, file, program.unwrap(), GpuOptions { threads: 1, ..options }).unwrap()
+}
+
+fn on_card(fixture: &str, kv: KvType) -> Vec<f32> {
+    logits(load(fixture, kv, GpuOptions { context: Some(CONTEXT), ..GpuOptions::default() }))
 }
 
 /// The median difference, which the rows with a flipped choice of expert do not move.
@@ -61,6 +67,59 @@ fn the_card_rounds_as_the_processor_does() {
         assert!(cost > last_cost && error <= if kv == KvType::Int8 { 2.0 * noise } else { 0.7 * cost }, "{kv:?}");
         last_cost = cost;
     }
+}
+
+/// The bits of the last logits of a step that gives each `(sequence, length)` more tokens.
+fn advance(backend: &mut GpuBackend, lengths: &[(usize, usize)]) -> Vec<u32> {
+    let tokens = |&(sequence, length): &(usize, usize)| -> Vec<u32> {
+        (backend.tokens(sequence).len()..).take(length).map(|at| (at * at / 7 + sequence) as u32 % 251).collect()
+    };
+    let tokens: Vec<_> = lengths.iter().map(tokens).collect();
+    let spans = lengths.iter().zip(&tokens).map(|(&(sequence, _), tokens)| Span { sequence, tokens, outputs: 1 });
+    backend.step(&spans.collect::<Vec<_>>()).unwrap().iter().map(|logit| logit.to_bits()).collect()
+}
+
+/// Two conversations that meet cold pages in every way, and the share of their keys and values that the card held.
+fn long_conversations(kv_resident: Option<usize>) -> (Vec<Vec<u32>>, f64) {
+    let (cache, fetch_share) = (CacheSize::Experts(5), Some(1.0));
+    let options =
+        GpuOptions { sequences: 2, context: Some(1024), kv_resident, cache, fetch_share, ..Default::default() };
+    let backend = &mut load(WITH_DRAFTS, KvType::Fp16, options);
+    backend.set_draft_vocabulary(&Vec::from_iter(0..64)).unwrap();
+    let mut rows = vec![advance(backend, &[(0, 254)])];
+    let early = backend.checkpoint(0).unwrap();
+    // Drafts begin the second page, and a window moves the first to RAM.
+    rows.extend(
+        (1..4).map(|count| backend.draft(0, &[7, 8, 9][..count]).unwrap().iter().map(|x| x.to_bits()).collect()),
+    );
+    rows.push(advance(backend, &[(0, 4)]));
+    let late = backend.checkpoint(0).unwrap();
+    let tokens = backend.tokens(0).to_vec();
+    for (start, tokens) in (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS)) {
+        let page = backend.export(0, start..start + tokens.len()).unwrap();
+        backend.import(1, start, tokens, &page).unwrap();
+    }
+    backend.restore(1, &late).unwrap();
+    // One goes back into its cold page, by a checkpoint and by an import, and then both share a prompt and a window.
+    backend.restore(0, &early).unwrap();
+    let page = backend.export(1, 0..254).unwrap();
+    backend.import(0, 0, &tokens[..254], &page).unwrap();
+    backend.restore(0, &early).unwrap();
+    rows.push(advance(backend, &[(0, 30), (1, 9)]));
+    rows.push(advance(backend, &[(0, 1), (1, 2)]));
+    // A prompt longer than the hot part writes to RAM, and two cold pages share a slot.
+    backend.truncate(1, 0);
+    rows.push(advance(backend, &[(1, 516)]));
+    rows.push(advance(backend, &[(0, 1), (1, 1)]));
+    (rows, backend.counters().kv_share_on_card())
+}
+
+#[test]
+fn pages_in_ram_give_the_same_bits() {
+    let [(expected, all), (found, some)] = [None, Some(1)].map(long_conversations);
+    assert!(all == 1.0 && some < 0.2, "{all} {some}");
+    assert!(expected.iter().flatten().all(|&bits| f32::from_bits(bits).is_finite()));
+    assert_eq!(found.iter().zip(&expected).position(|(found, expected)| found != expected), None);
 }
 
 #[test]

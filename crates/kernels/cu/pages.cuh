@@ -2,20 +2,24 @@
 #pragma once
 #include "common.cuh"
 
-DEVICE u8 *page_of(const AttentionArgs &a, u32 sequence, u32 position) {
-    return (u8 *)a.pages[sequence * a.sequence_pages + position / PAGE_TOKENS];
+// The parts of a page, which may lie apart. A sequence's table lists all its pages' first parts, then their second.
+constexpr u32 PAGE_CELLS = 0, PAGE_BLOCK_KEYS = 1;
+
+DEVICE u8 *page_of(const AttentionArgs &a, u32 sequence, u32 part, u32 position) {
+    return (u8 *)a.pages[(2 * sequence + part) * a.sequence_pages + position / PAGE_TOKENS];
 }
 
 // Add `key_offset` or `value_offset`.
 DEVICE u8 *cell_of(const AttentionArgs &a, u32 sequence, u32 kv_head, u32 position) {
-    return page_of(a, sequence, position) + (kv_head * PAGE_TOKENS + position % PAGE_TOKENS) * a.cell_bytes;
+    u8 *cells = page_of(a, sequence, PAGE_CELLS, position);
+    return cells + (kv_head * PAGE_TOKENS + position % PAGE_TOKENS) * a.cell_bytes;
 }
 
 DEVICE u16 *block_key_of(const AttentionArgs &a, u32 sequence, u32 block) {
     const IndexerArgs &indexer = a.indexer;
     // In the page of the block's last token, so that no page depends on later tokens.
     u32 position = (block + 1) * indexer.block_tokens - 1, slot = position % PAGE_TOKENS / indexer.block_tokens;
-    return (u16 *)(page_of(a, sequence, position) + indexer.page_offset) + slot * indexer.size;
+    return (u16 *)(page_of(a, sequence, PAGE_BLOCK_KEYS, position) + indexer.page_offset) + slot * indexer.size;
 }
 
 DEVICE u32 scale_offset(u32 size, u32 bits, u32 i) { return size * bits / 8 + i / 32 * 2; }

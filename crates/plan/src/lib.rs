@@ -8,12 +8,14 @@
 //! RAM holds all the experts if it can, and otherwise as many as its budget allows. Beside a card that shares
 //! it, RAM holds only those that the card can lack.
 
+mod cold;
 mod parts;
 mod ram;
 mod unified;
 
 use std::fmt;
 
+pub use cold::ColdPages;
 pub use parts::Parts;
 pub use ram::{Limit, RamNeeds, RamWishes, Residents};
 
@@ -37,6 +39,8 @@ pub struct Needs {
     /// The part of a page that holds the indexer's keys.
     pub indexer_page: u64,
     pub page_tokens: usize,
+    /// `None` if every page stays on the card.
+    pub cold: Option<ColdPages>,
     /// A prompt's buffers take `prompt_base` and `prompt_row` for each token of the chunk.
     pub prompt_base: u64,
     pub prompt_row: u64,
@@ -106,6 +110,11 @@ pub enum Refusal {
         Size(*needed), Size(*usable)
     )]
     Ram { needed: u64, usable: u64 },
+    #[error(
+        "--kv-resident needs {} of RAM with no expert in it, and {} is free; raise it, or lower --max-context",
+        Size(*needed), Size(*usable)
+    )]
+    ColdPages { needed: u64, usable: u64 },
 }
 
 /// Bytes, printed in MiB.
@@ -122,8 +131,21 @@ impl Needs {
         self.dense + self.state + self.scratch
     }
 
+    /// Those on the card.
     pub fn keys_and_values(&self, context: usize) -> u64 {
-        (context.div_ceil(self.page_tokens) as u64).saturating_mul(self.page)
+        let pages = context.div_ceil(self.page_tokens);
+        self.cold.map_or((pages as u64).saturating_mul(self.page), |cold| cold.vram(pages, self.page))
+    }
+
+    pub fn keys_and_values_in_ram(&self, context: usize) -> u64 {
+        self.cold.map_or(0, |cold| cold.ram(context.div_ceil(self.page_tokens)))
+    }
+
+    /// The most tokens, in whole pages, whose keys and values take no more of the card than `bytes`.
+    fn context_within(&self, bytes: u64) -> usize {
+        let with = |pages: usize, bit: u32| Some(pages | 1 << bit);
+        let fits = |pages: &usize| self.keys_and_values(pages * self.page_tokens) <= bytes;
+        (0..32).rev().fold(0, |pages, bit| with(pages, bit).filter(fits).unwrap_or(pages)) * self.page_tokens
     }
 
     pub fn prompt(&self, rows: usize) -> u64 {
@@ -162,14 +184,15 @@ pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> 
         return unified::plan(needs, room, own, wishes);
     }
     let plan = plan_card(needs, room.vram, wishes)?;
-    Ok(Plan { residents: ram::plan(needs.experts, &needs.ram, room.ram, wishes.ram)?, ..plan })
+    let cold = needs.keys_and_values_in_ram(plan.context);
+    Ok(Plan { residents: ram::plan(needs.experts, cold, &needs.ram, room.ram, wishes.ram)?, ..plan })
 }
 
 /// All but the residents.
 fn plan_card(needs: &Needs, vram: u64, wishes: Wishes) -> Result<Plan, Refusal> {
     let base = needs.fixed() + needs.borrowed(wishes.least_rows());
     let needed = |context| base.saturating_add(needs.keys_and_values(context));
-    let fitting = ((vram.saturating_sub(base) / needs.page.max(1)) as usize).saturating_mul(needs.page_tokens);
+    let fitting = needs.context_within(vram.saturating_sub(base));
     let least_context = wishes.least_context(needs);
     let context = wishes.context.unwrap_or(needs.trained_context.min(fitting).max(least_context));
     if needed(context) > vram {
@@ -210,6 +233,7 @@ mod tests {
             page: 6 << 20,
             indexer_page: 1 << 20,
             page_tokens: 256,
+            cold: None,
             prompt_base: 64 << 20,
             prompt_row: 512 << 10,
             ring_row: 700 << 10,
@@ -249,6 +273,19 @@ mod tests {
         let shrunk = plan(&needs(), room(6 * GIB), Wishes::default()).unwrap().context;
         let refusal = plan(&needs(), room(6 * GIB), Wishes { context: Some(shrunk + 1), ..Wishes::default() });
         assert!(matches!(refusal, Err(Refusal::Context { fitting, .. }) if fitting == shrunk && shrunk < 262_144));
+    }
+
+    #[test]
+    fn cold_pages_move_a_context_to_ram_and_come_before_the_experts() {
+        let cold = ColdPages { hot: 128, keys_per_slot: Some(6), cells: 5 << 20, staged: 1 << 19 };
+        let (needs, wishes) = (Needs { cold: Some(cold), ..needs() }, Wishes::default());
+        let on = |ram_gib| plan(&needs, Room { ram: Some(ram_gib * GIB), ..room(6 * GIB) }, wishes);
+        let [roomy, short] = [64, 36].map(|ram_gib| on(ram_gib).unwrap());
+        let (card, ram) = (roomy.vram_parts(&needs), roomy.ram_parts(&needs, wishes.ram));
+        assert_eq!((roomy.context, card.total(), card.get("indexer")), (262_144, 6 * GIB, GIB));
+        assert_eq!((ram.get("kv"), roomy.residents), (896 * cold.cells, Residents::All));
+        assert_eq!(short.ram_parts(&needs, wishes.ram).total(), 33 * GIB);
+        assert!(matches!(on(4), Err(Refusal::ColdPages { .. })));
     }
 
     #[test]

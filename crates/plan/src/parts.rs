@@ -48,6 +48,7 @@ impl Plan {
         };
         Parts(vec![
             ("experts", experts),
+            ("kv", needs.keys_and_values_in_ram(self.context)),
             ("ngram_table", if wishes.table_in_ram { needs.ram.ngram_table } else { 0 }),
             ("embedding", needs.ram.embedding),
             ("tower", needs.ram.tower),

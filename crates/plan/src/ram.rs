@@ -51,11 +51,18 @@ pub(crate) fn reserve(experts: u64, needs: &RamNeeds) -> u64 {
     RESERVE_BYTES.min(experts).max(needs.buffers + needs.embedding) + needs.tower
 }
 
-pub(crate) fn plan(experts: u64, needs: &RamNeeds, ram: Option<u64>, wishes: RamWishes) -> Result<Residents, Refusal> {
+/// `cold` is the keys and values that the card leaves to RAM.
+pub(crate) fn plan(
+    experts: u64,
+    cold: u64,
+    needs: &RamNeeds,
+    ram: Option<u64>,
+    wishes: RamWishes,
+) -> Result<Residents, Refusal> {
     let (usable, budget) = (ram.unwrap_or(u64::MAX), wishes.budget.unwrap_or(u64::MAX));
     let table = if wishes.table_in_ram { needs.ngram_table } else { 0 };
     let own = needs.buffers + needs.embedding + needs.tower;
-    let room = usable.saturating_sub(table + reserve(experts, needs));
+    let room = usable.saturating_sub(cold).saturating_sub(table + reserve(experts, needs));
     if experts <= room.min(budget) {
         return Ok(Residents::All);
     }
@@ -65,6 +72,9 @@ pub(crate) fn plan(experts: u64, needs: &RamNeeds, ram: Option<u64>, wishes: Ram
     }
     if needed + table > usable {
         return Err(Refusal::Table { needed: needed + table, usable });
+    }
+    if cold > usable - needed - table {
+        return Err(Refusal::ColdPages { needed: cold.saturating_add(needed + table), usable });
     }
     let room = room.saturating_sub(needs.read_buffers);
     Ok(Residents::Hottest { bytes: room.min(budget), limit: if budget <= room { Limit::Budget } else { Limit::Ram } })
@@ -79,7 +89,13 @@ mod tests {
         RamNeeds { buffers: GIB / 8, read_buffers: GIB, embedding: GIB / 4, ngram_table: 27 * GIB, tower: 0 };
 
     fn residents(ram_gib: u64, budget_gib: Option<u64>, table_in_ram: bool) -> Result<Residents, Refusal> {
-        plan(32 * GIB, &NEEDS, Some(ram_gib * GIB), RamWishes { budget: budget_gib.map(|gib| gib * GIB), table_in_ram })
+        plan(
+            32 * GIB,
+            0,
+            &NEEDS,
+            Some(ram_gib * GIB),
+            RamWishes { budget: budget_gib.map(|gib| gib * GIB), table_in_ram },
+        )
     }
 
     #[test]
@@ -91,7 +107,7 @@ mod tests {
         assert_eq!(residents(32, None, false), hottest(28, Limit::Ram));
         assert_eq!(residents(16, Some(40), false), hottest(12, Limit::Ram));
         assert_eq!(residents(48, None, true), hottest(17, Limit::Ram));
-        assert_eq!(plan(32 * GIB, &NEEDS, None, RamWishes::default()), Ok(Residents::All));
+        assert_eq!(plan(32 * GIB, 0, &NEEDS, None, RamWishes::default()), Ok(Residents::All));
     }
 
     #[test]

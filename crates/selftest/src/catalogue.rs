@@ -7,7 +7,7 @@ use cuesta_synthetic::Layer::{Attention, DeltaNet, Draft, SparseAttention};
 use cuesta_synthetic::Miniature::{self, FlashNext, Granite, WideGranite};
 
 use crate::Phase::{Continuation, Drafts, Prompt, Tokens, Windows};
-use crate::{Case, Check, Phase, facilities, pictures};
+use crate::{Case, Check, Phase, depth, facilities, pictures};
 
 /// The shortest that is a prompt, and past the indexer's budget.
 const SHORT: Phase = Prompt(&[41]);
@@ -38,7 +38,11 @@ pub fn checks() -> Vec<Check> {
         checks.push(model(name, FlashNext(&[SparseAttention], bf16), kv, &[SHORT, Continuation]));
     }
     checks.extend([
-        model("two layers", FlashNext(&[DeltaNet, DeltaNet], bf16), fp16, &[Tokens, SHORT]),
+        Check::new("keys and values in RAM", depth::cold_pages),
+        Check::new("selection at 262K keys", |tester| depth::selection(tester, 262_139..=262_145)),
+        Check::new("selection at 1M keys", |tester| depth::selection(tester, 1 << 20..=1 << 20)),
+        // So short that the processor computes some of its experts.
+        model("two layers", FlashNext(&[DeltaNet, DeltaNet], bf16), fp16, &[Tokens, Prompt(&[39])]),
         model("draft layer", FlashNext(&[DeltaNet, Draft], bf16), fp16, &[SHORT, Drafts]),
         Check::new("vision tower", pictures::tower),
         Check::new("the card's clock", facilities::clock),

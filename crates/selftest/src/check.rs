@@ -107,6 +107,13 @@ impl Tester<'_> {
         self.outcome.parts.push(Part { name, difference, passed: difference <= LIMIT, kernels });
     }
 
+    /// The same for lists that must be equal. The figure is the share of entries that differ.
+    pub fn compare_exactly(&mut self, name: &'static str, on_card: &[u32], expected: &[u32]) {
+        let differing = on_card.iter().zip(expected).filter(|(own, theirs)| own != theirs).count();
+        let (difference, kernels) = (differing as f32 / expected.len() as f32, self.card.take_launched());
+        self.outcome.parts.push(Part { name, difference, passed: on_card == expected, kernels });
+    }
+
     pub fn note(&mut self, verdict: Verdict, detail: String) {
         (self.outcome.verdict, self.outcome.detail) = (verdict, Some(detail));
     }

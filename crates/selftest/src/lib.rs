@@ -7,6 +7,7 @@
 mod case;
 mod catalogue;
 mod check;
+mod depth;
 mod facilities;
 mod pictures;
 

@@ -11,6 +11,8 @@ use super::{Device, LoadError, LoadOptions, Precision, choose_card, context_warn
 
 /// What CUDA's context with our kernels took of an H100. It stands in where no card is asked.
 const DRIVER_BYTES: u64 = 527 << 20;
+/// What `--kv-resident` is offered with: most conversations then stay whole on the card.
+const OFFERED_KV_RESIDENT: usize = 32_768;
 
 #[derive(Debug)]
 pub struct DryRun {
@@ -125,6 +127,18 @@ fn remedies(refusal: &Refusal, program: &Program, options: &LoadOptions, vram: V
             sizing.is_ok_and(|sizing| sizing.plan().is_ok()).then(|| format!("--kv {name}"))
         },
     ));
+    if matches!(refusal, Refusal::Context { .. }) {
+        let flags = format!("--kv-resident {OFFERED_KV_RESIDENT}");
+        found.push(with(flags, &|options| options.memory.kv_resident = Some(OFFERED_KV_RESIDENT)));
+    }
+    if let (Refusal::ColdPages { .. }, Some(hot)) = (refusal, options.memory.kv_resident) {
+        found.push(with("--kv-resident 0".into(), &|options| options.memory.kv_resident = None));
+        let halves = std::iter::successors(options.max_context.or(Some(program.context)), |context| Some(context / 2));
+        let mut shorter = halves.take_while(|&context| context > hot / 2);
+        found.push(shorter.find_map(|context| {
+            with(format!("--max-context {context}"), &|options| options.max_context = Some(context))
+        }));
+    }
     found.push(with("--hyper-q8".into(), &|options| options.card.hyper_q8 = true));
     found.push(with("--no-mmproj".into(), &|options| options.tower = None));
     found.push(with("--ple-io mmap".into(), &|options| options.memory.table_io = TableIo::Mmap));
@@ -139,7 +153,7 @@ fn remedies(refusal: &Refusal, program: &Program, options: &LoadOptions, vram: V
         found.push((fits && larger.card.vram_limit_mib.is_some()).then(|| format!("--vram-limit-mib {mib}")));
         found.push(options.memory.check_table(program, ram).is_ok().then(|| "--device cpu".into()));
     }
-    if let (Refusal::Ram { needed, .. } | Refusal::Table { needed, .. }, Some(_)) =
+    if let (Refusal::Ram { needed, .. } | Refusal::Table { needed, .. } | Refusal::ColdPages { needed, .. }, Some(_)) =
         (refusal, options.memory.ram_limit_bytes)
     {
         let mib = needed.div_ceil(1 << 20);
@@ -192,8 +206,18 @@ fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions
             (experts, route("misses", "computed by the processor", "the card fetches only with all experts in RAM"))
         }
     };
+    let kv = match needs.cold.filter(|_| needs.keys_and_values_in_ram(plan.context) > 0) {
+        Some(cold) => {
+            let hot = cold.hot * needs.page_tokens;
+            route("kv", format!("the latest {hot} tokens on the card, and older ones in RAM"), "--kv-resident")
+        }
+        None if memory.kv_resident.is_none() => route("kv", "all on the card", "no --kv-resident"),
+        None if sizing.room.own_vram.is_some() => route("kv", "all on the card", "it shares the RAM"),
+        None => route("kv", "all on the card", "--kv-resident covers the context"),
+    };
     let mut routes = vec![
         route("context", format!("{} tokens", plan.context), context),
+        kv,
         route("prompts", chunks, chunk),
         route("expert_cache", share(plan.cache_bytes), cache),
         experts,

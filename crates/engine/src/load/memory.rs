@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cuesta_formats::{Gguf, TableIo};
-use cuesta_gpu::Vram;
+use cuesta_gpu::{Sizing, Vram};
 use cuesta_model::{Program, Source, Weights};
 use cuesta_plan::{Refusal, Size};
 use cuesta_system::memory::{COMMITS_VRAM, commit_room};
 use tracing::warn;
 
-use super::{LoadError, LoadOptions, LoadStage, available_ram};
+use super::{LoadError, LoadOptions, LoadStage, available_ram, gpu_options};
 
 #[derive(Clone, Debug, Default)]
 pub struct MemoryOptions {
@@ -22,6 +22,8 @@ pub struct MemoryOptions {
     pub unified: bool,
     /// A ceiling on the experts that RAM holds.
     pub resident_budget_bytes: Option<u64>,
+    /// The latest tokens of a conversation whose keys and values stay on the card; by default all do.
+    pub kv_resident: Option<usize>,
     pub table_io: TableIo,
     /// A file that holds the experts from one start to the next.
     pub shared_arena: Option<PathBuf>,
@@ -35,13 +37,6 @@ impl MemoryOptions {
         available_ram().map(|free| free + arena).into_iter().chain(self.ram_limit_bytes).min()
     }
 
-    /// The RAM that the experts and the conversation cache share, to be asked before the load.
-    pub fn ram_beside_table(&self, file: &Gguf) -> u64 {
-        let program = (self.table_io == TableIo::Ram).then(|| cuesta_model::build(file.header(), &Default::default()));
-        let table = program.and_then(Result::ok).map_or(0, |program| table_bytes(&program));
-        self.usable_ram().unwrap_or(0).saturating_sub(table)
-    }
-
     /// The processor reads the weights where they are mapped, so only a copy of the table can fail to fit.
     pub(super) fn check_table(&self, program: &Program, ram: Option<u64>) -> Result<(), Refusal> {
         let needed = table_bytes(program);
@@ -49,6 +44,20 @@ impl MemoryOptions {
             Some(usable) => Err(Refusal::Table { needed, usable }),
             None => Ok(()),
         }
+    }
+}
+
+impl LoadOptions {
+    /// The RAM that the experts and the conversation cache share, to be asked before the load.
+    pub fn shared_ram(&self, file: &Gguf) -> u64 {
+        let taken = cuesta_model::build(file.header(), &self.model).map_or(0, |program| {
+            let table = if self.memory.table_io == TableIo::Ram { table_bytes(&program) } else { 0 };
+            let any_card = Vram { used: 0, total: u64::MAX, own: None };
+            let sizing = Sizing::new(&program, &gpu_options(self, None), any_card);
+            let context = self.max_context.unwrap_or(program.context);
+            table + sizing.map_or(0, |sizing| sizing.needs.keys_and_values_in_ram(context))
+        });
+        self.memory.usable_ram().unwrap_or(0).saturating_sub(taken)
     }
 }
 

@@ -27,6 +27,8 @@ pub fn of(machine: &Machine) -> Insight {
         ("Experts", on_card),
         ("Room for prompts and context", (arena.end - pages.end()).saturating_sub(on_card)),
     ];
-    let memories = [("VRAM", card), ("RAM", vec![("Experts", in_ram)]), ("Disk", vec![("Experts", in_files)])];
+    let mut ram = vec![("Experts", in_ram)];
+    ram.extend(layout.needs.cold.map(|_| ("Keys and values", pages.ram_bytes())));
+    let memories = [("VRAM", card), ("RAM", ram), ("Disk", vec![("Experts", in_files)])];
     Insight { memories: memories.map(|(name, parts)| MemoryUse { name, parts }).into(), experts }
 }

@@ -1,4 +1,4 @@
-//! Copies a sequence's pages to and from the host. A page always moves whole, as it lies on the card.
+//! Copies a sequence's pages to and from the host. A page always moves whole, as a hot one lies on the card.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use cuesta_model::{PAGE_TOKENS, StateLayout, StepError};
 use super::GpuBackend;
 
 /// Changes whenever kernels give other meaning to the bytes of a page or a checkpoint.
-const STORAGE: &str = "card 2";
+const STORAGE: &str = "card 3";
 
 const _: () = assert!(PAGE_TOKENS == abi::PAGE_TOKENS as usize);
 
@@ -24,15 +24,11 @@ impl GpuBackend {
         }
     }
 
-    fn page_address(&self, sequence: usize, start: usize) -> u64 {
-        self.machine.pages.table.get(sequence * self.machine.layout.sequence_pages + start / PAGE_TOKENS)
-    }
-
     pub(super) fn export_page(&mut self, sequence: usize, range: Range<usize>) -> Result<Vec<u8>, StepError> {
         self.limits.check_sequence(sequence)?;
         self.limits.check_page(&range, self.sequences[sequence].tokens.len())?;
         let mut bytes = vec![0; self.machine.layout.state.page_bytes as usize];
-        self.machine.card.read(&mut bytes, self.page_address(sequence, range.start))?;
+        self.machine.pages.read(&self.machine.card, sequence, range.start / PAGE_TOKENS, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -48,12 +44,13 @@ impl GpuBackend {
         if bytes.len() as u64 != self.machine.layout.state.page_bytes {
             return Err(StepError::Refused("the page was made by another model or device".into()));
         }
+        self.cool(sequence, start + tokens.len())?;
         let (own, end) = (&mut self.sequences[sequence], start + tokens.len());
         own.tokens.truncate(start);
         own.append(tokens);
         self.cut(sequence, end, end);
         self.secure(0).inspect_err(|_| self.cut(sequence, start, start))?;
         self.machine.residence.take_back(self.machine.pages.end(), &self.machine.store)?;
-        Ok(self.machine.card.write(self.page_address(sequence, start), bytes)?)
+        Ok(self.machine.pages.write(&self.machine.card, sequence, start / PAGE_TOKENS, bytes)?)
     }
 }

@@ -120,6 +120,11 @@ impl Residence {
         self.fill(store)
     }
 
+    /// Gives up the slots below `start`, and takes none back.
+    pub fn start_at(&mut self, start: u64) -> Result<()> {
+        self.restrict(start.max(self.usable.start)..self.usable.end)
+    }
+
     /// Follows the arena's end. Slots that come back are filled beside decoding.
     pub fn end_at(&mut self, end: u64) -> Result<()> {
         let lent = self.usable.end < self.end;

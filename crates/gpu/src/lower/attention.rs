@@ -5,18 +5,16 @@ use cuesta_model::{Attention, Indexer, KvType, MAX_WINDOW, Pairing};
 
 use super::Lowering;
 use crate::command::Launch;
-use crate::scratch::{WINDOW_SPLITS, score_floats};
+use crate::scratch::WINDOW_SPLITS;
+use crate::selection;
 use crate::sharing::Work;
 use crate::state::OpState;
 
-/// Blocks of the scoring kernel that keep a large card busy.
-const SCORING_BLOCKS: usize = 1024;
-/// Cells that all the rows of one launch attend to, and blocks that they score, so that a slow card stays far under
-/// the time at which Windows resets its driver.
+/// Cells that all the rows of one launch attend to, so that a slow card stays far under the time at which Windows
+/// resets its driver.
 const MOST_CELLS: usize = 8 << 20;
-const MOST_SCORES: usize = 128 << 20;
-/// Rows that the indexer scores in one tile.
-const TILE_ROWS: usize = (abi::TILE_TOKENS / abi::INDEXER_TILE_HEADS) as usize;
+/// The same for the bytes that a launch reads over the bus, from cold pages.
+const MOST_BUS_BYTES: usize = 512 << 20;
 
 impl Lowering<'_> {
     /// Rotates the queries too, and returns the arguments of the later launches.
@@ -62,7 +60,7 @@ impl Lowering<'_> {
     }
 
     pub(super) fn attention(&mut self, attention: &Attention, state: &OpState) {
-        let args = self.store_keys(attention, state);
+        let mut args = self.store_keys(attention, state);
         let (rows, splits) = (self.rows, args.splits as usize);
         let tiled = !self.window && self.target.tiled_attention;
         let mut cells = self.shape.depth.min(self.reach as usize);
@@ -78,7 +76,17 @@ impl Lowering<'_> {
             (false, true) => abi::ATTEND_HALVES,
             (false, false) => abi::ATTEND_CODES,
         };
-        let batch = rows.div_ceil(rows.div_ceil((MOST_CELLS / cells.max(1)).max(8 * MAX_WINDOW)));
+        let mut most_rows = (MOST_CELLS / cells.max(1)).max(8 * MAX_WINDOW);
+        let hot_pages = self.target.layout.needs.cold.map_or(usize::MAX, |cold| cold.hot);
+        if let Some(stage) = &self.scratch.stage {
+            let bytes = abi::PAGE_TOKENS as usize * attention.kv_heads * state.cell_bytes as usize;
+            let copies = stage.copies(state.key_offset, bytes);
+            copies.into_iter().for_each(|copy| self.push(copy.labelled("staging cold pages", 0)));
+            (args.pages, args.key_offset, args.value_offset) = (stage.table, 0, state.value_offset - state.key_offset);
+        } else if self.shape.depth.div_ceil(abi::PAGE_TOKENS as usize) > hot_pages {
+            most_rows = (MOST_BUS_BYTES / (cells * groups * state.cell_bytes as usize).max(1)).clamp(1, most_rows);
+        }
+        let batch = rows.div_ceil(rows.div_ceil(most_rows));
         for first in (0..rows).step_by(batch) {
             let (indexer, rows) =
                 (abi::IndexerArgs { first_row: first as u32, ..args.indexer }, batch.min(rows - first));
@@ -106,41 +114,22 @@ impl Lowering<'_> {
             block_tokens: indexer.block_tokens as u32,
             budget_blocks: indexer.budget_blocks as u32,
             page_offset: state.block_key_offset,
-            most_blocks: (self.shape.depth / indexer.block_tokens).max(1).next_multiple_of(abi::TILE_ROWS as usize)
-                as u32,
-            first_row: 0,
-            rows: 0,
+            ..Default::default()
         }
     }
 
     fn select_blocks(&mut self, mut args: abi::AttentionArgs, indexer: &Indexer, tiled: bool) {
-        let blocks = (self.shape.depth / indexer.block_tokens).max(1);
         let mut room = self.scratch.score_count;
         let borrowed = self.rows * self.target.layout.widths.prompt_scores;
         if !self.window && borrowed > room {
             (args.indexer.scores, room) = (self.scratch.work(Work::Scores).array::<f32>(borrowed), borrowed);
         }
-        let batch = (room.min(MOST_SCORES) / score_floats(blocks)).max(1);
-        let batch = if batch > TILE_ROWS { batch / TILE_ROWS * TILE_ROWS } else { batch };
         let tiled = tiled && self.shape.spans == 1 && args.indexer.heads <= abi::INDEXER_TILE_HEADS;
         if tiled {
             self.save_history(indexer.key, args.indexer.history);
         }
-        for first in (0..self.rows).step_by(batch) {
-            let rows = batch.min(self.rows - first);
-            (args.indexer.first_row, args.indexer.rows) = (first as u32, rows as u32);
-            if !tiled {
-                let grid = [blocks.div_ceil(32).min(SCORING_BLOCKS.div_ceil(rows)), rows, 1];
-                self.launch(abi::INDEXER_SCORES, grid, args);
-            }
-            if blocks <= indexer.budget_blocks {
-                continue;
-            }
-            if tiled {
-                let grid = [rows.div_ceil(TILE_ROWS), blocks.div_ceil(abi::TILE_ROWS as usize), 1];
-                self.launch(abi::INDEXER_SCORE_TILES, grid, args);
-            }
-            self.launch(abi::INDEXER_SELECT, [1, rows, 1], args);
-        }
+        selection::launches(args, self.rows, self.shape.depth, room, tiled)
+            .into_iter()
+            .for_each(|launch| self.push(launch));
     }
 }

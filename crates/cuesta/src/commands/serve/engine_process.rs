@@ -130,7 +130,7 @@ pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags)
     let load = || {
         let file = Arc::new(Gguf::open(path)?);
         let options = flags.tower.added_to(options, &file)?;
-        let cache = conversations.options(&file, &options.memory);
+        let cache = conversations.options(&file, &options);
         let (backend, tokenizer) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::from_metadata(file.header().metadata()));
             (flags.drafts.load(file.clone(), &options), tokenizer.join())

@@ -1,0 +1,67 @@
+//! Pinned RAM for the cells of cold pages, taken as conversations need it.
+
+use cuesta_driver::Device;
+use cuesta_model::StepError;
+use cuesta_plan::Size;
+
+use crate::error::{Error, Result};
+use crate::pinned::Pinned;
+
+/// Drivers round an allocation up, and take long over each.
+const BLOCK_BYTES: usize = 64 << 20;
+
+pub struct PageRam {
+    page_bytes: usize,
+    block_pages: usize,
+    most_pages: usize,
+    blocks: Vec<Pinned<u8>>,
+    free: Vec<usize>,
+}
+
+impl PageRam {
+    pub fn new(page_bytes: usize, most_pages: usize) -> PageRam {
+        let block_pages = BLOCK_BYTES.div_ceil(page_bytes.max(1));
+        PageRam { page_bytes, block_pages, most_pages, blocks: Vec::new(), free: Vec::new() }
+    }
+
+    pub fn pinned_pages(&self) -> usize {
+        self.most_pages.min(self.blocks.len() * self.block_pages)
+    }
+
+    /// Makes sure that this many pages can be taken.
+    pub fn reserve(&mut self, device: &Device, pages: usize) -> Result<()> {
+        while self.free.len() < pages && self.pinned_pages() < self.most_pages {
+            let first = self.pinned_pages();
+            let block = Pinned::new(device, self.block_pages.min(self.most_pages - first) * self.page_bytes);
+            self.blocks.push(block.map_err(|error| match error {
+                Error::Driver(error) if error.is_out_of_memory() => Error::Step(StepError::Refused(format!(
+                    "no more than {} of RAM can be pinned for keys and values ({error}); raise --kv-resident, or \
+                     lower --resident-budget-gib",
+                    Size((first * self.page_bytes) as u64)
+                ))),
+                other => other,
+            })?);
+            self.free.extend(first..self.pinned_pages());
+        }
+        Ok(())
+    }
+
+    pub fn take(&mut self) -> usize {
+        self.free.pop().expect("the page was reserved")
+    }
+
+    pub fn give(&mut self, pages: impl Iterator<Item = usize>) {
+        self.free.extend(pages);
+    }
+
+    /// As the card sees it.
+    pub fn address(&self, page: usize) -> u64 {
+        self.blocks[page / self.block_pages].address(page % self.block_pages * self.page_bytes)
+    }
+
+    /// The card must be idle.
+    pub fn bytes(&mut self, page: usize) -> &mut [u8] {
+        let start = page % self.block_pages * self.page_bytes;
+        &mut self.blocks[page / self.block_pages].items_mut()[start..][..self.page_bytes]
+    }
+}

@@ -181,6 +181,17 @@ pub static RELEASES: &[Release] = &[
         bytes: 907_543_008,
         resident_bytes: 907_543_008,
     },
+    Release {
+        name: "qwen3.6:mmproj",
+        aliases: &["qwen3.6-35b-a3b:mmproj"],
+        role: Role::Vision,
+        repo: QWEN36.0,
+        revision: QWEN36.1,
+        file: Some("mmproj-BF16.gguf"),
+        sha256: &["da63cb47a76763c712393f8a017070188a304fa39f8aeea6edc629ed7b975cfa"],
+        bytes: 902_822_528,
+        resident_bytes: 902_822_528,
+    },
 ];
 
 /// The most preferred model that this RAM can run and this much free disk can hold; at least the starter.

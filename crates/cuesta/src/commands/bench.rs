@@ -52,7 +52,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> anyhow::Result<()> {
     args.workload.check_steps()?;
-    if let Some(context) = args.engine.options().max_context {
+    if let Some(context) = args.engine.options().max_context.filter(|_| args.picture.picture.is_none()) {
         args.workload.check_context(context)?;
     }
     let file = match args.synthetic.provide()? {

@@ -114,9 +114,12 @@ template <class Place> DEVICE void list_best(const f32 *scores, u32 count, u32 w
     u32 higher = 0, equal = 0;
     each_score([&](u32, u32 score) { higher += score > threshold, equal += score == threshold; });
     equal = sum_before(equal);
-    list += sum_before(higher) + min_u32(equal, wanted);
+    u32 listed = sum_before(higher) + min_u32(equal, wanted);
+    // The counts move outside the branch. For AMD, clang 22 can lose a pointer's step inside nested ones.
     each_score([&](u32 at, u32 score) {
-        if (score > threshold || (score == threshold && equal++ < wanted)) *list++ = at;
+        bool taken = score > threshold || (score == threshold && equal < wanted);
+        if (taken) list[listed] = at;
+        listed += taken, equal += score == threshold;
     });
 }
 

@@ -22,6 +22,12 @@ public:
     size_t used_bytes() const;
     // Whether all of the range is mapped and accessible.
     bool covers(Address address, size_t bytes) const;
+    // Gives the address and the bytes of each block that is accessible.
+    template <typename Visit>
+    void for_each_block(Visit visit) const {
+        for (const auto &[address, mapping] : mapped)
+            if (mapping.accessible) visit(address, mapping.bytes);
+    }
 
     Address reserve(size_t bytes);
     void unreserve(Address address, size_t bytes);

@@ -184,6 +184,7 @@ std::vector<Memory::Words> Memory::allocations() const {
     for (const auto &[address, region] : by_device)
         if (region->kind != Kind::Registered)
             all.push_back({(unsigned *)region->device, region->bytes / 4, region->kind == Kind::Device});
+    mappings.for_each_block([&](Address start, size_t bytes) { all.push_back({(unsigned *)start, bytes / 4, true}); });
     return all;
 }
 

@@ -38,8 +38,8 @@ impl Yielder {
 
     /// The bytes to hold in `room`. A shortfall that would be put up with does not keep us from holding all.
     fn within(&self, room: u64) -> u64 {
-        let bytes = room.saturating_sub(self.reserve);
-        if bytes + self.slack() / 2 >= self.whole { self.whole } else { bytes }
+        let is_enough = room + self.slack() / 2 >= self.whole + self.reserve;
+        if is_enough { self.whole } else { room.saturating_sub(self.reserve) }
     }
 
     /// The bytes to hold from now on, when a user asks for another reserve.
@@ -155,5 +155,7 @@ mod tests {
         let mut yielder = Yielder::new(RESERVE * MIB, WHOLE * MIB);
         let mut held = |reserve| yielder.set_reserve(reserve * MIB, (WHOLE + RESERVE) * MIB) / MIB;
         assert_eq!([4000, 90_000, 0].map(&mut held), [4700, 0, WHOLE]);
+        // Also with less to hold than the shortfall that is put up with.
+        assert_eq!(Yielder::new(RESERVE * MIB, MIB).set_reserve(5000 * MIB, 4000 * MIB), 0);
     }
 }

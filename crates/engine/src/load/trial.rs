@@ -71,7 +71,9 @@ enum Subject {
     Tower { head_size: u32 },
 }
 
-/// Past the miniature's budget for sparse attention.
+/// So short that only the routed experts are moved, and the processor computes some.
+const TURN: Phase = Phase::Prompt(&[39]);
+/// Past the miniature's budget for sparse attention. Its experts are sent ahead of the routing.
 const PROMPT: Phase = Phase::Prompt(&[41]);
 
 const PROBES: [Probe; 3] = [
@@ -82,7 +84,7 @@ const PROBES: [Probe; 3] = [
     },
     Probe {
         stage: LoadStage::TryingProducts,
-        subject: Subject::Model(&[Layer::DeltaNet], &[PROMPT]),
+        subject: Subject::Model(&[Layer::DeltaNet], &[TURN]),
         suspects: &[NoPromptKernels, NoMatrixInstructions],
     },
     Probe {

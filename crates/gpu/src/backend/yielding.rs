@@ -1,5 +1,7 @@
 //! Gives the end of the arena back to the driver while other programs need the card, and takes it again.
 
+mod desktop;
+
 use std::time::{Duration, Instant};
 
 use cuesta_experts::Yielder;
@@ -19,6 +21,8 @@ const KEPT_ROWS: usize = 512;
 const LEAST_ROWS: usize = 64;
 /// With less than this free, a card counts as full.
 const FULL_BYTES: u64 = 32 << 20;
+/// With less than this free, a desktop may not be able to open a window.
+const DESKTOP_BYTES: u64 = 256 << 20;
 
 pub struct Yielding {
     arena: Arena,
@@ -28,6 +32,8 @@ pub struct Yielding {
     off: Option<&'static str>,
     /// Whether a full card is still to be reported, as nothing will be given back.
     warns: bool,
+    /// Whether a desktop on this card is still to be warned for. `None` until the first look.
+    guards_desktop: Option<bool>,
 }
 
 impl Yielding {
@@ -35,7 +41,7 @@ impl Yielding {
         let policy = Yielder::new(options.vram_reserve_bytes, arena.whole);
         let off = (!options.yields).then_some("--no-vram-yield or --safe is set");
         let warns = !options.yields && options.vram_reserve_bytes > FULL_BYTES;
-        Yielding { arena, policy, looked: Instant::now(), off, warns }
+        Yielding { arena, policy, looked: Instant::now(), off, warns, guards_desktop: None }
     }
 
     pub fn interval(&self) -> Option<Duration> {
@@ -49,6 +55,7 @@ impl GpuBackend {
             return Ok(());
         }
         self.yielding.looked = Instant::now();
+        self.warn_for_desktop();
         if let Some(reason) = self.yielding.off {
             self.warn_if_full(reason);
             return Ok(());
@@ -75,6 +82,20 @@ impl GpuBackend {
                  makes answers far slower; close other programs, or raise --vram-reserve-mib"
             );
             self.yielding.warns = false;
+        }
+    }
+
+    /// On Linux, AMD's driver fails the desktop's allocations on a full card, which can end the session.
+    fn warn_for_desktop(&mut self) {
+        let card = &self.machine.card;
+        let guards = self.yielding.guards_desktop.get_or_insert_with(|| desktop::runs_on(card.device.info()));
+        if *guards && card.vram().is_ok_and(|vram| vram.used + DESKTOP_BYTES > vram.total) {
+            warn!(
+                "under {} of VRAM is free on the card that drives the screen, and a full card can crash the desktop; \
+                 start with --vram-reserve-mib 2560, or plug the screen into another card",
+                Size(DESKTOP_BYTES)
+            );
+            *guards = false;
         }
     }
 

@@ -61,7 +61,8 @@ impl Store {
             options.observer.begin(LoadStage::Pinning, 0);
             // SAFETY: the mapping is ours, and the order of the fields drops the registration first.
             let pinned = unsafe { device.register(slabs.bytes().as_ptr(), slabs.bytes().len()) };
-            let slower = "uploads will be slower, and misses all on the CPU";
+            let slower = "uploads will be slower, and misses all on the CPU. The system limits pinned RAM: raise \
+                          `ulimit -l`, or under WSL run the Windows build";
             match options.testing {
                 true => pinned.map(Some),
                 false => Ok(pinned.inspect_err(|error| warn!("cannot pin {size} of experts ({error}); {slower}")).ok()),

@@ -15,6 +15,8 @@ use super::{Resolved, is_none, paths, spellings};
 const TWINS: [[&str; 2]; 2] = [["api-key", "api-key-file"], ["rope-scale", "rope-freq-scale"]];
 /// Files that another program brought along, which we can do without.
 const OPTIONAL_FILES: [&str; 3] = ["mtp", "mmproj", "expert-profile"];
+/// Drafts, the reuse of conversations and the cache's uploads, which `--safe` turns off whatever a source says.
+const ZERO_IF_SAFE: [&str; 3] = ["spec", "prompt-cache", "adapt-every"];
 
 /// One of our flags.
 struct Choice {
@@ -63,6 +65,10 @@ pub fn merge(flags: &Flags, mut sources: Vec<Source>) -> anyhow::Result<Resolved
             bail!("{written} in {}: {refusal}", source.name);
         }
         resolved.words.push(word);
+    }
+    if resolved.words.iter().any(|word| word == "--safe") {
+        let names = ZERO_IF_SAFE.into_iter().filter(|name| flags.find(name).is_some());
+        resolved.words.extend(names.map(|name| format!("--{name}=0").into()));
     }
     let mut said = HashSet::new();
     for source in sources {

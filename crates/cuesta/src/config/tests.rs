@@ -167,6 +167,13 @@ fn our_own_spellings_are_untouched() {
 }
 
 #[test]
+fn safe_also_turns_off_drafts_reuse_and_adaptation_where_a_command_has_them() {
+    assert_eq!(typed("serve --safe --spec 4"), "serve --safe --spec=4 --spec=0 --prompt-cache=0 --adapt-every=0");
+    assert_eq!(typed("score --safe --text a"), "score --safe --text=a --adapt-every=0");
+    assert_eq!(typed("serve --safe --safe=false"), "serve");
+}
+
+#[test]
 fn keys_stay_out_of_the_childs_flags() {
     let words = "serve --api-key secret --api-key-file keys -c 64".split(' ').map(Into::into).collect();
     let resolved = resolve(&crate::program(), words, &Variables::default()).unwrap();

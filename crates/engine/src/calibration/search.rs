@@ -84,6 +84,11 @@ pub(super) fn search(
         contenders.contains(&laps.tuning) && lead.mean >= FINAL_LEAD && lead.mean > lead.noise()
     };
     let winner = fastest(last[1..].iter().filter(wins), &last[0]);
+    // However little was tried, an earlier winner that is now surely slower must go.
+    is_complete |= last[1..].iter().filter(|laps| Some(laps.tuning) == stored).any(|laps| {
+        let lead = last[0].lead_over(laps);
+        lead.mean > lead.noise()
+    });
     let before = last.iter().find(|laps| laps.tuning == standing).unwrap_or(&last[0]);
     let speeds =
         [&last[0], winner, before].map(|laps| Speed { settings: laps.tuning, tokens_per_second: laps.speed() });
@@ -183,6 +188,21 @@ mod tests {
             stored
         );
         assert_eq!(winner(|tuning| if tuning.pool_workers == Some(3) { 110.0 } else { 100.0 }), None);
+    }
+
+    #[test]
+    fn a_stored_winner_that_has_become_slow_goes_even_if_the_heats_ran_out_of_time() {
+        let stored = Tuning { pool_workers: Some(1), ..DEFAULTS };
+        let is_settled = |speed| {
+            let mut machine = Simulated { most_laps: 24, ..machine(0, 0.0, speed) };
+            // The heats' share of the budget is gone, and a final of three rounds fits in the rest.
+            machine.laps = vec![DEFAULTS; 18];
+            let found = search(&mut machine, &PC, Some(stored), stored).unwrap();
+            assert!(found.speeds.is_some() && found.winner().is_none());
+            found.is_complete
+        };
+        assert!(is_settled(|tuning| if tuning.pool_workers == Some(1) { 50.0 } else { 100.0 }));
+        assert!(!is_settled(|_| 100.0));
     }
 
     #[test]

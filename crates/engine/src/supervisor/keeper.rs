@@ -283,3 +283,36 @@ impl Keeper {
         self.card = Some((card, self.ladder.taken.clone()));
     }
 }
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+    use crate::Engine;
+    use crate::supervisor::wire::frame;
+
+    const SILENCE: Duration = Duration::from_secs(2);
+
+    /// An engine whose process says nothing but this, ten times a second.
+    fn repeating(report: &Report) -> Engine {
+        let bytes: String = frame(report).iter().map(|byte| format!("\\{byte:03o}")).collect();
+        let command = Box::new(move || {
+            let mut command = Command::new("sh");
+            command.args(["-c", &format!("while printf '{bytes}'; do sleep 0.1; done")]);
+            Ok(command)
+        });
+        let load = Default::default();
+        Engine::supervise(Supervision { command, load, record: None, silence: Some(SILENCE), idle_unload: None })
+            .unwrap()
+    }
+
+    #[test]
+    fn a_start_that_reads_a_slow_disk_is_not_taken_for_one_that_hangs() {
+        let reading = repeating(&Report::Disk);
+        std::thread::sleep(SILENCE / 4);
+        let diagnosis = repeating(&Report::Call(Some("cuInit".into()))).await_ready().unwrap_err();
+        assert!(diagnosis.contains("cuInit did not return within 2s"), "{diagnosis}");
+        assert!(matches!(reading.life(), Life::Starting { .. }), "{:?}", reading.life());
+    }
+}

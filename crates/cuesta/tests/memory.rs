@@ -194,6 +194,17 @@ mod on_a_card {
     }
 
     #[test]
+    fn a_load_goes_on_unpinned_if_the_driver_refuses() {
+        let scratch = scratch();
+        scratch.write("cases.json", r#"{"cases": [{"tokens": [5, 6, 7]}]}"#);
+        let fault = scratch.write("fault", "cuMemHostRegister_v2 2 0 always");
+        let flags = format!("--cases cases.json {SMALL_CACHE} --no-trial");
+        let refused = finish(cuesta(&scratch, "score", &flags).env("CUESTA_EMULATOR_FAULT", fault), "");
+        let unpinned = finish(&mut cuesta(&scratch, "score", &format!("{flags} --no-pinning")), "");
+        assert!(refused.stderr.contains("cannot pin") && refused.success() == unpinned.success(), "{refused:?}");
+    }
+
+    #[test]
     fn hip_is_found_in_a_named_folder_and_its_integrated_card_keeps_no_second_copy() {
         let scratch = scratch();
         scratch.write("cases.json", format!(r#"{{"cases": [{{"tokens": {:?}}}]}}"#, Vec::from_iter(5..9)));

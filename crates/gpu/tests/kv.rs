@@ -7,8 +7,9 @@ use std::sync::Arc;
 
 use cuesta_cpu::{CpuBackend, CpuOptions, Precision};
 use cuesta_formats::Gguf;
-use cuesta_gpu::{CacheSize, Card, GpuBackend, GpuOptions, Vendor};
-use cuesta_model::{Backend, KvType, ModelError, ModelOptions, PAGE_TOKENS, Program, Span};
+use cuesta_gpu::{Card, GpuBackend, GpuOptions, Vendor};
+use cuesta_model::{Backend, Checkpoint, KvType, ModelError, ModelOptions, PAGE_TOKENS, Program, Span};
+use half::f16;
 
 const CONTEXT: usize = 256;
 const WITH_DRAFTS: &str = "qwen-odd.gguf";
@@ -36,15 +37,25 @@ fn on_cpu(fixture: &str, kv: KvType) -> Vec<f32> {
     logits(CpuBackend::new(file, program.unwrap(), options).unwrap())
 }
 
-fn load(fixture: &str, kv: KvType, options: GpuOptions) -> GpuBackend {
-    let (file, program) = open(fixture, kv);
+fn card() -> Card {
     let library = std::env::var_os("CUESTA_TEST_CARD").is_none().then(cuesta_emulator::library_path);
-    let card = Card::open(Vendor::Nvidia, library, None).unwrap();
+    Card::open(Vendor::Nvidia, library, None).unwrap()
+}
+
+/// The emulator's HIP cards also see pinned memory at other addresses than the host does.
+fn card_whose_arena_moves() -> Card {
+    let (library, ordinal) = (cuesta_emulator::hip_library_path(), cuesta_emulator::HIP_DISCRETE);
+    let emulated = || Card::open(Vendor::Amd, Some(library), Some(ordinal)).unwrap();
+    if std::env::var_os("CUESTA_TEST_CARD").is_some() { card() } else { emulated() }
+}
+
+fn load(card: Card, fixture: &str, kv: KvType, options: GpuOptions) -> GpuBackend {
+    let (file, program) = open(fixture, kv);
     GpuBackend::new(card, file, program.unwrap(), GpuOptions { threads: 1, ..options }).unwrap()
 }
 
 fn on_card(fixture: &str, kv: KvType) -> Vec<f32> {
-    logits(load(fixture, kv, GpuOptions { context: Some(CONTEXT), ..GpuOptions::default() }))
+    logits(load(card(), fixture, kv, GpuOptions { context: Some(CONTEXT), ..GpuOptions::default() }))
 }
 
 /// The median difference, which the rows with a flipped choice of expert do not move.
@@ -69,6 +80,10 @@ fn the_card_rounds_as_the_processor_does() {
     }
 }
 
+fn bits(logits: &[f32]) -> Vec<u32> {
+    logits.iter().map(|logit| logit.to_bits()).collect()
+}
+
 /// The bits of the last logits of a step that gives each `(sequence, length)` more tokens.
 fn advance(backend: &mut GpuBackend, lengths: &[(usize, usize)]) -> Vec<u32> {
     let tokens = |&(sequence, length): &(usize, usize)| -> Vec<u32> {
@@ -76,40 +91,47 @@ fn advance(backend: &mut GpuBackend, lengths: &[(usize, usize)]) -> Vec<u32> {
     };
     let tokens: Vec<_> = lengths.iter().map(tokens).collect();
     let spans = lengths.iter().zip(&tokens).map(|(&(sequence, _), tokens)| Span { sequence, tokens, outputs: 1 });
-    backend.step(&spans.collect::<Vec<_>>()).unwrap().iter().map(|logit| logit.to_bits()).collect()
+    bits(backend.step(&spans.collect::<Vec<_>>()).unwrap())
+}
+
+/// Starts a conversation with random pages and a blank state, far sooner than the emulator would read it.
+fn invent(backend: &mut GpuBackend, sequence: usize, length: usize) {
+    let (layout, mut random) = (backend.state_layout().unwrap(), fastrand::Rng::with_seed(length as u64));
+    for start in (0..length).step_by(PAGE_TOKENS) {
+        let page = (0..layout.page_bytes / 2).flat_map(|_| f16::from_f32(random.f32() - 0.5).to_le_bytes());
+        backend.import(sequence, start, &vec![5; PAGE_TOKENS.min(length - start)], &page.collect::<Vec<_>>()).unwrap();
+    }
+    let mut bytes = (length as u64).to_le_bytes().to_vec();
+    bytes.resize(layout.checkpoint_bytes, 0);
+    backend.restore(sequence, &Checkpoint { length, bytes }).unwrap();
 }
 
 /// Two conversations that meet cold pages in every way, and the share of their keys and values that the card held.
 fn long_conversations(kv_resident: Option<usize>) -> (Vec<Vec<u32>>, f64) {
-    let (cache, fetch_share) = (CacheSize::Experts(5), Some(1.0));
-    let options =
-        GpuOptions { sequences: 2, context: Some(1024), kv_resident, cache, fetch_share, ..Default::default() };
-    let backend = &mut load(WITH_DRAFTS, KvType::Fp16, options);
+    let options = GpuOptions { sequences: 2, context: Some(1024), kv_resident, ..Default::default() };
+    let backend = &mut load(card_whose_arena_moves(), WITH_DRAFTS, KvType::Fp16, options);
     backend.set_draft_vocabulary(&Vec::from_iter(0..64)).unwrap();
-    let mut rows = vec![advance(backend, &[(0, 254)])];
+    invent(backend, 0, 510);
     let early = backend.checkpoint(0).unwrap();
-    // Drafts begin the second page, and a window moves the first to RAM.
-    rows.extend(
-        (1..4).map(|count| backend.draft(0, &[7, 8, 9][..count]).unwrap().iter().map(|x| x.to_bits()).collect()),
-    );
+    // Drafts begin the third page, and a window moves the second to RAM.
+    let mut rows: Vec<_> = (1..4).map(|count| bits(backend.draft(0, &[7, 8, 9][..count]).unwrap())).collect();
     rows.push(advance(backend, &[(0, 4)]));
-    let late = backend.checkpoint(0).unwrap();
-    let tokens = backend.tokens(0).to_vec();
+    let (late, tokens) = (backend.checkpoint(0).unwrap(), backend.tokens(0).to_vec());
     for (start, tokens) in (0..).step_by(PAGE_TOKENS).zip(tokens.chunks(PAGE_TOKENS)) {
         let page = backend.export(0, start..start + tokens.len()).unwrap();
         backend.import(1, start, tokens, &page).unwrap();
     }
     backend.restore(1, &late).unwrap();
-    // One goes back into its cold page, by a checkpoint and by an import, and then both share a prompt and a window.
-    backend.restore(0, &early).unwrap();
-    let page = backend.export(1, 0..254).unwrap();
-    backend.import(0, 0, &tokens[..254], &page).unwrap();
+    // One goes back into a cold page, and both then share a prompt and a window.
     backend.restore(0, &early).unwrap();
     rows.push(advance(backend, &[(0, 30), (1, 9)]));
     rows.push(advance(backend, &[(0, 1), (1, 2)]));
-    // A prompt longer than the hot part writes to RAM, and two cold pages share a slot.
-    backend.truncate(1, 0);
-    rows.push(advance(backend, &[(1, 516)]));
+    // An import overwrites a cold page, and a prompt longer than the hot part begins one.
+    invent(backend, 1, 255);
+    rows.push(advance(backend, &[(1, 258)]));
+    backend.set_reserve(1 << 40).unwrap();
+    assert!(backend.vram().unwrap().yielded_bytes > 0);
+    backend.set_reserve(0).unwrap();
     rows.push(advance(backend, &[(0, 1), (1, 1)]));
     (rows, backend.counters().kv_share_on_card())
 }

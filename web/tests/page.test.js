@@ -183,7 +183,7 @@ test("pictures are chosen, pasted or dropped, outlast a reload, and go with thei
   await page.waitForFunction(() => window.document.querySelectorAll(".question img")[1]?.naturalWidth > 0);
   await ask(page, "more");
   const [latest, earlier] = (await report(server.address)).engine.requests;
-  assert.ok(latest.figures.cached_tokens >= earlier.prompt_tokens, "the pictures are not read again");
+  assert.ok(latest.figures.reused_tokens >= earlier.prompt_tokens, "the pictures are not read again");
 
   await button(page, "Edit").first().click();
   await button(page, "Remove picture").first().click();

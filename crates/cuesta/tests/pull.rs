@@ -42,6 +42,24 @@ fn with_no_model_the_starter_is_fetched_once_and_then_listed() {
 }
 
 #[test]
+fn every_download_is_served_by_its_name_and_none_is_imported_again() {
+    let (scratch, hub) = (Scratch::new(), MockHub::start(Checkpoint::new().files()));
+    for name in ["starter", "owner/tiny"] {
+        finish(online(&scratch, &hub.address).args(["pull", name]), "").success();
+    }
+    let arguments = "serve --all-models --port 0 --device cpu --log-file log".split(' ');
+    let mut server = scratch.command().args(arguments).stderr(Stdio::null()).spawn().unwrap();
+    let (log, start) = (|| std::fs::read_to_string(scratch.path().join("log")).unwrap_or_default(), Instant::now());
+    while !log().contains("on request") && server.try_wait().unwrap().is_none() && start.elapsed() < DEADLINE {
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    server.kill().unwrap();
+    server.wait().unwrap();
+    assert!(log().contains(r#""owner/tiny", "starter", loaded on request"#), "{}", log());
+    assert_eq!(scratch.path().join("home/imports").read_dir().unwrap().count(), 2);
+}
+
+#[test]
 fn a_killed_pull_resumes() {
     let (scratch, files) = (Scratch::new(), Checkpoint::new().files());
     let weights = sha256(&files.last().unwrap().1);

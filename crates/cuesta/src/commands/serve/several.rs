@@ -71,6 +71,7 @@ impl SeveralFlags {
         Ok(Some(Offers { sections, most_loaded: (self.models_max > 0).then_some(self.models_max) }))
     }
 
+    /// Each model's id, and what opens it as MODEL.
     fn search(&self) -> anyhow::Result<Vec<(String, PathBuf)>> {
         let mut found = Vec::new();
         if let Some(folder) = &self.models_dir {
@@ -80,7 +81,8 @@ impl SeveralFlags {
             let downloads =
                 Library::new(Settings::from_env()?).best_downloaded(cuesta_hub::memory_bytes().unwrap_or(0));
             let models = downloads.into_iter().filter(|model| model.path.is_dir() || model_name(&model.path).is_some());
-            found.extend(models.map(|model| (model.name.to_string(), model.path)));
+            // By its folder, a checkpoint would be imported a second time.
+            found.extend(models.map(|model| (model.name.to_string(), model.name.to_string().into())));
         }
         Ok(found)
     }

@@ -188,7 +188,8 @@ impl Service for Supervised {
             _ => None,
         };
         let mut state = self.shared.lock();
-        if !state.about.as_ref().is_some_and(|about| about.on_card) {
+        // Before its first load, a model may yet come to lie on a card.
+        if state.about.as_ref().is_some_and(|about| !about.on_card) {
             return Err(NO_CARD.into());
         }
         state.reserve = reserve.or(state.reserve);

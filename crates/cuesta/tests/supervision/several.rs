@@ -128,5 +128,6 @@ fn a_lazy_server_loads_its_one_model_under_any_name() {
     let scratch = Scratch::new();
     let served = Served::start(&scratch, "--device cpu --lazy -a one").ready();
     assert_eq!((served.get("/health").0, listed(&served, "unloaded")), (200, "one".into()));
+    assert_eq!(served.post("/v1/vram", json!({"reserve_mib": 900})), (200, json!({"loaded": false})));
     assert_eq!((ask(&served, "any")["model"].clone(), listed(&served, "loaded")), ("one".into(), "one".into()));
 }

@@ -6,6 +6,7 @@ each turn must reuse the one before. Then a replica is killed, and every convers
 
 import argparse
 import http.client
+import itertools
 import json
 import os
 import socket
@@ -34,6 +35,8 @@ KEY = "dummy"
 CONVERSATIONS, TURNS = 4, 4
 # The router does not retry Messages and Responses, so they fail until its next health check.
 NOTICE_SECONDS = 10
+# Longer than the time between two health checks.
+CALM_SECONDS = 2
 
 
 @dataclass
@@ -118,6 +121,18 @@ def take_turns(conversations: list[Conversation], router: Server, turn: int) -> 
         return all(list(pool.map(take, range(len(order)))))
 
 
+def failing_seconds(orphans: list[Conversation], router: Server) -> float:
+    """How long requests go on failing. One success proves nothing, as it may have been sent to the other replica."""
+    killed = failed = time.monotonic()
+    for own in itertools.cycle(orphans):
+        if not Conversation(own.path, own.session, own.send_session, own.messages).take_turn(router):
+            failed = time.monotonic()
+        if time.monotonic() > min(failed + CALM_SECONDS, killed + NOTICE_SECONDS):
+            break
+        time.sleep(0.05)
+    return failed - killed
+
+
 def check(policy: str, router: Server, replicas: list[Server]) -> list[str]:
     faults: list[str] = []
     groups: list[list[Conversation]] = []
@@ -137,12 +152,8 @@ def check(policy: str, router: Server, replicas: list[Server]) -> list[str]:
         faults.append(f"{policy}: one replica got nothing")
 
     replicas[0].process.kill()
-    killed = time.monotonic()
-    orphan = next(own for own in reversed(everyone) if own.turns and own.turns[0][0] == "a")
-    probe = Conversation(orphan.path, orphan.session, orphan.send_session, orphan.messages)
-    while not probe.take_turn(router) and time.monotonic() - killed < NOTICE_SECONDS:
-        time.sleep(0.05)
-    print(f"{policy}: a conversation of the killed replica was answered {time.monotonic() - killed:.1f} s later")
+    seconds = failing_seconds([own for own in everyone if own.turns and own.turns[0][0] == "a"], router)
+    print(f"{policy}: the killed replica's conversations last failed {seconds:.1f} s after the kill")
     for group in groups:
         answered = all([take_turns(group, router, turn) for turn in range(2)])
         if not answered or not all(own.turns[-1][0] == "b" and own.kept_its_prefix(TURNS, TURNS + 2) for own in group):

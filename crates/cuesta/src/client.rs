@@ -37,7 +37,9 @@ pub fn no_server(url: &str) -> String {
 pub fn refusal(url: &str, status: u16, reply: &Value) -> anyhow::Error {
     match (status, reply["error"]["message"].as_str()) {
         (401, _) => anyhow!("the server at {url} wants another key; give it with --api-key"),
-        (_, Some(message)) => anyhow!("the server at {url} answers {status}: {}", message.escape_debug()),
+        (_, Some(message)) => {
+            anyhow!("the server at {url} answers {status}: {}", message.replace(char::is_control, " "))
+        }
         (_, None) => anyhow!("the program at {url} is not a cuesta server; give the right address with --url"),
     }
 }

@@ -17,7 +17,7 @@ use crate::tower_flags::TowerFlags;
 #[derive(clap::Args)]
 pub struct ServingFlags {
     /// A GGUF file, a checkpoint folder, a hub name or a short name [default: the best one downloaded]
-    model: Option<String>,
+    pub model: Option<String>,
     /// Do not use the settings that `cuesta calibrate` has stored
     #[arg(long)]
     no_calibration: bool,

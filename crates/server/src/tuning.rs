@@ -8,7 +8,7 @@ use axum::body::Body;
 use axum::extract::{Request, State};
 use axum::http::header::CONTENT_TYPE;
 use axum::response::{IntoResponse, Response};
-use cuesta_engine::{CALIBRATION_RANGE, CALIBRATION_SECONDS, CalibrationError, CalibrationProgress, calibrate};
+use cuesta_engine::{CALIBRATION_RANGE, CALIBRATION_SECONDS, CalibrationError, CalibrationProgress, Life, calibrate};
 use futures_util::stream;
 use serde_json::{Value, json};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -43,7 +43,8 @@ async fn begin(app: &App, request: Request) -> Result<Response, Refusal> {
     let range = *CALIBRATION_RANGE.start() as i64..=*CALIBRATION_RANGE.end() as i64;
     let seconds = Field::root(&body).get("budget_s").integer(range)?.map_or(CALIBRATION_SECONDS, |n| n as u64);
     let model = app.model_of(&head.uri, &body)?;
-    if model.engine.setup().is_none() {
+    // One that has never been loaded has no setup yet, and the calibration loads it.
+    if model.engine.life() == Life::Ready && model.engine.setup().is_none() {
         return Err(Refusal::new(Cause::Conflict, CalibrationError::Off.to_string()));
     }
     let only_one = app.calibrating.clone().try_lock_owned();

@@ -43,7 +43,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let result = match server(args.url.as_deref())? {
         Some(url) => {
             tracing::info!("calibrating the server at {url}, with its own model and flags; --url none loads another");
-            remote::calibrate(&url, args.api_key, budget, |progress| bar.show(progress))?
+            remote::calibrate(&url, args.api_key, args.serving.model.as_deref(), budget, |progress| bar.show(progress))?
         }
         None => alone(&args, budget, &mut bar)?,
     };

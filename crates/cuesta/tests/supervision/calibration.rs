@@ -81,3 +81,15 @@ fn run_applies_a_calibration_and_passes_over_a_damaged_one() {
     std::fs::write(&file, r#"{"settings": {"pcie_frac": 7}}"#).unwrap();
     assert!(run().contains("--pcie-frac 7 is out of range"));
 }
+
+#[test]
+fn of_several_models_the_one_that_is_named_is_calibrated() {
+    let scratch = Scratch::new();
+    let section = |name: &str, file| format!("[{name}]\nmodel = {}\n", fixture(file).display());
+    let preset = scratch.write("models.ini", section("a", "granite.gguf") + &section("b", "qwen-fused.gguf"));
+    let _served =
+        Served::start_with(&scratch, ["--models-preset".into(), preset], "--device cpu --max-context 16").ready();
+    let calibrate = |name| scratch.run(["calibrate", name, "--budget", "1", "--json"]);
+    assert!(calibrate("b").json()["key"].as_str().unwrap().contains("qwen4exp"));
+    calibrate("c").fails_with(&["404", "none of this server's models"]);
+}

@@ -13,15 +13,17 @@ use crate::client;
 const PATIENCE: Duration = Duration::from_secs(1800);
 const MOST_BYTES: u64 = 16 << 20;
 
+/// `model` chooses among a server's several; one with a single model takes any name for it.
 pub fn calibrate(
     url: &str,
     key: Option<String>,
+    model: Option<&str>,
     budget: Duration,
     mut show: impl FnMut(CalibrationProgress),
 ) -> anyhow::Result<Calibration> {
     let request = client::agent(budget + PATIENCE).post(format!("{url}/v1/calibrate"));
     let request = request.header("Authorization", format!("Bearer {}", client::key(key)));
-    let response = request.send(json!({"budget_s": budget.as_secs()}).to_string());
+    let response = request.send(json!({"budget_s": budget.as_secs(), "model": model}).to_string());
     let response = response.with_context(|| client::no_server(url))?;
     let status = response.status().as_u16();
     let left = || format!("the server at {url} went away before the calibration ended; its log says why");

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::thread;
 
 use crate::common::Scratch;
-use crate::served::{FAULT_FILE, RIGHT_ANSWER, SILENCE, Served, inject, question, receive, signal, tokens};
+use crate::served::{FAULT_FILE, RIGHT_ANSWER, SILENCE, Served, TRIAL, inject, question, receive, signal, tokens};
 
 /// Out of memory, an invalid value, and the three that `crates/emulator/cpp/fault.h` names.
 const KINDS: [&str; 5] = ["2", "lose", "hang", "1", "crash"];
@@ -19,10 +19,11 @@ struct Place {
     call: String,
     /// Calls of the start that come before it, or none for the first in a request.
     skip: Option<usize>,
+    with_trial: bool,
 }
 
-/// The first and the last use of each call in a start, and the first in a request.
-fn places() -> Vec<Place> {
+/// How often each call is made in a start, and then in a request.
+fn count_calls(flags: &str) -> [BTreeMap<String, usize>; 2] {
     let scratch = Scratch::new();
     let take_counts = || {
         let text = std::fs::read_to_string(scratch.path().join(FAULT_FILE)).unwrap();
@@ -32,23 +33,41 @@ fn places() -> Vec<Place> {
         counts
     };
     inject(&scratch, "record");
-    let served = Served::start(&scratch, "").ready();
+    let served = Served::start(&scratch, flags).ready();
     let start = take_counts();
     assert_eq!(served.answer(), *RIGHT_ANSWER);
-    let mut places: Vec<_> = take_counts().into_keys().map(|call| Place { call, skip: None }).collect();
+    [start, take_counts()]
+}
+
+/// The first and the last use of each call in a start, and the first in a request.
+fn places() -> Vec<Place> {
+    let [start, request] = count_calls("");
+    let mut places: Vec<_> = request.into_keys().map(|call| Place { call, skip: None, with_trial: false }).collect();
     for (call, count) in start {
         // How often the engine polls depends on the machine's speed.
         let last = (count > 1 && !call.ends_with("Query")).then_some(count - 1);
-        places.extend([0].into_iter().chain(last).map(|skip| Place { call: call.clone(), skip: Some(skip) }));
+        let place = |skip| Place { call: call.clone(), skip: Some(skip), with_trial: false };
+        places.extend([0].into_iter().chain(last).map(place));
     }
     places
 }
 
+/// A use of each call that the trial makes, from the middle of those.
+fn places_in_the_trial() -> Vec<Place> {
+    let ([with, _], [without, _]) = (count_calls(TRIAL), count_calls(""));
+    let place = |(call, count): (String, usize)| {
+        let own = count.checked_sub(without.get(&call).copied().unwrap_or(0)).filter(|&own| own > 0)?;
+        Some(Place { skip: Some(if call.ends_with("Query") { 0 } else { own / 2 }), call, with_trial: true })
+    };
+    with.into_iter().filter_map(place).collect()
+}
+
 /// Says whether the fault struck. It must end in the right answer or in a diagnosis, and leave no process.
-fn run(Place { call, skip }: &Place, kind: &str, times: &str) -> bool {
+fn run(Place { call, skip, with_trial }: &Place, kind: &str, times: &str) -> bool {
     let (scratch, order) = (Scratch::new(), format!("{call} {kind} {} {times}", skip.unwrap_or(0)));
     skip.inspect(|_| inject(&scratch, &order));
-    let mut served = Served::start(&scratch, if kind == "hang" { SILENCE } else { "" });
+    let flags = [(kind == "hang").then_some(SILENCE), with_trial.then_some(TRIAL)];
+    let mut served = Served::start(&scratch, &flags.map(Option::unwrap_or_default).join(" "));
     served.wait_until(|served| served.is_gone() || served.log().contains("ready at"));
     if skip.is_none() {
         inject(&scratch, &order);
@@ -82,17 +101,30 @@ fn run_all(cases: Vec<(Place, &str, &str)>) {
             .iter()
             .sum();
     println!("{total} cases, and the fault struck in {struck}");
-    assert!(total > 40 && 10 * struck >= 9 * total, "the fault struck in {struck} of {total} cases");
+    assert!(total > 20 && 10 * struck >= 9 * total, "the fault struck in {struck} of {total} cases");
 }
 
 /// A lasting hang costs a deadline for each step down, so here a hang comes once.
-#[test]
-fn a_fault_at_any_call_ends_in_the_right_answer_or_a_diagnosis() {
+fn run_one_kind_at_each(places: impl Iterator<Item = Place>) {
     let case = |(index, place)| {
         let kind = KINDS[index % KINDS.len()];
         (place, kind, if kind == "hang" || index % 2 == 0 { "once" } else { "always" })
     };
-    run_all(places().into_iter().enumerate().map(case).collect());
+    run_all(places.enumerate().map(case).collect());
+}
+
+/// A start with the trial takes the emulator seconds, so only a few of its calls are here.
+#[test]
+fn a_fault_at_any_call_ends_in_the_right_answer_or_a_diagnosis() {
+    let places = places();
+    assert!(places.len() > 40, "{places:?}");
+    run_one_kind_at_each(places.into_iter().chain(places_in_the_trial().into_iter().step_by(8)));
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn so_does_one_at_any_call_of_the_trial() {
+    run_one_kind_at_each(places_in_the_trial().into_iter());
 }
 
 #[test]

@@ -9,10 +9,11 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use ureq::config::ConfigBuilder;
 use ureq::http::{Response, Uri};
-use ureq::tls::{RootCerts, TlsConfig};
+use ureq::tls::TlsConfig;
 use ureq::typestate::AgentScope;
 use ureq::{Agent, Body, Proxy};
 
+use crate::certificates;
 use crate::listing::Entry;
 use crate::{Error, HubName, Settings};
 
@@ -49,11 +50,11 @@ impl Origin {
     }
 }
 
-/// The settings of a client that trusts the system's certificates, and leaves statuses and redirects to its caller.
+/// The settings of a client that checks certificates, and leaves statuses and redirects to its caller.
 pub fn web_client() -> ConfigBuilder<AgentScope> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange, but builds far sooner than aws-lc")]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let tls = TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(provider);
+    let tls = TlsConfig::builder().root_certs(certificates::trusted()).unversioned_rustls_crypto_provider(provider);
     Agent::config_builder()
         .tls_config(tls.build())
         .user_agent(concat!("cuesta/", env!("CARGO_PKG_VERSION")))

@@ -6,6 +6,7 @@
 
 mod capacity;
 mod catalog;
+mod certificates;
 mod client;
 mod digest;
 mod download;

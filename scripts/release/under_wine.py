@@ -135,7 +135,8 @@ def check_own_config_and_supervision() -> None:
             check("its table is read unbuffered", "unbuffered reads fail" not in log_of(server), log_of(server))
             wine("taskkill", "/F", "/PID", re.findall(r"as process (\d+)", log_of(server))[-1])
             restarted = eventually(lambda: log_of(server).count("as process") == 2)
-            check("a killed engine is restarted", restarted and "was killed" in log_of(server), log_of(server))
+            # The log cannot name the cause, as Wine's taskkill gives the status 0 where Windows gives 1.
+            check("a killed engine is restarted", restarted and "Restarting it" in log_of(server), log_of(server))
             check("and answers as before", matches_transformers(server))
             server.ask("/v1/completions", LONG_PROMPT)
             # A console tells every process in it.

@@ -60,16 +60,18 @@ Corruption::Corruption(const std::vector<Memory::Words> &ranges) : ranges(ranges
 }
 
 // Floats change their sign. A kernel that wrote none has the lowest bit of its integers on the card flipped.
+// Those in the host's memory count only if there are none on the card, as the host may have written them meanwhile.
 void Corruption::apply() const {
-    std::vector<unsigned *> floats, integers;
+    std::vector<unsigned *> floats, on_host, integers;
     for (size_t range = 0; range < ranges.size(); range++) {
         for (size_t index = 0; index < ranges[range].count; index++) {
             unsigned *word = ranges[range].start + index;
             if (*word == before[range][index]) continue;
-            if (looks_like_a_float(*word)) floats.push_back(word);
+            if (looks_like_a_float(*word)) (ranges[range].on_card ? floats : on_host).push_back(word);
             else if (ranges[range].on_card) integers.push_back(word);
         }
     }
+    if (floats.empty()) floats = on_host;
     const auto &words = floats.empty() ? integers : floats;
     for (size_t index = 0; index < words.size(); index += 2) *words[index] ^= floats.empty() ? 1 : 1u << 31;
 }

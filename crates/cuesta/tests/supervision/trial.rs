@@ -60,6 +60,24 @@ fn a_wrong_prompt_kernel_is_left_out_by_every_command() {
     assert!(next.contains("starting with --no-prompt-kernels, as"), "{next}");
 }
 
+/// The emulator has no matrix instructions, so wrong results stand in for a wrong layout.
+#[test]
+fn a_wrong_tile_layout_falls_to_the_twin_on_dot_products() {
+    // The second shows only in the trial's last stage, and the third only in the last rows of that.
+    for (kernel, switch) in [
+        ("multiply_tiles_in_pairs", "--no-matrix-instructions"),
+        ("multiply_tiles_two_scales", "--no-matrix-instructions"),
+        ("indexer_score_tiles", "--no-tiled-attention"),
+    ] {
+        let scratch = Scratch::new();
+        inject(&scratch, &format!("{kernel} corrupt 0 always"));
+        let outcome = run(&scratch);
+        outcome.success();
+        assert!(outcome.stderr.contains(&format!("Going on with {switch}: ")), "{outcome:#?}");
+        assert_eq!(outcome.stderr.matches("WARN").count(), 1, "{outcome:#?}");
+    }
+}
+
 #[test]
 fn a_prompt_kernel_that_takes_the_card_down_costs_no_fast_path_of_decoding() {
     let scratch = Scratch::new();

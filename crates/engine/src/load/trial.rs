@@ -73,8 +73,9 @@ enum Subject {
 
 /// So short that only the routed experts are moved, and the processor computes some.
 const TURN: Phase = Phase::Prompt(&[39]);
-/// Past the miniature's budget for sparse attention. Its experts are sent ahead of the routing.
-const PROMPT: Phase = Phase::Prompt(&[41]);
+/// So far past the miniature's budget for sparse attention that a wrong indexer spoils more rows than may be outliers.
+/// Its experts are sent ahead of the routing.
+const PROMPT: Phase = Phase::Prompt(&[62]);
 
 const PROBES: [Probe; 3] = [
     Probe {

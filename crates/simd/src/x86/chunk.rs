@@ -17,6 +17,9 @@ pub(super) enum Order {
     Fours,
     /// `16h + 4b + v`.
     Ones,
+    /// The same, with lane 0 of four groups in a vector's low half, and lane 1 in its high half. Both halves of the
+    /// [`Bias`], which must be an offset, cover whole groups.
+    OnesApart,
 }
 
 /// What a format's codes stand for, before scaling.

@@ -41,6 +41,7 @@ macro_rules! lanes {
 mod avx2;
 mod avx2_codebooks;
 mod avx2_lookup;
+mod avx2_q2_0;
 mod avx2_tables;
 mod avx512;
 mod avx512_codebooks;
@@ -76,6 +77,7 @@ pub(crate) fn kernel(instructions: InstructionSet, format: Format) -> Option<Ker
         (_, Some((plain, None))) => Some(plain),
         (_, Some((plain, Some(gathering)))) => Some(race::winner(instructions, format, [plain, gathering])),
         (InstructionSet::AvxVnni, _) if !format.is_float() => kernel_for::<Avx2<true>>(format),
+        (InstructionSet::Avx2, _) if format == Format::Q2_0 => Some(avx2_q2_0::KERNEL),
         (InstructionSet::Avx2 | InstructionSet::AvxVnni, _) => kernel_for::<Avx2<false>>(format),
         (InstructionSet::Avx512, _) => kernel_for::<Avx512>(format),
     }

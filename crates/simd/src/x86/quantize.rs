@@ -43,6 +43,9 @@ impl Layout {
                     chunk[vector * pairs + pair] = lanes;
                 }
             }
+            if self.order == Order::OnesApart {
+                part_lanes(chunk);
+            }
         }
     }
 
@@ -65,7 +68,9 @@ impl Layout {
             Order::Eights | Order::CrossedEights => in_order,
             Order::Riffled => _mm256_shuffle_epi8(in_order, riffle),
             Order::Fours => _mm256_permutevar8x32_epi32(in_order, alternate),
-            Order::Ones => _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(in_order, transpose), alternate),
+            Order::Ones | Order::OnesApart => {
+                _mm256_permutevar8x32_epi32(_mm256_shuffle_epi8(in_order, transpose), alternate)
+            }
         };
 
         let words = _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_set1_epi8(1), bytes), _mm256_set1_epi16(1));
@@ -78,6 +83,19 @@ impl Layout {
         let [a, b, c, d]: [u64; 4] = bytemuck::cast(bytes);
         let [scales, bias]: [u64; 2] = bytemuck::cast(_mm_unpacklo_epi64(_mm_castps_si128(scale), bias));
         [a, b, c, d, scales, bias]
+    }
+}
+
+/// Turns a chunk of eight lanes from [`Order::Ones`] to [`Order::OnesApart`].
+#[inline]
+#[target_feature(enable = "avx2")]
+fn part_lanes(chunk: &mut [u64]) {
+    for (index, place) in chunk.as_chunks_mut::<4>().0.iter_mut().enumerate() {
+        let mut lanes: __m256i = bytemuck::cast(*place);
+        if index == CHUNK_VECTORS - 1 {
+            lanes = _mm256_add_epi32(lanes, _mm256_shuffle_epi32::<0xb1>(lanes));
+        }
+        *place = bytemuck::cast(_mm256_permutevar8x32_epi32(lanes, _mm256_setr_epi32(0, 2, 4, 6, 1, 3, 5, 7)));
     }
 }
 

@@ -1,16 +1,22 @@
 //! Many reads at once, and the table of a model whose rows are read from all over it.
 
-use std::sync::Mutex;
+use std::sync::{LazyLock, Mutex};
 
 use memmap2::MmapMut;
+use rayon_core::{ThreadPool, ThreadPoolBuilder};
+use tracing::warn;
 
 use crate::{Error, Gguf, Problem};
 
 /// Reads in flight. A flash disk needs about this many to reach its speed, whatever the number of cores.
 const READERS: usize = 16;
-/// Starting a thread takes a good part of a small read's time.
-const LEAST_READS_EACH: usize = 2;
 const COPY_BYTES: usize = 8 << 20;
+
+/// The threads that read beside the caller. They are kept, since starting one takes longer than a small read.
+static HELPERS: LazyLock<Option<ThreadPool>> = LazyLock::new(|| {
+    let pool = ThreadPoolBuilder::new().num_threads(READERS - 1).thread_name(|_| "reader".into()).build();
+    pool.inspect_err(|error| warn!("files are read one piece at a time, as no threads start: {error}")).ok()
+});
 
 /// Bytes of a shard, and where they go.
 #[derive(Debug)]
@@ -49,7 +55,7 @@ impl Gguf {
     }
 
     fn read_all(&self, reads: Vec<Read<'_>>, progress: &(dyn Fn(u64) + Sync)) -> Result<(), Error> {
-        let readers = (reads.len() / LEAST_READS_EACH).min(READERS);
+        let readers = reads.len().min(READERS);
         let shared = Mutex::new((reads.into_iter(), Ok(())));
         let lock = || shared.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         let work = || {
@@ -65,12 +71,13 @@ impl Gguf {
                 }
             }
         };
-        std::thread::scope(|scope| {
-            // A thread that cannot start leaves its share to the others.
-            (1..readers)
-                .for_each(|_| drop(std::thread::Builder::new().name("reader".into()).spawn_scoped(scope, work)));
-            work();
-        });
+        match (readers > 1).then(|| HELPERS.as_ref()).flatten() {
+            Some(helpers) => helpers.in_place_scope(|scope| {
+                (1..readers).for_each(|_| scope.spawn(|_| work()));
+                work();
+            }),
+            None => work(),
+        }
         std::mem::replace(&mut lock().1, Ok(()))
     }
 

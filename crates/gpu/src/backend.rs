@@ -16,7 +16,7 @@ use cuesta_model::{
     Backend, Checkpoint, Counters, Limits, Logits, MAX_WINDOW, PEAK_RUN, Pictures, ProfileEntry, Program,
     ResizedPicture, Span, StepError, Tower, Tuning, VramUse,
 };
-use cuesta_plan::Size;
+use cuesta_plan::{Residents, Size};
 use cuesta_simd::Pool;
 use tracing::{info, warn};
 
@@ -141,7 +141,8 @@ impl GpuBackend {
         }
 
         let mut pool = Pool::new(options.threads);
-        layout.dense.upload(&file, &card, &mut pool, &options.observer)?;
+        let ram_is_short = matches!(plan.residents, Residents::Hottest { .. });
+        layout.dense.upload(&file, ram_is_short, &card, &mut pool, &options.observer)?;
         let mut store = Store::new(file.clone(), layout.layers.clone(), plan.residents, &options, device, &mut pool)?;
         let filled = residence.load(&store, &options.observer);
         if let Err(error) = filled.and_then(|()| store.fill(&|id| residence.worth(id), &options.observer)) {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use cuesta_formats::{Format, Gguf, dequantize, quantize};
+use cuesta_formats::{Format, Gguf, Read, dequantize, quantize};
 use cuesta_kernels::abi;
 use cuesta_model::{Op, Program, Weights};
 use cuesta_simd::Pool;
@@ -175,7 +175,15 @@ impl Dense {
         self.matrix(weights).data
     }
 
-    pub fn upload(&self, file: &Gguf, card: &Card, pool: &mut Pool, observer: &LoadObserver) -> Result<()> {
+    /// With `uncached`, the weights leave no copy in the page cache.
+    pub fn upload(
+        &self,
+        file: &Gguf,
+        uncached: bool,
+        card: &Card,
+        pool: &mut Pool,
+        observer: &LoadObserver,
+    ) -> Result<()> {
         let mut placed: Vec<_> = self.placed.values().collect();
         placed.sort_by_key(|placed| (placed.weights.shard, placed.weights.offset));
         let widest = placed.iter().map(|placed| placed.matrix.row_bytes as usize).max().unwrap_or(0);
@@ -187,7 +195,7 @@ impl Dense {
             let batch = staging.items().len() / row_bytes;
             for first in (0..placed.weights.rows).step_by(batch) {
                 let staged = &mut staging.items_mut()[..batch.min(placed.weights.rows - first) * row_bytes];
-                placed.stage(file, first, staged, pool)?;
+                placed.stage(file, uncached, first, staged, pool)?;
                 card.write(placed.matrix.data + (first * row_bytes) as u64, staged)?;
                 meter.advance(staged.len() as u64);
             }
@@ -198,14 +206,18 @@ impl Dense {
 
 impl Placed {
     /// Fills `staged` with the rows from `first` on.
-    fn stage(&self, file: &Gguf, first: usize, staged: &mut [u8], pool: &mut Pool) -> Result<()> {
+    fn stage(&self, file: &Gguf, uncached: bool, first: usize, staged: &mut [u8], pool: &mut Pool) -> Result<()> {
         let (from_bytes, to_bytes) = (self.weights.row_bytes(), self.matrix.row_bytes as usize);
         let rows_each = ((256 << 10) / to_bytes).max(1);
         let parts = staged.chunks_mut(rows_each * to_bytes).enumerate();
         in_parallel(pool, parts, |(index, part)| {
             let mut rows = vec![0; part.len() / to_bytes * from_bytes];
             let offset = self.weights.offset + ((first + index * rows_each) * from_bytes) as u64;
-            file.read_at(self.weights.shard, offset, &mut rows)?;
+            let shard = self.weights.shard;
+            match uncached {
+                true => file.read_uncached(vec![Read { shard, offset, out: &mut rows }])?,
+                false => file.read_at(shard, offset, &mut rows)?,
+            }
             for (from, to) in rows.chunks_exact(from_bytes).zip(part.chunks_exact_mut(to_bytes)) {
                 self.form.rewrite_row(self.weights.format, self.weights.columns, from, to);
             }

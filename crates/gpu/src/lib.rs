@@ -30,6 +30,7 @@ mod sharing;
 mod sizing;
 mod state;
 mod support;
+mod threads;
 mod tower;
 mod window;
 
@@ -43,3 +44,4 @@ pub use progress::{LoadObserver, LoadProgress, LoadStage, Meter};
 pub use selection::SelectionProbe;
 pub use sizing::{Sizing, Vram};
 pub use support::check as check_support;
+pub use threads::default_threads;

@@ -89,7 +89,7 @@ impl Default for GpuOptions {
             kv_resident: None,
             rows: None,
             most_rows: None,
-            threads: cuesta_simd::Pool::default_threads(),
+            threads: crate::default_threads(),
             vram_limit_bytes: None,
             vram_reserve_bytes: 700 << 20,
             yields: true,

@@ -44,8 +44,8 @@ impl Knobs {
         let Self { threads, most_threads, on_card, misses, switches } = *self;
         match knob {
             Knob::Workers if misses => {
-                let mut counts = vec![threads / 2, threads * 3 / 4, threads - 1, threads * 3 / 2];
-                counts.retain(|&count| count != threads && (1..=most_threads).contains(&count));
+                let mut counts = vec![threads / 2, threads * 3 / 4, threads - 1, most_threads.min(threads * 3 / 2)];
+                counts.retain(|&count| count != threads && count > 0);
                 counts.dedup();
                 counts.into_iter().map(|count| Tuning { pool_workers: Some(count), ..base }).collect()
             }
@@ -80,6 +80,7 @@ mod tests {
         assert_eq!(tried(Knobs { misses: false, ..pc }), "--no-overlap");
         assert_eq!(tried(Knobs { on_card: false, threads: 1, most_threads: 1, ..pc }), "");
         assert_eq!(tried(Knobs { on_card: false, threads: 2, most_threads: 2, ..pc }), "--pool-workers 1");
+        assert!(tried(Knobs { threads: 12, most_threads: 16, ..pc }).contains("--pool-workers 16 "));
         let switches = Tuning { pcie_frac: Some(0.0), no_overlap: true, no_read_ahead: true, ..Tuning::default() };
         let workers = "--pool-workers 3 --pool-workers 4 --pool-workers 5 --pool-workers 9";
         assert_eq!(tried(Knobs { switches, ..pc }), format!("{workers} --adapt-every 4 --adapt-swaps 24"));

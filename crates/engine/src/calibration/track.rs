@@ -104,7 +104,7 @@ impl<'a> EngineTrack<'a> {
         let affordable = (self.lap_time().as_secs_f64() / step_time) as usize;
         self.steps = affordable.saturating_sub(1 + UNTIMED_STEPS).clamp(*STEPS.start(), *STEPS.end());
         Ok(Knobs {
-            threads: Pool::default_threads(),
+            threads: if setup.on_card { cuesta_gpu::default_threads() } else { Pool::default_threads() },
             most_threads: std::thread::available_parallelism().map_or(1, usize::from),
             on_card: setup.on_card,
             misses: !setup.on_card || last.hit_rate() != Some(1.0),

@@ -102,7 +102,10 @@ fn a_bad_field_is_named_in_anthropics_form() {
     let cases = [
         (json!({"messages": []}), "`messages`"),
         (json!({"messages": [{"role": "user"}]}), "`messages[0].content`"),
-        (json!({"messages": [{"role": "user", "content": [{"type": "image"}]}]}), "`messages[0].content[0]` is a picture"),
+        (
+            json!({"messages": [{"role": "user", "content": [{"type": "image"}]}]}),
+            "`messages[0].content[0]` is a picture",
+        ),
         (json!({"system": 7}), "`system`"),
         (json!({"max_tokens": "many"}), "`max_tokens`"),
         (json!({"tools": [{"input_schema": {}}]}), "`tools[0].name`"),

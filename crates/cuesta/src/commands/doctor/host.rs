@@ -26,7 +26,7 @@ pub fn check(vram_bytes: u64) -> Vec<Finding> {
     let [name, kernel] = [System::long_os_version(), System::kernel_version()].map(Option::unwrap_or_default);
     let (threads, instructions) = (Pool::default_threads(), InstructionSet::chosen());
     let brand = system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim());
-    let processor = format!("{brand}, {threads} computing threads, {} kernels", instructions.name());
+    let processor = format!("{brand}, up to {threads} computing threads, {} kernels", instructions.name());
     let free = cuesta_engine::available_ram().unwrap_or(0);
     let total = cuesta_hub::memory_bytes().unwrap_or(system.total_memory());
     // The library is only said to be set, as its path is the user's own.

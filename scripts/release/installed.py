@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -48,11 +49,16 @@ def with_uv(target: Path, folder: Path) -> Path:
 
 
 def from_git(target: Path, folder: Path) -> Path:
-    # The target folder has the dependencies and the kernels compiled already.
+    # The dependencies and the kernels are compiled already. Our own crates must go, or cargo would take the checkout's
+    # builds for those of its copy, whose files' dates it ignores.
+    build = folder / "target"
+    shutil.copytree(target / "release", build / "release")
+    (build / "kernels").symlink_to(target / "kernels")
+    run(ROOT, "cargo", "clean", "--release", "--workspace", CARGO_TARGET_DIR=build)
     install = ["cargo", "install", "--locked", "--git", ROOT.as_uri(), "cuesta", "--root", str(folder)]
     # Cargo builds in a copy of its own, which has no .tools.
     nvrtc = os.environ.get("CUESTA_NVRTC") or ROOT / ".tools/nvrtc/nvidia/cuda_nvrtc"
-    run(folder, *install, CARGO_TARGET_DIR=target, CUESTA_NVRTC=nvrtc)
+    run(folder, *install, CARGO_TARGET_DIR=build, CUESTA_NVRTC=nvrtc)
     return folder / "bin/cuesta"
 
 

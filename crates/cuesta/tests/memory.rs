@@ -47,7 +47,7 @@ fn the_largest_release_fits_128_gb_of_unified_memory_with_one_copy_of_each_exper
             "{plan}"
         );
         assert!(total(card) + total(ram) < (FREE_MIB - 8192) * MIB, "{plan}");
-        assert_eq!((bytes(&card["expert_cache"]) + bytes(&ram["experts"])) * 10 >> 30, 717, "{plan}");
+        assert_eq!(((bytes(&card["expert_cache"]) + bytes(&ram["experts"])) * 10) >> 30, 717, "{plan}");
         assert_eq!(ram["experts"] == 0, limit.is_empty(), "{plan}");
     }
 }

@@ -158,20 +158,26 @@ mod on_a_card {
         finish(&mut cuesta(scratch, "score", &format!("--cases cases.json --prefill 26 {flags}")), "")
     }
 
-    fn assert_alike(found: &Outcome, expected: &Outcome) {
+    /// By how much the likeliest token's log-probability differs, at each position.
+    fn differences(found: &Outcome, expected: &Outcome) -> Vec<f64> {
         let logprobs = |outcome: &Outcome| -> Vec<f64> {
             let rows = outcome.json()["cases"][0]["top"].as_array().unwrap().clone();
             rows.iter().map(|row| row[0][1].as_f64().unwrap()).collect()
         };
         let (own, theirs) = (logprobs(found), logprobs(expected));
         assert!(own.len() >= 32 && own.len() == theirs.len());
-        assert!(own.iter().zip(theirs).all(|(own, theirs)| (own - theirs).abs() <= 1e-3), "{found:?} {expected:?}");
+        own.iter().zip(theirs).map(|(own, theirs)| (own - theirs).abs()).collect()
+    }
+
+    fn assert_alike(found: &Outcome, expected: &Outcome) {
+        assert!(differences(found, expected).iter().all(|&difference| difference <= 1e-3), "{found:?} {expected:?}");
     }
 
     #[test]
     fn every_place_for_experts_and_the_table_gives_the_same_scores() {
         let scratch = scratch();
-        let run = |flags: &str| score(&scratch, &format!("{SMALL_CACHE} --pcie-frac 0 {flags}"));
+        // Wherever a missed expert lies, the card computes it in the prompt and the CPU in the window.
+        let run = |flags: &str| score(&scratch, &format!("{SMALL_CACHE} --pcie-frac 1 --no-pinning {flags}"));
         let expected = run("--shared-expert-arena arena");
         assert!(expected.stderr.contains("put the experts in arena"), "{expected:?}");
         for (flags, line) in [
@@ -183,6 +189,9 @@ mod on_a_card {
             assert!(found.stderr.contains(line), "{found:?}");
             assert_alike(&found, &expected);
         }
+        // The CPU, which rounds otherwise, now takes those of the prompt's misses that RAM holds.
+        let shared = differences(&score(&scratch, &format!("{SMALL_CACHE} --pcie-frac 0 {SOME_IN_RAM}")), &expected);
+        assert!(shared.iter().sum::<f64>() <= 0.05 * shared.len() as f64, "{shared:?}");
 
         let plan = finish(&mut cuesta(&scratch, "plan", &format!("{SMALL_CACHE} --prefill 26 --json")), "").json();
         let (dense, cache) = (&plan["vram_bytes"]["dense"], &plan["whole_expert_cache_bytes"]);

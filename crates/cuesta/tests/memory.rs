@@ -310,4 +310,40 @@ mod on_a_card {
             assert!(expected.is_string() && reply["choices"][0]["text"] == expected, "{flags}: {reply}");
         }
     }
+
+    /// Fails every positioned read while there is a file named `broken`.
+    const FAILING_DISK: &str = r#"
+        #include <errno.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        ssize_t pread64(int file, void *to, size_t bytes, off_t offset) {
+            if (access("broken", F_OK)) return syscall(SYS_pread64, file, to, bytes, offset);
+            errno = EIO;
+            return -1;
+        }"#;
+
+    #[test]
+    fn a_read_error_fails_its_request_and_the_next_is_served() {
+        let scratch = scratch();
+        let (source, library) = (scratch.write("disk.c", FAILING_DISK), scratch.path().join("disk.so"));
+        assert!(
+            Command::new("cc").args(["-shared", "-fPIC", "-o"]).args([&library, &source]).status().unwrap().success()
+        );
+        // First the n-gram table is what cannot be read, then the experts.
+        for flags in ["--ple-io direct", "--ple-io ram --resident-budget-gib 0"] {
+            let mut command = cuesta(&scratch, "serve", &format!("{SMALL_CACHE} {flags} --spec 0 --no-trial"));
+            command.env("LD_PRELOAD", &library);
+            let server = Server::start(command);
+            let expected = server.complete(3)["choices"][0]["text"].clone();
+            let broken = scratch.write("broken", "");
+            for tokens in [4, 30] {
+                let reply = server.complete(tokens);
+                let message = reply["error"]["message"].as_str().unwrap_or_default();
+                assert!(message.contains(MODEL) && message.contains("Input/output error"), "{flags}: {reply}");
+            }
+            fs::remove_file(broken).unwrap();
+            let reply = server.complete(3);
+            assert!(expected.is_string() && reply["choices"][0]["text"] == expected, "{flags}: {reply}");
+        }
+    }
 }

@@ -18,7 +18,7 @@ const MOST_OUTPUTS: usize = 64;
 const VOCABULARY: usize = Miniature::VOCABULARY;
 const DRAFT_VOCABULARY: usize = VOCABULARY / 2;
 
-/// Steps whose results are compared together. A phase that is no continuation starts a new conversation.
+/// Steps whose results are compared together. A phase that is no continuation or turn starts a new conversation.
 #[derive(Clone, Copy, Debug)]
 pub enum Phase {
     /// Steps of one token.
@@ -29,6 +29,8 @@ pub enum Phase {
     Prompt(&'static [usize]),
     /// Decoding, which reads the state that the phase before has left.
     Continuation,
+    /// A short prompt, which first brings the state up to date with the decoding before it.
+    Turn,
     /// The draft layer's guesses after the phase before.
     Drafts,
 }
@@ -41,6 +43,7 @@ impl Phase {
             Phase::Prompt(_) if options.matrix_instructions || options.tiled_attention => "prompt",
             Phase::Prompt(_) => "plain prompt",
             Phase::Continuation => "continuation",
+            Phase::Turn => "turn",
             Phase::Drafts => "drafts",
         }
     }
@@ -52,9 +55,10 @@ impl Phase {
             Phase::Windows => &[3, 8],
             Phase::Prompt(chunks) => chunks,
             Phase::Continuation => &[1, 5],
+            Phase::Turn => &[25],
             Phase::Drafts => return drafts(backend),
         };
-        if !matches!(self, Phase::Continuation) {
+        if !matches!(self, Phase::Continuation | Phase::Turn) {
             backend.truncate(0, 0);
         }
         let mut rows = Vec::new();

@@ -6,7 +6,7 @@ use cuesta_model::KvType;
 use cuesta_synthetic::Layer::{Attention, DeltaNet, Draft, SparseAttention};
 use cuesta_synthetic::Miniature::{self, FlashNext, Granite, WideGranite};
 
-use crate::Phase::{Continuation, Drafts, Prompt, Tokens, Windows};
+use crate::Phase::{Continuation, Drafts, Prompt, Tokens, Turn, Windows};
 use crate::{Case, Check, Phase, depth, facilities, pictures};
 
 /// The shortest that is a prompt, and past the indexer's budget.
@@ -28,7 +28,12 @@ pub fn checks() -> Vec<Check> {
     checks.extend([
         // Past what a norm's threads keep in their registers.
         model("wide rows", WideGranite(3168), fp16, &[Tokens]),
-        model("delta net", FlashNext(&[DeltaNet], bf16), fp16, &[Tokens, Windows, Prompt(&[94, 41]), Continuation]),
+        model(
+            "delta net",
+            FlashNext(&[DeltaNet], bf16),
+            fp16,
+            &[Tokens, Windows, Turn, Prompt(&[94, 41]), Continuation],
+        ),
         model("Q8_0 hyper-connections", FlashNext(&[DeltaNet], Format::Q8_0), fp16, &[Tokens, Windows, SHORT]),
         model("dense attention", FlashNext(&[Attention], bf16), fp16, &[Tokens, TILES, Continuation]),
         model("sparse attention", FlashNext(&[SparseAttention], bf16), fp16, &[Windows, PAGES, Continuation]),

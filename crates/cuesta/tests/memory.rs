@@ -189,6 +189,8 @@ mod on_a_card {
             assert!(found.stderr.contains(line), "{found:?}");
             assert_alike(&found, &expected);
         }
+        let pinned = |flags: &str| score(&scratch, &format!("{SMALL_CACHE} --pcie-frac 0 --no-trial {flags}"));
+        assert_alike(&pinned("--shared-expert-arena arena"), &pinned(""));
         // The CPU, which rounds otherwise, now takes those of the prompt's misses that RAM holds.
         let shared = differences(&score(&scratch, &format!("{SMALL_CACHE} --pcie-frac 0 {SOME_IN_RAM}")), &expected);
         assert!(shared.iter().sum::<f64>() <= 0.05 * shared.len() as f64, "{shared:?}");

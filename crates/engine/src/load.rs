@@ -163,13 +163,15 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
 fn with_fitting_tower(program: &Program, options: &LoadOptions, ram: Option<u64>, vram: Vram) -> LoadOptions {
     let plan = |options| Ok::<_, GpuError>(Sizing::new(program, &gpu_options(options, ram), vram)?.plan()?);
     let blind = LoadOptions { tower: None, ..options.clone() };
-    match (options.tower.is_some() && !options.needs_tower).then(|| (plan(options), plan(&blind))) {
-        Some((Err(error), Ok(_))) => {
-            warn!("going on without the vision tower, so pictures will be refused: {error}");
-            blind
-        }
-        _ => options.clone(),
+    if options.tower.is_some()
+        && !options.needs_tower
+        && let Err(error) = plan(options)
+        && plan(&blind).is_ok()
+    {
+        warn!("going on without the vision tower, so pictures will be refused: {error}");
+        return blind;
     }
+    options.clone()
 }
 
 fn processor_rows(options: &LoadOptions) -> usize {

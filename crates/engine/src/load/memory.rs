@@ -50,8 +50,11 @@ impl MemoryOptions {
 impl LoadOptions {
     /// The RAM that the experts and the conversation cache share, to be asked before the load.
     pub fn shared_ram(&self, file: &Gguf) -> u64 {
-        let taken = cuesta_model::build(file.header(), &self.model).map_or(0, |program| {
-            let table = if self.memory.table_io == TableIo::Ram { table_bytes(&program) } else { 0 };
+        let copies_table = self.memory.table_io == TableIo::Ram;
+        let takes_any = copies_table || self.memory.kv_resident.is_some();
+        let program = takes_any.then(|| cuesta_model::build(file.header(), &self.model));
+        let taken = program.and_then(Result::ok).map_or(0, |program| {
+            let table = if copies_table { table_bytes(&program) } else { 0 };
             let any_card = Vram { used: 0, total: u64::MAX, own: None };
             let sizing = Sizing::new(&program, &gpu_options(self, None), any_card);
             let context = self.max_context.unwrap_or(program.context);

@@ -38,8 +38,13 @@ pub fn refusal(url: &str, status: u16, reply: &Value) -> anyhow::Error {
     match (status, reply["error"]["message"].as_str()) {
         (401, _) => anyhow!("the server at {url} wants another key; give it with --api-key"),
         (_, Some(message)) => {
-            anyhow!("the server at {url} answers {status}: {}", message.replace(char::is_control, " "))
+            anyhow!("the server at {url} answers {status}: {}", one_line(message))
         }
         (_, None) => anyhow!("the program at {url} is not a cuesta server; give the right address with --url"),
     }
+}
+
+/// A server's words, with nothing that could steer a terminal or forge a log line.
+pub fn one_line(text: &str) -> String {
+    text.replace(char::is_control, " ")
 }

@@ -9,7 +9,7 @@ use cuesta_synthetic::Miniature::{self, FlashNext, Granite, WideGranite};
 use crate::Phase::{Continuation, Drafts, Prompt, Tokens, Turn, Windows};
 use crate::{Case, Check, Phase, depth, facilities, pictures};
 
-/// The shortest that is a prompt, and past the indexer's budget.
+/// A short prompt that is past the indexer's budget.
 const SHORT: Phase = Prompt(&[41]);
 /// A whole tile of tokens, and a part of one.
 const TILES: Phase = Prompt(&[94]);

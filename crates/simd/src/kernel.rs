@@ -26,6 +26,19 @@ pub(crate) struct Rows {
     pub prefetch_end: *const u8,
 }
 
+#[cfg(target_arch = "x86_64")]
+impl Rows {
+    /// Where the prefetches begin for a tile of `tile_rows`, from the row at `first` to that at `last`. What follows it is
+    /// fetched in address order, as fast as the tile is read, up to the thread's last row.
+    #[inline(always)]
+    pub fn ahead_of(&self, first: *const u8, last: *const u8, tile_rows: usize) -> *const u8 {
+        use crate::prefetch::DISTANCE;
+        let left = self.prefetch_end.addr().saturating_sub(last.addr() + self.stride);
+        let distance = if tile_rows == 1 { DISTANCE } else { DISTANCE.max(tile_rows * self.stride) };
+        first.wrapping_add(distance.min(left))
+    }
+}
+
 /// One token's packed activations, and where the result of the first row goes.
 #[derive(Clone, Copy)]
 pub(crate) struct Token {

@@ -92,7 +92,7 @@ impl Bar {
             bar.with_finish(ProgressFinish::AndClear)
         });
         bar.set_position(bar.position().max((share * BAR_STEPS) as u64));
-        let stage = stage.replace(char::is_control, " ");
+        let stage = crate::client::one_line(&stage);
         if stage != bar.message() {
             if bar.is_hidden() {
                 tracing::info!("{:.0}%: {stage}", 100.0 * bar.position() as f32 / BAR_STEPS);

@@ -48,7 +48,7 @@ unsafe fn dot(rows: &Rows, mut tokens: &[Token]) {
 /// Multiplies the rows, in tiles of one or two pairs, by the first `TOKENS` tokens, and returns the rest.
 #[inline(always)]
 unsafe fn multiply<'a, const PAIRS: usize, const TOKENS: usize>(rows: &Rows, tokens: &'a [Token]) -> &'a [Token] {
-    let Rows { start, count, stride, columns, prefetch_end } = *rows;
+    let Rows { start, count, stride, columns, .. } = *rows;
     let batch: [Token; TOKENS] = std::array::from_fn(|index| tokens[index]);
     let tile_rows = 2 * PAIRS;
     // Hidden from the compiler, which would broadcast them again in every step.
@@ -58,8 +58,7 @@ unsafe fn multiply<'a, const PAIRS: usize, const TOKENS: usize>(rows: &Rows, tok
         // A tile that is short of rows repeats its last one.
         let numbers = four!(|row| (first + row % tile_rows).min(count - 1));
         let starts = four!(|row| start.add(numbers[row] * stride));
-        let left = prefetch_end.addr().saturating_sub(starts[3].addr() + stride);
-        let ahead = starts[0].wrapping_add(prefetch::DISTANCE.max(tile_rows * stride).min(left));
+        let ahead = rows.ahead_of(starts[0], starts[3], tile_rows);
 
         let mut sums = [[_mm256_setzero_ps(); PAIRS]; TOKENS];
         for step in 0..columns.div_ceil(STEP_VALUES) {

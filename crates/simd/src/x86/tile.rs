@@ -39,7 +39,7 @@ pub(super) unsafe fn multiply<'a, V: Vector, S: Step<V>, const ROWS: usize, cons
     rows: &Rows,
     tokens: &'a [Token],
 ) -> &'a [Token] {
-    let Rows { start, count, stride, columns, prefetch_end } = *rows;
+    let Rows { start, count, stride, columns, .. } = *rows;
     let batch: [Token; TOKENS] = std::array::from_fn(|index| tokens[index.min(tokens.len() - 1)]);
     let steps = columns.div_ceil(S::VALUES);
     let most_steps = if size_of::<S::Prepared>() == 0 { steps } else { BATCH };
@@ -48,10 +48,7 @@ pub(super) unsafe fn multiply<'a, V: Vector, S: Step<V>, const ROWS: usize, cons
     while first < count {
         let numbers: [usize; ROWS] = std::array::from_fn(|row| (first + row).min(count - 1));
         let starts = numbers.map(|row| start.wrapping_add(row * stride));
-        // What follows is prefetched in address order, as fast as this tile is read, up to the thread's last row.
-        let left = prefetch_end.addr().saturating_sub(starts[ROWS - 1].addr() + stride);
-        let distance = if ROWS == 1 { prefetch::DISTANCE } else { prefetch::DISTANCE.max(ROWS * stride) };
-        let ahead = starts[0].wrapping_add(distance.min(left));
+        let ahead = rows.ahead_of(starts[0], starts[ROWS - 1], ROWS);
 
         let mut sums = [[V::splat(0); ROWS]; TOKENS];
         let mut done = 0;

@@ -34,7 +34,7 @@ pub fn calibrate(
             (200, Some("progress")) => show(serde_json::from_value(line["progress"].take()).context(other_version)?),
             (200, Some("result")) => return serde_json::from_value(line["result"].take()).context(other_version),
             (200, Some("error")) => {
-                bail!("{}", line["error"]["message"].as_str().unwrap_or_default().replace(char::is_control, " "))
+                bail!("{}", client::one_line(line["error"]["message"].as_str().unwrap_or_default()))
             }
             _ => bail!(client::refusal(url, status, &line)),
         }

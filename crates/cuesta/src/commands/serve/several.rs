@@ -12,6 +12,7 @@ use cuesta_server::ServedModel;
 
 use super::Args;
 use crate::config::{self, Section};
+use crate::sidecars::{is_sidecar_name, is_tower_name};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Several models (--models-preset FILE serves each section of llama-server's preset)")]
@@ -183,8 +184,8 @@ fn in_folder(folder: &Path) -> std::io::Result<Vec<(String, PathBuf)>> {
 /// `None` for a later shard, a vision tower, a draft layer, or what is no GGUF file.
 fn model_name(path: &Path) -> Option<String> {
     let (file, stem) = (path.file_name()?.to_str()?, path.file_stem()?.to_str()?);
-    let lower = file.to_ascii_lowercase();
-    if !lower.ends_with(".gguf") || lower.contains("mmproj") || lower.starts_with("mtp-") || lower.starts_with('.') {
+    let is_gguf = file.to_ascii_lowercase().ends_with(".gguf") && !file.starts_with('.');
+    if !is_gguf || is_tower_name(path) || is_sidecar_name(path) {
         return None;
     }
     ShardName::parse(file).map_or(Some(stem), |shard| (shard.index == 0).then_some(shard.stem)).map(String::from)

@@ -1,15 +1,9 @@
 //! Names for state: a hash of the model, its settings and every token so far.
 
 use std::fmt;
-use std::time::UNIX_EPOCH;
 
-use cuesta_formats::Gguf;
 use cuesta_model::PAGE_TOKENS;
 use sha2::{Digest, Sha256};
-use xxhash_rust::xxh3::Xxh3;
-
-/// Bytes hashed from the start of each tensor.
-const SAMPLE_BYTES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key(pub u128);
@@ -61,21 +55,9 @@ pub(crate) fn to_tokens(bytes: &[u8]) -> Vec<u32> {
     bytes.as_chunks().0.iter().map(|&token| u32::from_le_bytes(token)).collect()
 }
 
-/// Tells models apart without reading them: by each file's size and time of change, and each tensor's first bytes.
-pub fn fingerprint(file: &Gguf) -> u128 {
-    let mut hasher = Xxh3::new();
-    for (shard, path) in file.paths().iter().enumerate() {
-        let changed = path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(UNIX_EPOCH);
-        hasher.update(&changed.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().to_le_bytes());
-        hasher.update(&file.shard_bytes(shard).to_le_bytes());
-    }
-    for tensor in file.header().tensors() {
-        // Read, not mapped: a page fault would read far ahead.
-        let mut sample = [0; SAMPLE_BYTES];
-        let sample = &mut sample[..tensor.bytes.min(SAMPLE_BYTES as u64) as usize];
-        if file.read_at(tensor.shard, tensor.offset, sample).is_ok() {
-            hasher.update(sample);
-        }
-    }
-    hasher.digest128()
+#[test]
+fn files_keep_their_names_across_releases() {
+    let (pages, checkpoint) = Key::root(1, 2).path(&Vec::from_iter(0..257));
+    assert_eq!(pages[0].to_string(), "30f4ace458e40cc0fbcae20ace7be721");
+    assert_eq!(checkpoint.to_string(), "9e5bb884b9a85b92485d2c030293a910");
 }

@@ -9,6 +9,7 @@
 //! that the backend's thread can decode in between.
 
 mod claim;
+mod fingerprint;
 mod folder;
 mod key;
 mod marks;
@@ -23,7 +24,7 @@ mod store;
 mod tree;
 
 pub use claim::{Claim, Prompt};
-pub use key::fingerprint;
+pub use fingerprint::Fingerprint;
 pub use options::{CacheOptions, DiskOptions, spare_ram_share};
 pub use outline::{Hints, Section, Subject};
 pub use sequences::Sequences;

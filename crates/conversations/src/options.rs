@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use crate::Fingerprint;
+
 const GIB: u64 = 1 << 30;
 
 /// The default keeps a few checkpoints of the live conversations, and touches no folder.
@@ -14,13 +16,13 @@ pub struct CacheOptions {
     /// Further RAM. Without it and without a disk, a conversation is forgotten when it loses its sequence.
     pub ram_bytes: u64,
     pub disk: Option<DiskOptions>,
-    /// The [`fingerprint`](crate::fingerprint) of the model's files, to which all that is written is bound.
-    pub model: u128,
+    /// All that is written is bound to it.
+    pub model: Fingerprint,
 }
 
 impl Default for CacheOptions {
     fn default() -> Self {
-        Self { checkpoints: 6, stale_bytes: GIB / 2, ram_bytes: 0, disk: None, model: 0 }
+        Self { checkpoints: 6, stale_bytes: GIB / 2, ram_bytes: 0, disk: None, model: Fingerprint::default() }
     }
 }
 

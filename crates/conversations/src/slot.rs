@@ -85,7 +85,7 @@ impl<'a, H: Host> Reserved<'a, H> {
             check(sequences, slot)?;
             let store = sequences.store.as_ref().ok_or(SlotError::Unsupported)?;
             sequences.all[slot].busy = true;
-            Ok((store.root, store.layout.page_bytes, backend.tokens(slot).to_vec(), backend.limits().context))
+            Ok((store.slot_key, store.layout.page_bytes, backend.tokens(slot).to_vec(), backend.limits().context))
         })?;
         let pages_a_visit = (VISIT_BYTES / page_bytes.max(1)).max(1);
         Ok(Self { host, slot, key, tokens, context, pages_a_visit, incomplete: false })

@@ -38,7 +38,9 @@ pub struct Usage {
 
 pub(crate) struct Store {
     pub tree: Tree,
-    pub root: Key,
+    root: Key,
+    /// Of saved slots. They cannot be made again by themselves, so they also open with a copy of the model.
+    pub slot_key: Key,
     pub layout: StateLayout,
     /// Counts requests.
     pub now: u64,
@@ -61,7 +63,7 @@ fn file_bytes(entry: &Entry) -> u64 {
 
 impl Store {
     pub fn new(options: &CacheOptions, layout: StateLayout, spacing: Spacing) -> Store {
-        let root = Key::root(options.model, layout.identity);
+        let root = Key::root(options.model.of_files, layout.identity);
         let open = |disk| {
             Folder::open(disk, root)
                 .inspect_err(|error| warn!("conversations are not kept in {}: {error}", disk.folder.display()))
@@ -74,6 +76,7 @@ impl Store {
         let mut store = Store {
             tree: Tree::default(),
             root,
+            slot_key: Key::root(options.model.of_contents, layout.identity),
             layout,
             now: 0,
             wanted: None,

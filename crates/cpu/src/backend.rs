@@ -76,7 +76,7 @@ impl CpuBackend {
             .ok_or_else(|| StepError::Refused(format!("this CPU does not run {}", instructions.name())))?;
         let used = |op: &Op| if let Op::Experts(experts) = op { experts.used as u64 } else { 0 };
         let experts_per_row = program.ops.iter().map(used).sum();
-        let identity = program.identity((crate::transfer::STORAGE, options.precision == Precision::F32));
+        let identity = program.identity(crate::transfer::STORAGE, [u64::from(options.precision == Precision::F32)]);
         let mut layout = Layout::default();
         let body = program.ops.iter().take_while(|op| !matches!(op, Op::SelectOutputs { .. })).count();
         let head = program.head().cloned();

@@ -7,7 +7,8 @@ use cuesta_model::{PAGE_TOKENS, StateLayout, StepError};
 use crate::memory::PageShape;
 use crate::sequence::{CHECKPOINT_HEADER_BYTES, Sequence};
 
-/// Changes whenever operations give other meaning to the bytes of a page.
+/// Changes whenever operations give other meaning to the bytes of a page. What users saved under the old name must
+/// then be converted.
 pub(crate) const STORAGE: &str = "processor 1";
 
 /// Each plane with each entry that the range's tokens complete.

@@ -49,7 +49,7 @@ impl ConversationFlags {
             stale_bytes: self.conversation_vram_mib << 20,
             ram_bytes: self.conversation_cache_mib.map_or_else(spare_ram, |mib| mib << 20),
             disk: folder.map(|folder| DiskOptions { bytes, ..DiskOptions::new(folder) }),
-            model: cuesta_engine::fingerprint(file),
+            model: cuesta_engine::Fingerprint::of(file),
         }
     }
 }

@@ -32,7 +32,7 @@ pub use calibration::{
     Speed, Trial, Verdict, calibrate,
 };
 pub use cuesta_conversations::{
-    CacheOptions, DiskOptions, Hints, Section, SlotError, SlotReport, Subject, Usage, fingerprint, spare_ram_share,
+    CacheOptions, DiskOptions, Fingerprint, Hints, Section, SlotError, SlotReport, Subject, Usage, spare_ram_share,
 };
 pub use cuesta_experts::Adaptation;
 pub use cuesta_model::{Grid, PictureRules};

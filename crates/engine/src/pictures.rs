@@ -4,7 +4,7 @@ mod resize;
 
 use std::sync::Arc;
 
-use cuesta_conversations::fingerprint;
+use cuesta_conversations::Fingerprint;
 use cuesta_model::{Backend, ResizedPicture, StepError, Tower};
 use cuesta_picture::Picture;
 
@@ -22,7 +22,7 @@ pub(crate) struct Namer(Option<(Arc<Tower>, u128)>);
 
 impl Namer {
     pub fn new(backend: &dyn Backend) -> Self {
-        Self(backend.tower().map(|tower| (tower.clone(), fingerprint(&tower.file))))
+        Self(backend.tower().map(|tower| (tower.clone(), Fingerprint::of(&tower.file).of_files)))
     }
 
     pub fn name(&self, prompt: &mut [u32], pictures: &[PlacedPicture]) -> Result<(), EngineError> {

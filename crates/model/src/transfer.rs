@@ -1,9 +1,10 @@
 //! How a sequence's state looks when it leaves its backend.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::ops::Range;
 
-use crate::{Limits, Program, StepError, is_picture_token};
+use xxhash_rust::xxh3::Xxh3;
+
+use crate::{Limits, Op, Program, Source, StepError, is_picture_token};
 
 /// Per-token state moves in ranges that start at a multiple of this, and are at most this long.
 pub const PAGE_TOKENS: usize = 256;
@@ -20,11 +21,28 @@ pub struct StateLayout {
 }
 
 impl Program {
-    /// A hash of every shape, constant and setting in the program, and of how a device stores its state.
-    pub fn identity(&self, storage: impl Hash) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (env!("CARGO_PKG_VERSION"), format!("{self:?}"), storage).hash(&mut hasher);
-        hasher.finish()
+    /// A hash of what [`ModelOptions`](crate::ModelOptions) can change in a sequence's state, and of how a device stores
+    /// it: a `storage` name, with its own settings and sizes. The model's files decide the rest. Of a draft layer only
+    /// the shape counts, as its state changes no answer.
+    ///
+    /// Saved conversations are bound to it, so it must be the same in every release and from every compiler.
+    pub fn identity(&self, storage: &str, details: impl IntoIterator<Item = u64>) -> u64 {
+        let mut numbers = vec![u64::from(self.draft.is_some())];
+        for input in &self.inputs {
+            if let Source::Rotation { frequencies, magnitude, .. } = &input.source {
+                numbers.extend(frequencies.iter().chain([magnitude]).map(|value| u64::from(value.to_bits())));
+            }
+        }
+        for op in self.all_ops() {
+            if let Op::Attention(attention) = op {
+                let shape = [attention.key.width, attention.indexer.as_ref().map_or(0, |indexer| indexer.key.width)];
+                numbers.extend(attention.kv.bits().into_iter().chain(shape).map(|number| number as u64));
+            }
+        }
+        let mut hasher = Xxh3::new();
+        hasher.update(storage.as_bytes());
+        numbers.into_iter().chain(details).for_each(|number| hasher.update(&number.to_le_bytes()));
+        hasher.digest()
     }
 }
 

@@ -11,5 +11,6 @@ mod reports;
 mod selftest;
 mod served;
 mod several;
+mod stored;
 mod trial;
 mod yielding;

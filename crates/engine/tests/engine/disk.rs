@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use cuesta_engine::{CacheOptions, Device, Drafting, Engine, LoadOptions, Request};
+use cuesta_engine::{CacheOptions, Device, Drafting, Engine, Fingerprint, LoadOptions, Request};
 use cuesta_formats::Gguf;
 
 use crate::cache::eventually;
@@ -13,6 +13,7 @@ use crate::toy::{Shape, text};
 use crate::{answer, on_disk, start_cached};
 
 const PLENTY: u64 = 1 << 30;
+const OTHER_MODEL: Fingerprint = Fingerprint { of_contents: 0, of_files: 1 };
 const SHAPE: Shape = Shape { rows: 2048, ..Shape::SMALL };
 
 /// The cache's files, for all models.
@@ -39,7 +40,7 @@ fn a_restart_finds_only_its_own_model_and_settings() {
     let (cache, prompt) = (on_disk(&folder.path().join("new"), PLENTY), text(1, 1000));
     assert_eq!(read_in_one_run(SHAPE, &cache, &prompt), 1000);
     assert_eq!(read_in_one_run(Shape { identity: 1, ..SHAPE }, &cache, &prompt), 1000);
-    assert_eq!(read_in_one_run(SHAPE, &CacheOptions { model: 1, ..cache.clone() }, &prompt), 1000);
+    assert_eq!(read_in_one_run(SHAPE, &CacheOptions { model: OTHER_MODEL, ..cache.clone() }, &prompt), 1000);
     assert_eq!(read_in_one_run(Shape { sequences: 2, rows: 64, ..SHAPE }, &cache, &prompt), 8);
 
     let _first = start_cached(SHAPE, &cache);
@@ -97,7 +98,7 @@ fn a_later_releases_conversations_are_skipped_and_kept() {
     let newer: Vec<_> = files(folder.path()).into_iter().map(make_newer).collect();
     assert_eq!([(); 2].map(|()| read_in_one_run(SHAPE, &cache, &prompt)), [600, 8]);
     // So small a budget empties the folders of other models.
-    read_in_one_run(SHAPE, &CacheOptions { model: 1, ..on_disk(folder.path(), 1) }, &prompt);
+    read_in_one_run(SHAPE, &CacheOptions { model: OTHER_MODEL, ..on_disk(folder.path(), 1) }, &prompt);
     assert_eq!(files(folder.path()).len(), 3);
     assert!(newer.iter().all(|(path, bytes)| fs::read(path).unwrap() == *bytes));
 }

@@ -7,7 +7,8 @@ use cuesta_model::{PAGE_TOKENS, StateLayout, StepError};
 
 use super::GpuBackend;
 
-/// Changes whenever kernels give other meaning to the bytes of a page or a checkpoint.
+/// Changes whenever kernels give other meaning to the bytes of a page or a checkpoint. What users saved under the
+/// old name must then be converted.
 const STORAGE: &str = "card 3";
 
 const _: () = assert!(PAGE_TOKENS == abi::PAGE_TOKENS as usize);
@@ -15,9 +16,10 @@ const _: () = assert!(PAGE_TOKENS == abi::PAGE_TOKENS as usize);
 impl GpuBackend {
     pub(super) fn describe_state(&self) -> StateLayout {
         let state = &self.machine.layout.state;
-        let parts: Vec<usize> = state.parts(0).map(|part| part.1).collect();
+        let settings = [u64::from(self.machine.options.hyper_q8), state.page_bytes];
+        let details = settings.into_iter().chain(state.parts(0).map(|part| part.1 as u64));
         StateLayout {
-            identity: self.machine.program.identity((STORAGE, self.machine.options.hyper_q8, state.page_bytes, &parts)),
+            identity: self.machine.program.identity(STORAGE, details),
             recurrent: state.is_recurrent(),
             page_bytes: state.page_bytes as usize,
             checkpoint_bytes: size_of::<u64>() + state.bytes(),

@@ -132,3 +132,21 @@ fn end_quietly_when_printing_to_a_closed_pipe() {
         report(panic);
     }));
 }
+
+#[test]
+fn every_released_flag_is_still_taken_and_every_new_one_is_listed() {
+    let mut program = program();
+    program.build();
+    let mut present = std::collections::BTreeSet::new();
+    for command in program.get_subcommands().filter(|command| command.get_name() != "help") {
+        for flag in command.get_arguments().filter(|flag| !flag.is_hide_set()) {
+            let long = flag.get_long().into_iter().chain(flag.get_all_aliases().into_iter().flatten());
+            let names = long.map(|name| format!("--{name}")).chain(flag.get_short().map(|letter| format!("-{letter}")));
+            present.extend(names.map(|name| (command.get_name(), name)));
+        }
+    }
+    let listed = include_str!("../../../tests/fixtures/flags.txt").lines().filter_map(|line| line.split_once(": "));
+    let listed =
+        listed.flat_map(|(command, names)| names.split(' ').map(move |name| (command, name.to_owned()))).collect();
+    assert_eq!(Vec::from_iter(present.symmetric_difference(&listed)), Vec::<&(&str, String)>::new());
+}

@@ -176,6 +176,10 @@ mod tests {
     fn files_keep_their_names_and_meaning_across_versions() {
         assert_eq!(fnv("foobar"), 0x8594_4171_f739_67e8);
         assert_eq!(parse(FILE).unwrap(), Tuning { pcie_frac: Some(0.25), ..Tuning::default() });
+        let every_setting = r#"{"settings": {"pool_workers": 3, "pcie_frac": 1, "no_read_ahead": true,
+            "no_overlap": true, "adapt_every": 4, "adapt_swaps": 24}}"#;
+        let flags = "--pool-workers 3 --pcie-frac 1 --no-read-ahead --no-overlap --adapt-every 4 --adapt-swaps 24";
+        assert_eq!(parse(every_setting).unwrap().to_string(), flags);
     }
 
     #[test]

@@ -47,12 +47,12 @@ fn lower_name(path: &Path) -> String {
     path.file_name().unwrap_or_default().to_string_lossy().to_ascii_lowercase()
 }
 
-pub fn is_sidecar_name(path: &Path) -> bool {
+fn is_sidecar_name(path: &Path) -> bool {
     let name = lower_name(path);
     name.starts_with("mtp-") && name.ends_with(".gguf")
 }
 
-pub fn is_tower_name(path: &Path) -> bool {
+fn is_tower_name(path: &Path) -> bool {
     let name = lower_name(path);
     name.contains("mmproj") && name.ends_with(".gguf") && !name.starts_with('.')
 }

@@ -26,6 +26,7 @@ pub use cuesta_system::memory::total_bytes as memory_bytes;
 pub use error::Error;
 pub use import::{Quant, import};
 pub use library::{Downloaded, Freshness, Library};
+pub use listing::is_companion;
 pub use name::{HubName, Name};
 pub use progress::Size;
 pub use settings::Settings;

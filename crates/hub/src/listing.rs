@@ -71,8 +71,9 @@ fn stem(path: &str) -> Option<String> {
     Some(ShardName::parse(&path).map(|shard| shard.stem).or(path.strip_suffix(".gguf"))?.to_owned())
 }
 
-fn is_companion(entry: &Entry) -> bool {
-    let name = entry.file_name().to_lowercase();
+/// Whether a GGUF file's name is that of something published beside a model, and of no model.
+pub fn is_companion(file_name: &str) -> bool {
+    let name = file_name.to_lowercase();
     name.starts_with("mtp-") || name.starts_with("._") || name.contains("mmproj") || name.starts_with("imatrix")
 }
 
@@ -87,14 +88,14 @@ fn gguf_sets(files: &[Entry]) -> Vec<&Entry> {
 
 /// Every model that the files hold whole, sidecars aside.
 pub(crate) fn models(files: &[Entry]) -> Vec<Selection> {
-    let sets = gguf_sets(files).into_iter().filter(|entry| !is_companion(entry));
+    let sets = gguf_sets(files).into_iter().filter(|entry| !is_companion(entry.file_name()));
     sets.filter_map(|entry| shards(files, entry).ok()).chain(checkpoint(files)).collect()
 }
 
 /// The model that `selector` names, or the only one. An error is the end of a sentence about the repository.
 pub(crate) fn select(files: &[Entry], selector: Option<&str>) -> Result<Selection, String> {
     let sets = gguf_sets(files);
-    let mains: Vec<&Entry> = sets.iter().copied().filter(|entry| !is_companion(entry)).collect();
+    let mains: Vec<&Entry> = sets.iter().copied().filter(|entry| !is_companion(entry.file_name())).collect();
     let Some(selector) = selector else {
         return match (checkpoint(files), &mains[..], &sets[..]) {
             (Some(checkpoint), ..) => Ok(checkpoint),

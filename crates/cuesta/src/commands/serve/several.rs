@@ -12,7 +12,6 @@ use cuesta_server::ServedModel;
 
 use super::Args;
 use crate::config::{self, Section};
-use crate::sidecars::{is_sidecar_name, is_tower_name};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Several models (--models-preset FILE serves each section of llama-server's preset)")]
@@ -181,11 +180,11 @@ fn in_folder(folder: &Path) -> std::io::Result<Vec<(String, PathBuf)>> {
     Ok(found)
 }
 
-/// `None` for a later shard, a vision tower, a draft layer, or what is no GGUF file.
+/// `None` for a later shard, a file that only goes with a model, or what is no GGUF file.
 fn model_name(path: &Path) -> Option<String> {
     let (file, stem) = (path.file_name()?.to_str()?, path.file_stem()?.to_str()?);
     let is_gguf = file.to_ascii_lowercase().ends_with(".gguf") && !file.starts_with('.');
-    if !is_gguf || is_tower_name(path) || is_sidecar_name(path) {
+    if !is_gguf || cuesta_hub::is_companion(file) {
         return None;
     }
     ShardName::parse(file).map_or(Some(stem), |shard| (shard.index == 0).then_some(shard.stem)).map(String::from)
@@ -199,7 +198,7 @@ mod tests {
     fn a_folder_gives_each_model_once_and_no_sidecar() {
         let root = tempfile::tempdir().unwrap();
         let files = "A.GGUF b-00001-of-00002.gguf b-00002-of-00002.gguf mmproj-A.gguf mtp-A.gguf ._A.gguf notes.txt \
-                     c/x.gguf c/x.mmproj-f16.gguf d/q4.gguf d/q8.gguf";
+                     c/x.gguf c/x.mmproj-f16.gguf c/imatrix.gguf d/q4.gguf d/q8.gguf";
         for path in files.split(' ').map(|name| root.path().join(name)) {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, "").unwrap();

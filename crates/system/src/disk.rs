@@ -4,6 +4,8 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
+#[cfg(windows)]
+pub(crate) use platform::READS;
 pub(crate) use platform::read_some;
 use platform::write_some;
 
@@ -87,6 +89,7 @@ mod platform {
 #[cfg(windows)]
 mod platform {
     use std::os::windows::fs::FileExt;
+    use std::sync::atomic::{AtomicU64, Ordering};
 
     use windows::Win32::Foundation::{ERROR_HANDLE_EOF, ERROR_IO_PENDING};
     pub use windows::Win32::Storage::FileSystem::FILE_FLAG_OVERLAPPED;
@@ -100,6 +103,9 @@ mod platform {
 
     /// One read's length has 32 bits.
     const MOST_BYTES: usize = 1 << 30;
+
+    /// Reads that have ended. The system's own count takes in those of pipes.
+    pub static READS: AtomicU64 = AtomicU64::new(0);
 
     /// Waits on an event of its own, as the file's is set by any thread's read.
     pub fn read_some(file: &File, offset: u64, out: &mut [u8]) -> io::Result<usize> {
@@ -115,6 +121,7 @@ mod platform {
                 _ => GetOverlappedResult(handle(file), request, &mut bytes, true),
             }
         };
+        READS.fetch_add(1, Ordering::Relaxed);
         match outcome {
             Err(error) if error.code() == ERROR_HANDLE_EOF.into() => Ok(0),
             outcome => outcome.map(|()| bytes as usize).map_err(io_error),

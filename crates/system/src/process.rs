@@ -34,8 +34,8 @@ pub fn become_child() -> io::Result<File> {
     platform::become_child()
 }
 
-/// A count that grows whenever this process reads from a disk. Windows does not count the reads of a mapped file for a
-/// process, so there it stays 0.
+/// A count that grows whenever this process reads from a disk. On Windows it has the reads that go through this crate,
+/// and not those of a mapped file.
 pub fn disk_reads() -> u64 {
     platform::disk_reads()
 }
@@ -158,7 +158,7 @@ mod platform {
     }
 
     pub fn disk_reads() -> u64 {
-        0
+        crate::disk::READS.load(std::sync::atomic::Ordering::Relaxed)
     }
 
     pub fn exit(code: u8) -> ! {
@@ -177,6 +177,14 @@ mod platform {
         // SAFETY: the structure is of the stated kind and size. A system that refuses it does not throttle.
         let _ = unsafe { SetProcessInformation(GetCurrentProcess(), kind, (&raw const wish).cast(), size) };
     }
+}
+
+#[cfg(windows)]
+#[test]
+fn a_read_from_a_file_is_counted() {
+    let (file, before) = (crate::disk::open_for_threads(&std::env::current_exe().unwrap()).unwrap(), disk_reads());
+    crate::disk::read_at(&file, 0, &mut [0]).unwrap();
+    assert!(disk_reads() > before);
 }
 
 /// The child is this test again, which reads no pipe and so cannot tell that its parent has let go.

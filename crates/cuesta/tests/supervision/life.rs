@@ -107,6 +107,22 @@ fn the_engine_ends_with_the_server_however_that_ends() {
     assert_eq!(starting.exit_code(), Some(0));
 }
 
+/// To its parent, a process whose tracer has not collected it looks like one that a driver will not let go.
+#[test]
+#[ignore = "needs ptrace, and waits for the deadline of a kill"]
+fn an_engine_that_cannot_be_killed_is_named_and_no_second_one_starts() {
+    let scratch = Scratch::new();
+    let mut served = Served::start(&scratch, SILENCE).ready();
+    let engine = served.engine();
+    // SAFETY: takes no pointer, and the process is one that this test started.
+    assert_eq!(unsafe { libc::ptrace(libc::PTRACE_SEIZE, engine, 0usize, 0usize) }, 0);
+    inject(&scratch, "cuGraphLaunch hang 0 once");
+    assert_eq!(served.post(COMPLETIONS, question()).0, 503);
+    assert_eq!(served.get("/health").0, 503);
+    served.gives_up_with(&[&format!("process {engine} is stuck in cuGraphLaunch"), "cannot be killed", "Reload the"]);
+    assert_eq!(served.log().matches("as process").count(), 1);
+}
+
 #[test]
 fn grammars_slots_and_cancelling_reach_the_engine() {
     let scratch = Scratch::new();

@@ -6,6 +6,7 @@
 
 mod command_line;
 mod flags;
+mod foreign_flags;
 mod merge;
 mod own_file;
 mod paths;
@@ -62,7 +63,7 @@ pub struct Resolved {
     pub words: Vec<OsString>,
     /// For the log, once it has started.
     pub notes: Vec<String>,
-    /// For the graphics driver.
+    /// For the graphics driver and the hub.
     pub variables: Vec<(String, String)>,
     /// A preset's models, if all are to be served.
     pub sections: Vec<Section>,

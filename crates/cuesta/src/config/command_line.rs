@@ -6,8 +6,8 @@ use anyhow::bail;
 use clap::Arg;
 
 use super::flags::{Flags, MODEL, nearest};
+use super::foreign_flags::{self, Takes};
 use super::setting::{Setting, Source, printable, truth};
-use super::spellings::{self, Takes};
 
 pub fn read(flags: &Flags, words: Vec<OsString>) -> anyhow::Result<Source> {
     let mut source = Source::typed();
@@ -72,13 +72,16 @@ fn identify(flags: &Flags, word: &OsStr) -> anyhow::Result<(Setting, Takes, bool
         return Ok(own(flag, &written, equals.map(after)));
     }
     let name = long.as_deref().unwrap_or(&written[1..]);
-    if let Some((name, takes)) = spellings::find(name) {
+    if let Some((name, takes)) = foreign_flags::find(name) {
         return Ok((Setting { value: equals.map(after), ..Setting::bare(&written, name) }, takes, false));
+    }
+    if let Some(advice) = foreign_flags::alternative_to(name) {
+        bail!("llama-server's {written} is not supported; {advice}");
     }
     if let Some(flag) = short.filter(|flag| flag.get_action().takes_values()) {
         return Ok(own(flag, &written[..2], Some(after(1))));
     }
-    let advice = match nearest(name, flags.names().chain(spellings::long_names())) {
+    let advice = match nearest(name, flags.names().chain(foreign_flags::long_names())) {
         Some(meant) => format!("did you mean --{meant}?"),
         None => format!("`cuesta {} --help` lists the flags", flags.name()),
     };

@@ -9,7 +9,7 @@ use clap::ArgAction;
 
 use super::flags::{Flags, MODEL, takes_a_path};
 use super::setting::{Kind, Setting, Source};
-use super::{Resolved, is_none, paths, spellings};
+use super::{Resolved, foreign_flags, is_none, paths, spellings};
 
 /// Flags that say the same thing, so that one in a later source replaces both.
 const TWINS: [[&str; 2]; 2] = [["api-key", "api-key-file"], ["rope-scale", "rope-freq-scale"]];
@@ -30,7 +30,7 @@ struct Choice {
 pub fn merge(flags: &Flags, mut sources: Vec<Source>) -> anyhow::Result<Resolved> {
     for setting in sources.iter_mut().flat_map(|source| &mut source.settings) {
         let own = flags.find(&setting.name).and_then(clap::Arg::get_long);
-        setting.name = own.or(spellings::find(&setting.name).map(|(name, _)| name)).unwrap_or(&setting.name).into();
+        setting.name = own.or(foreign_flags::find(&setting.name).map(|(name, _)| name)).unwrap_or(&setting.name).into();
     }
     let all: Vec<_> = sources.iter().flat_map(|source| source.settings.clone()).collect();
     let (mut resolved, mut choices) = (Resolved::default(), Vec::<Choice>::new());
@@ -98,6 +98,7 @@ fn words(
         source.has_no_effect(&setting.written);
     }
     notes.extend(meaning.note);
+    source.variables.extend(meaning.variable.map(|(name, value)| (name.into(), value.into())));
     for (name, value) in meaning.flags {
         match value {
             Some(value) => words.extend(word(flags, source, &Setting::new(&setting.written, name, value))?),

@@ -4,7 +4,7 @@ use anyhow::{Context, bail};
 
 use super::flags::{MODEL, nearest};
 use super::setting::{Setting, Source, printable};
-use super::{spellings, variables};
+use super::{foreign_flags, variables};
 
 const EVERY_MODEL: &str = "*";
 /// They are about the file, and are no flags.
@@ -80,7 +80,7 @@ fn parse(text: &str) -> anyhow::Result<Vec<Section<'_>>> {
             let (key, value) = (key.trim(), value.trim());
             let name = variables::llama_flag(key).unwrap_or_else(|| key.to_ascii_lowercase().replace('_', "-"));
             let name = name.trim_start_matches('-');
-            let name = if name == "a" { "alias" } else { spellings::find(name).map_or(name, |(name, _)| name) };
+            let name = if name == "a" { "alias" } else { foreign_flags::find(name).map_or(name, |(name, _)| name) };
             let unquoted = value.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')).unwrap_or(value);
             sections.last_mut().expect("there is a first").settings.push(Setting::new(key, name, unquoted));
         }

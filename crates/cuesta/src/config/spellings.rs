@@ -1,64 +1,16 @@
-//! Strata's and llama-server's flags, and what each means here.
+//! What Strata's and llama-server's flags mean here.
 
 use anyhow::Context;
 use cuesta_model::MAX_WINDOW;
 
 use super::setting::{Setting, printable};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Takes {
-    Nothing,
-    Value,
-    /// Perhaps `on`, `off`, `auto` or a number. `--slots` is a count in Strata, and a switch in llama-server.
-    Perhaps,
-}
-
-/// Flags are separated by spaces, and one flag's names by `|`. The first name stands for all. Those that neither a
-/// command nor [`translate`] knows are accepted, and have no effect.
-const FLAGS: [(Takes, &str); 3] = [
-    (
-        Takes::Value,
-        "model|m|native|hf|hfr|hf-repo parallel|np|batch mtp|md|model-draft|spec-draft-model \
-         prefill|ub|ubatch-size pool-workers|t|threads vram-reserve-mib|fitt|fit-target gpu|mg|main-gpu device|dev \
-         conversation-cache-mib|cram|cache-ram prompt-cache|ctxcp|ctx-checkpoints|swa-checkpoints seed|s \
-         spec-min-p|spec-draft-p-min|draft-p-min idle-unload|sleep-idle-seconds max-context|kv-unified-per-slot \
-         repeat-penalty|repetition-penalty ctx-size|c cache-type-k|ctk cache-type-v|ctv spec-type models-preset \
-         spec-draft-n-max|draft-max|draft-n|draft reasoning|rea \
-         engine pack ple-gguf kv kv-resident short-read adapt-async pool-affinity resident-budget-gib \
-         shared-expert-arena ple-io prompt-cache-every prompt-cache-root conversation-cache-slots layer-split \
-         mmproj|mm batch-size|b n-gpu-layers|ngl|gpu-layers n-cpu-moe|ncmoe override-tensor|ot load-mode|lm \
-         moe-cache-mib threads-batch|tb threads-http split-mode|sm tensor-split|ts numa prio poll timeout|to \
-         cache-reuse repeat-last-n n-predict|n|predict reasoning-format chat-template chat-template-file \
-         n-gpu-layers-draft|ngld spec-draft-n-min|draft-min fit-ctx|fitc verbosity|lv keep",
-    ),
-    (
-        Takes::Nothing,
-        "list-devices kv-unified|kvu kv-grow resident-experts mmap-experts vision cpu-moe|cmoe jinja no-jinja \
-         mmap no-mmap mlock no-mmproj no-warmup cont-batching|cb metrics props no-slots no-webui no-context-shift \
-         swa-full no-kv-offload|nkvo no-op-offload verbose|v",
-    ),
-    (Takes::Perhaps, "flash-attn|fa fit slots"),
-];
-
-fn all() -> impl Iterator<Item = (&'static str, Takes)> {
-    FLAGS.iter().flat_map(|(takes, flags)| flags.split_whitespace().map(|names| (names, *takes)))
-}
-
-/// The name that stands for this one, and what follows it on a command line.
-pub fn find(name: &str) -> Option<(&'static str, Takes)> {
-    let (names, takes) = all().find(|(names, _)| names.split('|').any(|other| other == name))?;
-    Some((names.split('|').next()?, takes))
-}
-
-pub fn long_names<'a>() -> impl Iterator<Item = &'a str> {
-    all().flat_map(|(names, _)| names.split('|')).filter(|name| name.len() > 5)
-}
-
 /// What a setting comes to in our flags.
 #[derive(Default)]
 pub struct Meaning {
     /// No value stands for the flag's default.
     pub flags: Vec<(&'static str, Option<String>)>,
+    pub variable: Option<(&'static str, &'static str)>,
     pub note: Option<String>,
     /// Whether another setting takes this one into account.
     pub used_elsewhere: bool,
@@ -85,6 +37,18 @@ pub fn translate(setting: &Setting, others: &[Setting]) -> anyhow::Result<Option
     let other = |name: &str| others.iter().rfind(|other| other.name == name);
     let number = || text.parse::<u32>().ok().with_context(|| format!("expected a whole number, not {text:?}"));
     Ok(Some(match (&*setting.name, &*lower) {
+        ("model", _)
+            if names_a_repository(setting)
+                && let Some(file) = other("hf-file") =>
+        {
+            Meaning::flag("model", format!("{}:{}", text.split(':').next().unwrap_or_default(), file.text()))
+        }
+        ("hf-file", _) => Meaning { used_elsewhere: others.iter().any(names_a_repository), ..Meaning::default() },
+        ("offline", _) if setting.truth() == Some(true) => {
+            Meaning { variable: Some(("HF_HUB_OFFLINE", "1")), used_elsewhere: true, ..Meaning::default() }
+        }
+        ("no-cache-prompt", _) if setting.truth() == Some(true) => Meaning::flag("prompt-cache", 0),
+        ("cache-prompt", _) if setting.truth() == Some(false) => Meaning::flag("prompt-cache", 0),
         ("ctx-size", "0") => Meaning::default_of("max-context"),
         ("ctx-size", _) if others.iter().any(|other| other.written.to_ascii_lowercase().ends_with("slot")) => {
             Meaning::default()
@@ -126,11 +90,15 @@ pub fn translate(setting: &Setting, others: &[Setting]) -> anyhow::Result<Option
             let has = |part: &str| lower.split(',').any(|kind| kind.contains(part));
             let off = [("mtp", "mtp", "none"), ("ngram", "suffix-draft", "0")].into_iter();
             let flags = off.filter(|(kind, ..)| !has(kind)).map(|(_, name, value)| (name, Some(value.into())));
-            Meaning { flags: flags.collect(), used_elsewhere: true, note: None }
+            Meaning { flags: flags.collect(), used_elsewhere: true, ..Meaning::default() }
         }
         ("reasoning", _) if setting.truth() == Some(false) => Meaning::flag("reasoning-effort", "none"),
         _ => return Ok(None),
     }))
+}
+
+fn names_a_repository(setting: &Setting) -> bool {
+    setting.name == "model" && setting.written.to_ascii_lowercase().contains("hf")
 }
 
 fn first(list: &str) -> &str {

@@ -149,6 +149,21 @@ fn a_pasted_llama_server_command_keeps_its_meaning() {
 }
 
 #[test]
+fn llama_servers_other_flags_are_passed_over_with_their_values_or_refused_with_a_way_out() {
+    let line = "serve --samplers top_k;top_p --dry-penalty-last-n -1 -ctkd q8_0 -Cr 0-7 --context-shift -no-kvu \
+                --spec-ngram-mod-n-max 64 --log-colors on --no-mmproj-offload m";
+    let outcome = Folder::with(&[]).resolve(line).unwrap();
+    let named = line.split(' ').filter(|word| word.starts_with('-') && *word != "-1");
+    assert!(outcome.words == "serve m" && outcome.notes.ends_with(&Vec::from_iter(named).join(", ")), "{outcome:?}");
+    assert_eq!(typed("serve -hff q/a.gguf -hf owner/repo:Q4_K_M"), "serve owner/repo:q/a.gguf");
+    assert_eq!(typed("serve -m b.gguf -hff a.gguf --no-cache-prompt"), "serve b.gguf --prompt-cache=0");
+    let offline = Folder::with(&[]).resolve("serve --offline").unwrap();
+    assert_eq!((offline.variables, offline.notes), (vec![("HF_HUB_OFFLINE".into(), "1".into())], String::new()));
+    Folder::with(&[]).refuses("serve --ssl-key-file k.pem", &["--ssl-key-file is not supported", "proxy"]);
+    Folder::with(&[]).refuses("serve --lora a.gguf", &["--lora is not supported", "merge"]);
+}
+
+#[test]
 fn cache_types_become_the_nearest_format() {
     for (types, format) in
         [("q8_0 -ctv q8_0", "int8"), ("q8_0 -ctv q4_0", "k8v4"), ("Q4_0 -ctv q4_0", "q4_0"), ("q8_0", "fp16")]

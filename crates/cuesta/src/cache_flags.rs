@@ -1,9 +1,10 @@
 //! The flags that say how the expert cache adapts, and where its ranking is kept.
 
-use std::ops::RangeInclusive;
 use std::path::PathBuf;
 
 use cuesta_engine::{Adaptation, ExpertProfile};
+
+use crate::numbers::{LARGE, real, whole};
 
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Expert cache")]
@@ -12,25 +13,18 @@ pub struct CacheFlags {
     #[arg(long, value_name = "FILE|none")]
     expert_profile: Option<PathBuf>,
     /// Steps between updates of the cache; 0 keeps it as it was filled [default: 1]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = whole(0..=LARGE))]
     pub adapt_every: Option<usize>,
     /// The most experts replaced in one update [default: 96]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = whole(0..=LARGE))]
     pub adapt_swaps: Option<usize>,
     /// Rank by one count of uses, multiplied by this after each update [default: by a learned forecast]
-    #[arg(long, value_name = "0..1", value_parser = number(0.0..=1.0), allow_negative_numbers = true)]
+    #[arg(long, value_name = "0..1", value_parser = real(0.0..=1f32), allow_negative_numbers = true)]
     adapt_decay: Option<f32>,
     /// The lead, in uses, that a newcomer needs over the expert it would replace
-    #[arg(long, value_name = "F", value_parser = number(0.0..=1e9), allow_negative_numbers = true)]
+    #[arg(long, value_name = "F", value_parser = real(0.0..=1e9f32), allow_negative_numbers = true)]
     #[arg(default_value_t = Adaptation::default().min_gain)]
     adapt_min_gain: f32,
-}
-
-fn number(range: RangeInclusive<f32>) -> impl Fn(&str) -> Result<f32, String> + Clone {
-    move |text| {
-        let number = text.parse().ok().filter(|number| range.contains(number));
-        number.ok_or_else(|| format!("expected a number from {} to {}", range.start(), range.end()))
-    }
 }
 
 impl CacheFlags {

@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{CacheOptions, DiskOptions, LoadOptions};
 use cuesta_formats::Gguf;
+
+use crate::numbers::whole;
 
 const MOST_MIB: u64 = 1 << 32;
 
@@ -13,25 +14,22 @@ const MOST_MIB: u64 = 1 << 32;
 pub struct ConversationFlags {
     /// Checkpoints of the recurrent state that RAM always has room for; 0 turns all reuse off
     #[arg(long, visible_alias = "ctx-checkpoints", value_name = "N")]
-    #[arg(value_parser = RangedU64ValueParser::<usize>::new().range(0..=512))]
+    #[arg(value_parser = whole(0..=512usize))]
     #[arg(default_value_t = CacheOptions::default().checkpoints)]
     prompt_cache: usize,
     /// Further RAM for conversations [default: 40% of what the experts leave, up to 8192]
-    #[arg(long, visible_alias = "cache-ram", value_name = "MIB", value_parser = mib())]
+    #[arg(long, visible_alias = "cache-ram", value_name = "MIB", value_parser = whole(0..=MOST_MIB))]
     conversation_cache_mib: Option<u64>,
     /// Disk space for conversations; 0 writes nothing [default: a quarter of what is free, up to 32768]
-    #[arg(long, value_name = "MIB", value_parser = mib())]
+    #[arg(long, value_name = "MIB", value_parser = whole(0..=MOST_MIB))]
     conversation_disk_mib: Option<u64>,
     /// The folder for them [default: conversations, in CUESTA_HOME]
     #[arg(long, value_name = "FOLDER")]
     conversation_dir: Option<PathBuf>,
     /// With --parallel, the VRAM that conversations may keep once they have fallen out of use
-    #[arg(long, value_name = "MIB", value_parser = mib(), default_value_t = CacheOptions::default().stale_bytes >> 20)]
+    #[arg(long, value_name = "MIB", value_parser = whole(0..=MOST_MIB))]
+    #[arg(default_value_t = CacheOptions::default().stale_bytes >> 20)]
     conversation_vram_mib: u64,
-}
-
-fn mib() -> RangedU64ValueParser<u64> {
-    RangedU64ValueParser::new().range(0..=MOST_MIB)
 }
 
 impl ConversationFlags {

@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Context;
-use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{Drafting, LONGEST_MATCH, LoadError, LoadOptions};
 use cuesta_formats::Gguf;
 use cuesta_model::{Backend, MAX_WINDOW};
 use tracing::{info, warn};
 
-use crate::engine_flags::fraction;
+use crate::numbers::{real, whole};
 use crate::{draft_folder, sidecars};
 
 /// Loads a model, or only plans its memory.
@@ -22,22 +21,19 @@ pub struct DraftFlags {
     #[command(flatten)]
     layer: DraftLayerFlag,
     /// The most tokens in a step: the last one and N-1 drafts, or 2 more from repeated text; 0 turns drafts off
-    #[arg(long, value_name = "N", value_parser = up_to(MAX_WINDOW), default_value_t = Drafting::default().window)]
+    #[arg(long, value_name = "N", value_parser = whole(0..=MAX_WINDOW), default_value_t = Drafting::default().window)]
     spec: usize,
     /// The draft layer stops at the first guess under this probability
-    #[arg(long, value_name = "0..1", value_parser = fraction, default_value_t = Drafting::default().min_confidence)]
+    #[arg(long, value_name = "0..1", value_parser = real(0.0..=1f32))]
+    #[arg(default_value_t = Drafting::default().min_confidence)]
     spec_min_p: f32,
     /// The shortest repeat, in tokens, that is carried on as drafts; 0 turns these off
-    #[arg(long, value_name = "N", value_parser = up_to(LONGEST_MATCH))]
+    #[arg(long, value_name = "N", value_parser = whole(0..=LONGEST_MATCH))]
     #[arg(default_value_t = Drafting::default().shortest_repeat)]
     suffix_draft: usize,
     /// Check every draft that the flags allow, whether or not it is expected to pay
     #[arg(long)]
     spec_fixed: bool,
-}
-
-fn up_to(most: usize) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(0..=most as u64)
 }
 
 impl DraftFlags {

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{CardOptions, Device, Fallbacks, LoadOptions, Precision};
 use cuesta_formats::Gguf;
 use cuesta_model::{Backend, KvType, ModelOptions, RopeScaling, Tuning};
 
 use crate::cache_flags::CacheFlags;
 use crate::memory_flags::MemoryFlags;
+use crate::numbers::{LARGE, any_real, real, whole};
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum DeviceFlag {
@@ -36,35 +36,35 @@ pub struct EngineFlags {
     #[arg(long, value_enum, ignore_case = true, default_value = "tuned")]
     precision: PrecisionFlag,
     /// Tokens in a conversation, prompt and answer together [default: the model's, or the most that fits]
-    #[arg(long, value_name = "TOKENS", value_parser = count(2, 1 << 24))]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(2..=LARGE))]
     max_context: Option<usize>,
     /// How keys and values are stored; fewer bits leave more of the card to experts
     #[arg(long, value_name = "fp16|int8|k8v4|q4_0", default_value = "fp16")]
     kv: KvType,
     /// Threads that compute on the processor; 0 chooses by its cores
-    #[arg(long, value_name = "N", value_parser = count(0, 1024), default_value_t = 0)]
+    #[arg(long, value_name = "N", value_parser = whole(0..=1024usize), default_value_t = 0)]
     pool_workers: usize,
     /// Requests decoded together, each with a context of its own
-    #[arg(long, value_name = "N", value_parser = count(1, 16), default_value_t = 1)]
+    #[arg(long, value_name = "N", value_parser = whole(1..=16usize), default_value_t = 1)]
     parallel: usize,
     /// The card's number, as `cuesta devices` lists it [default: the discrete card with the most free VRAM]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = whole(0..=255usize))]
     gpu: Option<usize>,
     /// Keep the whole card's used memory under this, as on a card of that size
-    #[arg(long, value_name = "MIB", value_parser = count(1, 1 << 24))]
+    #[arg(long, value_name = "MIB", value_parser = whole(1..=LARGE))]
     vram_limit_mib: Option<usize>,
     /// VRAM to leave free [default: 700, or 96 under --vram-limit-mib]
-    #[arg(long, value_name = "MIB", value_parser = count(0, 1 << 24))]
+    #[arg(long, value_name = "MIB", value_parser = whole(0..=LARGE))]
     vram_reserve_mib: Option<usize>,
     /// Keep all the VRAM that the start took, whatever other programs need
     #[arg(long)]
     no_vram_yield: bool,
     /// Experts to keep on the card, counted at the largest one's size
-    #[arg(long, value_name = "N|auto", value_parser = auto_or(0, 1 << 24), default_value = "auto")]
+    #[arg(long, value_name = "N|auto", value_parser = auto_or(0, LARGE), default_value = "auto")]
     expert_cache: Auto,
     /// The share of missed experts that the card fetches over PCIe; the processor computes the rest [default: by
     /// measured costs]
-    #[arg(long, value_name = "0..1", value_parser = fraction)]
+    #[arg(long, value_name = "0..1", value_parser = real(0.0..=1f32))]
     pcie_frac: Option<f32>,
     /// Round the hyper-connections' matrices to 8 bits on the card: fewer bytes to read, slightly other results
     #[arg(long)]
@@ -100,37 +100,33 @@ pub struct EngineFlags {
     #[arg(long, value_name = "none|linear|yarn")]
     rope_scaling: Option<RopeScaling>,
     /// The factor by which the context grows
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "F", value_parser = any_real)]
     rope_scale: Option<f32>,
     /// The inverse of --rope-scale
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "F", value_parser = any_real)]
     rope_freq_scale: Option<f32>,
     /// The base of the rotation frequencies
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "F", value_parser = any_real)]
     rope_freq_base: Option<f32>,
     /// The context that the model was trained for
-    #[arg(long, value_name = "TOKENS")]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(0..=LARGE))]
     yarn_orig_ctx: Option<usize>,
     /// How much of their frequency the fast dimensions keep: 1 is YaRN, 0 is linear
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[arg(long, value_name = "F", allow_negative_numbers = true, value_parser = any_real)]
     yarn_ext_factor: Option<f32>,
     /// Multiplies cos and sin, on top of YaRN's own correction
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[arg(long, value_name = "F", allow_negative_numbers = true, value_parser = any_real)]
     yarn_attn_factor: Option<f32>,
     /// Turns over the trained context above which a frequency is kept
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[arg(long, value_name = "F", allow_negative_numbers = true, value_parser = any_real)]
     yarn_beta_fast: Option<f32>,
     /// Turns over the trained context below which a frequency is scaled in full
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[arg(long, value_name = "F", allow_negative_numbers = true, value_parser = any_real)]
     yarn_beta_slow: Option<f32>,
     #[command(flatten)]
     cache: CacheFlags,
     #[command(flatten)]
     memory: MemoryFlags,
-}
-
-fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
 }
 
 /// A number, or none for `auto`.
@@ -143,10 +139,6 @@ fn auto_or(least: usize, most: usize) -> impl Fn(&str) -> Result<Auto, String> +
         _ if text.eq_ignore_ascii_case("auto") => Ok(Auto(None)),
         _ => Err(format!("expected auto, or a whole number from {least} to {most}")),
     }
-}
-
-pub fn fraction(text: &str) -> Result<f32, &'static str> {
-    text.parse().ok().filter(|number| (0.0..=1.0).contains(number)).ok_or("expected a number from 0 to 1")
 }
 
 /// The record of the fast paths that have failed.

@@ -7,6 +7,8 @@ use std::sync::OnceLock;
 
 use tracing::level_filters::LevelFilter;
 
+use crate::numbers::whole;
+
 static FILE: OnceLock<File> = OnceLock::new();
 
 #[derive(clap::Args)]
@@ -16,7 +18,7 @@ pub struct LogFlags {
     #[arg(long, global = true, value_name = "FILE", display_order = 900)]
     log_file: Option<PathBuf>,
     /// Log free VRAM and RAM after each stage of the start; 2 also logs every call to the driver
-    #[arg(long, global = true, value_name = "1|2", value_parser = clap::value_parser!(u8).range(0..=2))]
+    #[arg(long, global = true, value_name = "1|2", value_parser = whole(0..=2u8))]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "1", display_order = 901)]
     trace: Option<u8>,
 }

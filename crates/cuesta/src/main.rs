@@ -16,6 +16,7 @@ mod load_bar;
 mod logging;
 mod memory_flags;
 mod model_choice;
+mod numbers;
 mod running;
 mod serving;
 mod sidecars;

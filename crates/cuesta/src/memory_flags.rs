@@ -2,9 +2,10 @@
 
 use std::path::PathBuf;
 
-use clap::builder::RangedU64ValueParser;
 use cuesta_engine::{LoadOptions, MemoryOptions};
 use cuesta_formats::TableIo;
+
+use crate::numbers::{LARGE, real, whole};
 
 const MOST_PREFILL: usize = 1 << 15;
 const MOST_GIB: f64 = 16_384.0;
@@ -16,7 +17,7 @@ pub struct MemoryFlags {
     #[arg(long, value_name = "N|auto|auto:N", value_parser = prefill, default_value = "auto")]
     prefill: Prefill,
     /// Plan for no more RAM than this, as on a PC of that size
-    #[arg(long, value_name = "MIB", value_parser = RangedU64ValueParser::<u64>::new().range(1..=1 << 24))]
+    #[arg(long, value_name = "MIB", value_parser = whole(1..=LARGE as u64))]
     ram_limit_mib: Option<u64>,
     /// Count the card's memory as part of the RAM, and keep one copy of each expert [default: for an integrated card]
     #[arg(long)]
@@ -26,6 +27,7 @@ pub struct MemoryFlags {
     resident_budget_gib: Option<u64>,
     /// Keep the keys and values of only the latest N tokens on the card, and older ones in RAM; 0 keeps all there
     #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]
+    #[arg(value_parser = whole(0..=LARGE as u32))]
     kv_resident: u32,
     /// How the n-gram table is read: around the page cache, through it, or from a copy in RAM
     #[arg(long, value_enum, ignore_case = true, default_value = "mmap")]
@@ -68,9 +70,7 @@ fn prefill(text: &str) -> Result<Prefill, String> {
 
 /// In bytes.
 fn gibibytes(text: &str) -> Result<u64, String> {
-    let gib = text.parse().ok().filter(|gib| (0.0..=MOST_GIB).contains(gib));
-    gib.map(|gib: f64| (gib * f64::from(1 << 30)) as u64)
-        .ok_or_else(|| format!("expected a number from 0 to {MOST_GIB}"))
+    real(0.0..=MOST_GIB)(text).map(|gib| (gib * f64::from(1 << 30)) as u64)
 }
 
 impl MemoryFlags {

@@ -12,6 +12,7 @@ use cuesta_text::{ChatTemplate, Tokenizer};
 use crate::draft_flags::DraftFlags;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
+use crate::numbers::{LARGE, real, whole};
 use crate::tower_flags::TowerFlags;
 
 #[derive(clap::Args)]
@@ -37,28 +38,28 @@ pub struct ServingFlags {
 #[command(next_help_heading = "Sampling (the defaults are the model's)")]
 struct SamplingFlags {
     /// 0 always takes the likeliest token
-    #[arg(long, visible_alias = "temp", value_name = "F")]
+    #[arg(long, visible_alias = "temp", value_name = "F", value_parser = real(Sampling::TEMPERATURES))]
     temperature: Option<f32>,
     /// Keep the N likeliest tokens; 0 keeps all
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = whole(0..=LARGE))]
     top_k: Option<usize>,
     /// Keep the fewest tokens that hold this share of the probability
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "F", value_parser = real(Sampling::SHARES))]
     top_p: Option<f32>,
     /// Drop tokens under this fraction of the best one's probability
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "F", value_parser = real(Sampling::SHARES))]
     min_p: Option<f32>,
     /// Taken off the logit of a token that is in the recent answer
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[arg(long, value_name = "F", allow_negative_numbers = true, value_parser = real(Sampling::PENALTIES))]
     presence_penalty: Option<f32>,
     /// Taken off a token's logit for each time it is in the recent answer
-    #[arg(long, value_name = "F", allow_negative_numbers = true)]
+    #[arg(long, value_name = "F", allow_negative_numbers = true, value_parser = real(Sampling::PENALTIES))]
     frequency_penalty: Option<f32>,
     /// Scales down the logit of a token that is in the recent answer; 1 is off
-    #[arg(long, value_name = "F")]
+    #[arg(long, value_name = "F", value_parser = real(Sampling::REPEAT_PENALTIES))]
     repeat_penalty: Option<f32>,
     /// Makes sampling repeatable
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = whole(0..=u64::MAX))]
     seed: Option<u64>,
 }
 
@@ -111,7 +112,6 @@ impl ServingFlags {
         needs_template: bool,
         start: impl FnOnce(&Arc<Gguf>) -> anyhow::Result<Engine>,
     ) -> anyhow::Result<ServedModel> {
-        self.sampling.over(Sampling::default()).check().context("a sampling flag is out of range")?;
         let file = model_choice::open(self.model.as_deref(), &self.import)?;
         let cannot_use = || format!("cannot use {}", file.paths()[0].display());
         let metadata = file.header().metadata();

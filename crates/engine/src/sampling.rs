@@ -1,6 +1,7 @@
 //! The settings that choose a token from logits.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use cuesta_formats::Metadata;
 
@@ -33,6 +34,11 @@ impl Default for Sampling {
 }
 
 impl Sampling {
+    pub const TEMPERATURES: RangeInclusive<f32> = 0.0..=100.0;
+    pub const SHARES: RangeInclusive<f32> = 0.0..=1.0;
+    pub const PENALTIES: RangeInclusive<f32> = -2.0..=2.0;
+    pub const REPEAT_PENALTIES: RangeInclusive<f32> = 0.01..=100.0;
+
     pub fn greedy() -> Self {
         Self {
             temperature: 0.0,
@@ -80,12 +86,12 @@ impl Sampling {
 
     pub fn check(&self) -> Result<(), EngineError> {
         let ranges = [
-            ("temperature", self.temperature, 0.0..=100.0),
-            ("top_p", self.top_p, 0.0..=1.0),
-            ("min_p", self.min_p, 0.0..=1.0),
-            ("presence_penalty", self.presence_penalty, -2.0..=2.0),
-            ("frequency_penalty", self.frequency_penalty, -2.0..=2.0),
-            ("repeat_penalty", self.repeat_penalty, 0.01..=100.0),
+            ("temperature", self.temperature, Self::TEMPERATURES),
+            ("top_p", self.top_p, Self::SHARES),
+            ("min_p", self.min_p, Self::SHARES),
+            ("presence_penalty", self.presence_penalty, Self::PENALTIES),
+            ("frequency_penalty", self.frequency_penalty, Self::PENALTIES),
+            ("repeat_penalty", self.repeat_penalty, Self::REPEAT_PENALTIES),
         ];
         let biases = self.logit_bias.values().filter(|&&bias| bias != f32::NEG_INFINITY);
         for (field, value, range) in ranges.into_iter().chain(biases.map(|&bias| ("logit_bias", bias, -100.0..=100.0)))

@@ -11,6 +11,7 @@ use cuesta_engine::{CALIBRATION_RANGE, CALIBRATION_SECONDS, Calibration, Calibra
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::serve::SupervisionFlags;
+use crate::numbers::whole;
 use crate::serving::ServingFlags;
 
 /// Those that the engine's process does not take.
@@ -21,7 +22,7 @@ const BAR_STEPS: f32 = 1000.0;
 pub struct Args {
     /// The most time to spend on measuring; loading the model comes on top
     #[arg(long, value_name = "SECONDS", default_value_t = CALIBRATION_SECONDS)]
-    #[arg(value_parser = clap::value_parser!(u64).range(CALIBRATION_RANGE))]
+    #[arg(value_parser = whole(CALIBRATION_RANGE))]
     budget: u64,
     /// The server to calibrate; none loads the model here [default: the one that runs from this CUESTA_HOME, if any]
     #[arg(long, value_name = "URL|none")]

@@ -7,6 +7,7 @@ use anyhow::{Context, bail};
 use cuesta_picture::Picture;
 use cuesta_server::{BODY_LIMIT, Conversation, Delta, Effort, Ending, Input, Message, Piece, Role, ServedModel, Task};
 
+use crate::numbers::{LARGE, whole};
 use crate::serving::ServingFlags;
 use crate::tower_flags::read_picture;
 
@@ -25,8 +26,8 @@ pub struct Args {
     #[arg(long, requires = "prompt", conflicts_with_all = ["system", "reasoning_effort"])]
     raw: bool,
     /// The most tokens in an answer, reasoning included [default: the room left]
-    #[arg(short = 'n', long, value_name = "TOKENS")]
-    max_tokens: Option<std::num::NonZeroUsize>,
+    #[arg(short = 'n', long, value_name = "TOKENS", value_parser = whole(1..=LARGE))]
+    max_tokens: Option<usize>,
     /// How long the model thinks first [default: its template's]
     #[arg(long, value_name = "none|low|medium|high")]
     reasoning_effort: Option<Effort>,
@@ -104,9 +105,8 @@ impl Chat<'_> {
 
     /// Prints the answer as it comes: its text on standard output, and its reasoning on standard error.
     fn answer(&self, input: Input) -> anyhow::Result<Message> {
-        let max_tokens = self.args.max_tokens.map(usize::from);
         let sampling = self.model.sampling_for(&input).clone();
-        let task = Task { max_tokens, ..Task::new(input, sampling) };
+        let task = Task { max_tokens: self.args.max_tokens, ..Task::new(input, sampling) };
         let (mut reasoning, mut content) = (String::new(), String::new());
         for delta in self.model.start(task)?.into_iter().flatten() {
             match delta {

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::draft_flags::DraftLayerFlag;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
+use crate::numbers::{LARGE, whole};
 use crate::tower_flags::{TowerFlags, read_picture};
 
 const MAX_FILE_MIB: u64 = 256;
@@ -36,17 +37,17 @@ pub struct Args {
     text: Option<PathBuf>,
     /// Tokens to list at each position of a case
     #[arg(long, value_name = "K", conflicts_with = "text", default_value_t = DEFAULT_TOP)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(value_parser = whole(1..=LARGE as u32))]
     top: u32,
     /// Also print this many drafts after each token of a case's "continuation"; loads the draft layer
     #[arg(long, value_name = "N", conflicts_with = "text")]
-    #[arg(value_parser = clap::value_parser!(u8).range(1..MAX_WINDOW as i64))]
+    #[arg(value_parser = whole(1..=MAX_WINDOW as u8 - 1))]
     drafts: Option<u8>,
     /// The draft layer's sidecar, for --drafts [default: the model's own layer, or a sidecar near the model]
     #[arg(long, value_name = "FILE", requires = "drafts")]
     mtp: Option<PathBuf>,
     /// Tokens of the text that the model sees at once; windows overlap by half [default: 2048, or the context]
-    #[arg(long, value_name = "TOKENS", conflicts_with = "cases", value_parser = clap::value_parser!(u32).range(2..))]
+    #[arg(long, value_name = "TOKENS", conflicts_with = "cases", value_parser = whole(2..=LARGE as u32))]
     window: Option<u32>,
     /// Print the perplexity as JSON
     #[arg(long)]

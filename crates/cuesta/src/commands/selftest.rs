@@ -12,6 +12,7 @@ use cuesta_selftest::{Check, Outcome, Verdict};
 use serde::Serialize;
 
 use crate::cards::{self, CardReport};
+use crate::numbers::whole;
 
 /// For opening the card, which may compile PTX, and for each check. It is over the backend's own deadline.
 const DEADLINE: Duration = Duration::from_secs(180);
@@ -22,7 +23,7 @@ pub struct Args {
     #[arg(long, ignore_case = true, value_parser = ["auto", "cuda", "hip"])]
     device: Option<String>,
     /// The card's number, as `cuesta devices` lists it [default: the discrete card with the most free VRAM]
-    #[arg(long, value_name = "N")]
+    #[arg(long, value_name = "N", value_parser = whole(0..=255usize))]
     gpu: Option<usize>,
     /// Run this build's code for this target, such as compute_75 [default: the best for the card]
     #[arg(long, value_name = "TARGET")]

@@ -15,6 +15,7 @@ pub use self::engine_process::SupervisionFlags;
 use self::several::SeveralFlags;
 use crate::access_flags::AccessFlags;
 use crate::conversation_flags::ConversationFlags;
+use crate::numbers::whole;
 use crate::serving::ServingFlags;
 
 #[derive(clap::Args)]
@@ -23,7 +24,7 @@ pub struct Args {
     #[arg(long, default_value_t = Settings::default().host)]
     host: String,
     /// 0 takes any free port, and logs it
-    #[arg(long, default_value_t = Settings::default().port)]
+    #[arg(long, default_value_t = Settings::default().port, value_parser = whole(0..=u16::MAX))]
     port: u16,
     /// The model's id in replies [default: the name in its file]
     #[arg(short, long, value_name = "NAME")]
@@ -58,6 +59,7 @@ struct ChatFlags {
     reasoning_effort: Option<Effort>,
     /// The most tokens of thinking; 0 is no thinking, and -1 no cap
     #[arg(long, value_name = "TOKENS", default_value_t = -1, allow_negative_numbers = true)]
+    #[arg(value_parser = whole(-1..=i64::from(i32::MAX)))]
     reasoning_budget: i64,
     /// Variables for the chat template, as a JSON object
     #[arg(long, value_name = "JSON")]

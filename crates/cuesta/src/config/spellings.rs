@@ -1,9 +1,9 @@
 //! What Strata's and llama-server's flags mean here.
 
-use anyhow::Context;
 use cuesta_model::MAX_WINDOW;
 
 use super::setting::{Setting, printable};
+use crate::numbers::whole;
 
 /// What a setting comes to in our flags.
 #[derive(Default)]
@@ -35,7 +35,7 @@ pub fn translate(setting: &Setting, others: &[Setting]) -> anyhow::Result<Option
     let (text, written) = (setting.text(), &setting.written);
     let lower = text.to_ascii_lowercase();
     let other = |name: &str| others.iter().rfind(|other| other.name == name);
-    let number = || text.parse::<u32>().ok().with_context(|| format!("expected a whole number, not {text:?}"));
+    let number = || whole(0..=u32::MAX)(text).map_err(anyhow::Error::msg);
     Ok(Some(match (&*setting.name, &*lower) {
         ("model", _)
             if names_a_repository(setting)
@@ -66,6 +66,10 @@ pub fn translate(setting: &Setting, others: &[Setting]) -> anyhow::Result<Option
         ("slots", _) if text.parse::<u32>().is_ok() => Meaning::flag("parallel", text),
         ("parallel", "-1" | "auto") => Meaning::default_of("parallel"),
         ("pool-workers", "-1") => Meaning::default_of("pool-workers"),
+        ("top-k", "-1") => Meaning::flag("top-k", 0),
+        ("max-tokens", "-1" | "0") => Meaning::default_of("max-tokens"),
+        ("image-min-tokens", "-1") => Meaning::default_of("image-min-tokens"),
+        ("image-max-tokens", "-1") => Meaning::default_of("image-max-tokens"),
         ("seed", "-1") => Meaning::default_of("seed"),
         ("idle-unload", "-1" | "0") => Meaning::default_of("idle-unload"),
         ("conversation-cache-mib", "-1") => Meaning::default_of("conversation-cache-mib")

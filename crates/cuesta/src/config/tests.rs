@@ -124,7 +124,7 @@ fn flags_win_over_variables_and_those_over_the_file() {
                 --cors-origins c --no-graphs=false --rope-freq-scale 0.5 -np -1";
     let words = folder.resolve(line).unwrap().words;
     assert_eq!(words, "serve --alias=a --host=b --port=3 --cors-origins=c --rope-freq-scale=0.5 new");
-    folder.refuses("serve --config @/c.json", &["parallel in @/c.json", "99", "1..=16"]);
+    folder.refuses("serve --config @/c.json", &["parallel in @/c.json", "99", "from 1 to 16"]);
 }
 
 #[test]
@@ -204,10 +204,27 @@ fn mistakes_are_refused_with_a_suggestion() {
     folder.refuses("serve --zzz", &["cuesta serve --help"]);
     folder.refuses("serve --device cdua", &["similar", "cuda"]);
     folder.refuses("serve --pcie-frac 1.5", &["from 0 to 1"]);
-    folder.refuses("serve -np 99", &["-np in the command line", "1..=16"]);
+    folder.refuses("serve -np 99", &["-np in the command line", "from 1 to 16"]);
     folder.refuses("serve -c big", &["-c in the command line", "whole number"]);
+    folder.refuses("serve -c 128k", &["did you mean 131072?"]);
+    folder.refuses("serve --temp 0,7", &["from 0 to 100; did you mean 0.7?"]);
     folder.refuses("serve --port --host a", &["--port needs a value"]);
     folder.refuses("serve a b", &["already given"]);
+}
+
+#[test]
+fn no_flag_refuses_a_number_in_the_standard_librarys_words() {
+    let program = crate::program();
+    for command in program.get_subcommands() {
+        for flag in command.get_arguments().filter_map(clap::Arg::get_long) {
+            let words = ["cuesta", command.get_name(), &format!("--{flag}=1x")];
+            let refusal = program.clone().try_get_matches_from(words).err().map(|error| error.to_string());
+            let is_bare =
+                |refusal: &String| ["invalid digit", "float literal"].iter().any(|bare| refusal.contains(bare));
+            assert_eq!(refusal.filter(is_bare), None);
+        }
+    }
+    assert_eq!(typed("run --top-k -1 -n -1 --image-max-tokens -1"), "run --top-k=0");
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn a_mistake_in_a_file_is_one_of_usage() {
     let scratch = Scratch::new();
     scratch.write("c.toml", "parallel = 0");
     let outcome = scratch.run(["serve", "--config", "c.toml"]);
-    outcome.fails_with(&["parallel in c.toml", "1..=16"]);
+    outcome.fails_with(&["parallel in c.toml", "from 1 to 16"]);
     assert_eq!(outcome.status.code(), Some(2));
 }
 

@@ -1,58 +1,53 @@
 //! What a benchmark feeds the engine. `bench/workload.py` does the same for llama.cpp.
 
 use anyhow::ensure;
-use clap::builder::RangedU64ValueParser;
 use cuesta_engine::Engine;
 use cuesta_model::MAX_WINDOW;
 
 use super::conversation::{Conversation, Step, Visit};
 
-const MAX_TOKENS: u64 = 1 << 24;
+use crate::numbers::{LARGE, whole};
 
 #[derive(Clone, Debug, clap::Args, serde::Serialize)]
 #[command(next_help_heading = "Workload")]
 pub struct Workload {
     /// Tokens in each run's prompt
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS), default_value_t = 4096)]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(1..=LARGE), default_value_t = 4096)]
     pub depth: usize,
     /// Tokens decoded in an untimed run before each window's timed ones, to fill the expert cache
-    #[arg(long, value_name = "TOKENS", value_parser = count(0, MAX_TOKENS), default_value_t = 512)]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(0..=LARGE), default_value_t = 512)]
     pub warmup: usize,
     /// Tokens in that run's prompt [default: --depth, or the first of --steps]
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS))]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(1..=LARGE))]
     pub warmup_depth: Option<usize>,
     /// Tokens decoded in each timed run
-    #[arg(long, value_name = "TOKENS", value_parser = count(1, MAX_TOKENS), default_value_t = 256)]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(1..=LARGE), default_value_t = 256)]
     pub tokens: usize,
     /// Timed runs for each window
-    #[arg(long, value_name = "N", value_parser = count(1, 1000), default_value_t = 3)]
+    #[arg(long, value_name = "N", value_parser = whole(1..=1000usize), default_value_t = 3)]
     pub repeats: usize,
     /// Tokens in one decoding step, as when every draft is accepted
     #[arg(long = "window", value_name = "N[,N]", value_delimiter = ',', default_value = "1")]
-    #[arg(value_parser = count(1, MAX_WINDOW as u64))]
+    #[arg(value_parser = whole(1..=MAX_WINDOW))]
     #[serde(skip)]
     pub windows: Vec<usize>,
     /// Grow one conversation to each of these depths in turn, and print its speeds there at once
-    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = count(1, MAX_TOKENS))]
+    #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = whole(1..=LARGE))]
     #[arg(conflicts_with_all = ["depth", "repeats"])]
     #[serde(skip)]
     pub steps: Vec<usize>,
     /// After each timed run, time the first token of follow-up turns with this many new tokens; 0 takes no turns
-    #[arg(long, value_name = "TOKENS", value_parser = count(0, MAX_TOKENS), default_value_t = 0)]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(0..=LARGE), default_value_t = 0)]
     pub turn: usize,
     /// How many such turns
-    #[arg(long, value_name = "N", value_parser = count(1, 1000), default_value_t = 5)]
+    #[arg(long, value_name = "N", value_parser = whole(1..=1000usize), default_value_t = 5)]
     pub turns: usize,
     /// Tokens decoded in each turn
-    #[arg(long, value_name = "TOKENS", value_parser = count(0, MAX_TOKENS), default_value_t = 64)]
+    #[arg(long, value_name = "TOKENS", value_parser = whole(0..=LARGE), default_value_t = 64)]
     pub turn_answer: usize,
     /// Chooses the tokens
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole(0..=u64::MAX))]
     pub seed: u64,
-}
-
-fn count(least: u64, most: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(least..=most)
 }
 
 impl Workload {

@@ -15,6 +15,7 @@ use cuesta_server::Guides;
 use cuesta_text::Tokenizer;
 
 use crate::conversation_flags::ConversationFlags;
+use crate::numbers::real;
 use crate::serving::ServingFlags;
 
 const LONGEST_SECONDS: f64 = 1e9;
@@ -39,9 +40,8 @@ pub struct SupervisionFlags {
     pub weigh: bool,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..=LONGEST_SECONDS).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected a number of seconds, from 0")
+fn seconds(text: &str) -> Result<Duration, String> {
+    real(0.0..=LONGEST_SECONDS)(text).map(Duration::from_secs_f64)
 }
 
 impl SupervisionFlags {

@@ -12,6 +12,7 @@ use cuesta_server::ServedModel;
 
 use super::Args;
 use crate::config::{self, Section};
+use crate::numbers::{LARGE, whole};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Several models (--models-preset FILE serves each section of llama-server's preset)")]
@@ -23,7 +24,7 @@ pub struct SeveralFlags {
     #[arg(long)]
     all_models: bool,
     /// The most models loaded at once; 0 is as many as memory holds
-    #[arg(long, value_name = "N", default_value_t = 0)]
+    #[arg(long, value_name = "N", default_value_t = 0, value_parser = whole(0..=LARGE))]
     models_max: usize,
     /// Load the model at the first request, and not at the start
     #[arg(long)]

@@ -11,6 +11,7 @@ mod config;
 mod conversation_flags;
 mod draft_flags;
 mod draft_folder;
+mod driver_watch;
 mod engine_flags;
 mod load_bar;
 mod logging;

@@ -19,7 +19,11 @@ pub fn real<T: Number>(range: RangeInclusive<T>) -> impl Fn(&str) -> Result<T, S
     move |text| within(&range, text, "a number", meant_real)
 }
 
-/// For a flag whose range the model checks.
+/// This and the next are for flags whose range is checked with the model.
+pub fn any_whole<T: Number>(text: &str) -> Result<T, String> {
+    text.parse().map_err(|_| format!("expected a whole number{}", suggestion(meant_whole(text))))
+}
+
 pub fn any_real(text: &str) -> Result<f32, String> {
     text.parse().map_err(|_| format!("expected a number{}", suggestion(meant_real(text))))
 }

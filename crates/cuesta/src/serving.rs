@@ -80,17 +80,6 @@ impl SamplingFlags {
 }
 
 impl ServingFlags {
-    /// For one conversation, which is kept only while it lasts.
-    pub fn load(&self, needs_template: bool) -> anyhow::Result<ServedModel> {
-        self.load_with(needs_template, |file| {
-            let mut backend = self.drafts.load(file.clone(), &self.tower.added_to(self.load_options(), file)?)?;
-            if let Some(setup) = self.setup(&*backend, file) {
-                setup.start(&mut *backend).context("cannot start with the calibration; try again")?;
-            }
-            Ok(Engine::start_with(backend, self.drafts.drafting(file)))
-        })
-    }
-
     pub fn takes_calibration(&self) -> bool {
         !self.no_calibration && !self.engine.safe
     }
@@ -107,7 +96,7 @@ impl ServingFlags {
     }
 
     /// The quick checks come before the download and the weights.
-    pub fn load_with(
+    pub fn load(
         &self,
         needs_template: bool,
         start: impl FnOnce(&Arc<Gguf>) -> anyhow::Result<Engine>,

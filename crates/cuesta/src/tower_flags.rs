@@ -12,7 +12,7 @@ use cuesta_model::{ModelError, PictureRules, PictureTokens, Tower};
 use cuesta_picture::{MOST_BYTES, Picture};
 use tracing::warn;
 
-use crate::numbers::{LARGE, whole};
+use crate::numbers::any_whole;
 use crate::sidecars;
 
 #[derive(Clone, Debug, clap::Args)]
@@ -25,10 +25,10 @@ pub struct TowerFlags {
     #[arg(long)]
     no_mmproj: bool,
     /// A smaller picture is enlarged to this many tokens [default: 64]
-    #[arg(long, value_name = "TOKENS", value_parser = whole(0..=LARGE))]
+    #[arg(long, value_name = "TOKENS", value_parser = any_whole::<usize>)]
     image_min_tokens: Option<usize>,
     /// A larger picture is shrunk to this many tokens [default: 4096]
-    #[arg(long, value_name = "TOKENS", value_parser = whole(0..=LARGE))]
+    #[arg(long, value_name = "TOKENS", value_parser = any_whole::<usize>)]
     image_max_tokens: Option<usize>,
 }
 

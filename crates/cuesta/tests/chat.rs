@@ -134,7 +134,7 @@ fn run_and_serve_give_the_same_answer() {
 fn mistakes_are_explained() {
     let scratch = Scratch::new();
     let run = |flags: &[&str]| finish(cuesta(&scratch, "run", RECURRENT).args(flags), "");
-    run(&["-p", "hello", "--top-p", "2"]).fails_with(&["top_p", "from 0 to 1"]);
+    run(&["-p", "hello", "--top-p", "2"]).fails_with(&["--top-p", "from 0 to 1"]);
     run(&["-p", ""]).fails_with(&["prompt is empty"]);
     run(&["-p", &"word ".repeat(40), "--max-context", "16"]).fails_with(&["context window", "--max-context"]);
     scratch.write("empty.gguf", "");

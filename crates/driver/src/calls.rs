@@ -6,11 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 /// A function's name, behind a pointer that fits an atomic.
 pub type Name = &'static &'static str;
 
-/// A cache line for each thread, so that marking a call costs two plain stores. Later threads share them.
+/// A cache line for each thread, so that marking a call costs three plain stores. Later threads share them.
 #[repr(align(64))]
-struct Slot(AtomicPtr<&'static str>);
+struct Slot {
+    name: AtomicPtr<&'static str>,
+    calls: AtomicUsize,
+}
 
-static SLOTS: [Slot; 64] = [const { Slot(AtomicPtr::new(std::ptr::null_mut())) }; _];
+static SLOTS: [Slot; 64] =
+    [const { Slot { name: AtomicPtr::new(std::ptr::null_mut()), calls: AtomicUsize::new(0) } }; _];
 static SLOTS_TAKEN: AtomicUsize = AtomicUsize::new(0);
 static LOGGED: AtomicBool = AtomicBool::new(false);
 
@@ -19,9 +23,23 @@ thread_local! {
 }
 
 /// A driver function that some thread has entered and not left.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Call {
+    pub name: &'static str,
+    /// Tells it from the next call of that name: the thread's place, and its count of calls.
+    pub id: (usize, usize),
+}
+
+pub fn calls_in_progress() -> impl Iterator<Item = Call> {
+    SLOTS.iter().enumerate().filter_map(|(place, slot)| {
+        // SAFETY: a slot holds null or a `Name`.
+        let name = *unsafe { slot.name.load(Relaxed).as_ref() }?;
+        Some(Call { name, id: (place, slot.calls.load(Relaxed)) })
+    })
+}
+
 pub fn call_in_progress() -> Option<&'static str> {
-    // SAFETY: a slot holds null or a `Name`.
-    SLOTS.iter().find_map(|slot| unsafe { slot.0.load(Relaxed).as_ref() }).copied()
+    calls_in_progress().next().map(|call| call.name)
 }
 
 /// From now on, logs each call before it is made, so that the last line names one that hangs.
@@ -39,9 +57,10 @@ pub(crate) fn log(text: std::fmt::Arguments) {
 #[inline]
 pub(crate) fn watched<T>(name: Name, call: impl FnOnce() -> T) -> T {
     let slot = SLOT.with(|slot| *slot);
-    slot.0.store(std::ptr::from_ref(name).cast_mut(), Relaxed);
+    slot.calls.store(slot.calls.load(Relaxed).wrapping_add(1), Relaxed);
+    slot.name.store(std::ptr::from_ref(name).cast_mut(), Relaxed);
     let result = call();
-    slot.0.store(std::ptr::null_mut(), Relaxed);
+    slot.name.store(std::ptr::null_mut(), Relaxed);
     result
 }
 
@@ -56,5 +75,7 @@ mod tests {
             assert_eq!(call_in_progress(), Some("stuck"));
         });
         assert_eq!(call_in_progress(), None);
+        let look = || watched(&"repeated", || calls_in_progress().next());
+        assert_ne!(look(), look());
     }
 }

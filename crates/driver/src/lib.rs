@@ -18,7 +18,7 @@ mod module;
 mod stream;
 mod table;
 
-pub use calls::{call_in_progress, log_calls};
+pub use calls::{Call, call_in_progress, calls_in_progress, log_calls};
 pub use device::{Device, memory_of_open_card};
 pub use driver::{DeviceInfo, Driver, EMULATED, LIBRARY_VARIABLE, Vendor};
 pub use elastic::ElasticMemory;

@@ -68,11 +68,8 @@ fn alone(args: &Args, budget: Duration, bar: &mut Bar) -> anyhow::Result<Calibra
     if !args.serving.takes_calibration() {
         bail!(CalibrationError::Off);
     }
-    let model = args.serving.load_with(false, |file| {
-        let engine = args.supervision.start(file, args.serving.load_options(), &OWN_FLAGS)?;
-        engine.await_ready().map_err(anyhow::Error::msg)?;
-        Ok(engine)
-    })?;
+    let model =
+        args.serving.load(false, |file| args.supervision.start_alone(file, args.serving.load_options(), &OWN_FLAGS))?;
     let encode = |text: &str| model.tokenizer.encode(text, false).unwrap_or_default();
     let mut show = |progress| {
         bar.show(progress);

@@ -4,12 +4,17 @@ use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
+use cuesta_engine::Life;
 use cuesta_picture::Picture;
 use cuesta_server::{BODY_LIMIT, Conversation, Delta, Effort, Ending, Input, Message, Piece, Role, ServedModel, Task};
 
+use super::serve::SupervisionFlags;
 use crate::numbers::{LARGE, whole};
 use crate::serving::ServingFlags;
 use crate::tower_flags::read_picture;
+
+/// Those that the engine's process does not take.
+const OWN_FLAGS: [&str; 5] = ["--prompt", "--image", "--system", "--raw", "--max-tokens"];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -33,6 +38,8 @@ pub struct Args {
     reasoning_effort: Option<Effort>,
     #[command(flatten)]
     serving: ServingFlags,
+    #[command(flatten)]
+    supervision: SupervisionFlags,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
@@ -44,7 +51,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         bail!("the prompt is empty; give some text, or leave out --prompt to chat");
     }
     let pictures = args.image.iter().map(|path| read_picture(path)).collect::<Result<_, _>>()?;
-    let mut chat = Chat { model: args.serving.load(!args.raw)?, args: &args, turns: Vec::new(), pictures };
+    let model = args
+        .serving
+        .load(!args.raw, |file| args.supervision.start_alone(file, args.serving.load_options(), &OWN_FLAGS))?;
+    let mut chat = Chat { model, args: &args, turns: Vec::new(), pictures };
     match prompt {
         Some(prompt) if args.raw => chat.answer(Input::Text(prompt)).map(drop),
         Some(prompt) => chat.take_turn(prompt),
@@ -74,7 +84,7 @@ impl Chat<'_> {
                 "/exit" | "/quit" => break,
                 "/clear" => (self.turns, self.pictures) = Default::default(),
                 _ => match self.take_line(text) {
-                    Err(error) if interactive && !error.is::<io::Error>() && self.model.engine.health().is_ok() => {
+                    Err(error) if interactive && !error.is::<io::Error>() && self.can_go_on() => {
                         writeln!(io::stderr(), "error: {error}. The message was dropped; /clear starts anew.")?;
                     }
                     outcome => outcome?,
@@ -82,6 +92,11 @@ impl Chat<'_> {
             }
         }
         Ok(())
+    }
+
+    /// An engine that is being restarted takes the next message once it is back.
+    fn can_go_on(&self) -> bool {
+        !matches!(self.model.engine.life(), Life::Ended(_))
     }
 
     fn take_line(&mut self, text: String) -> anyhow::Result<()> {

@@ -106,7 +106,7 @@ impl ChatFlags {
 impl Args {
     fn open(&self, start: impl FnOnce(&Arc<Gguf>) -> anyhow::Result<Engine>) -> anyhow::Result<ServedModel> {
         let chat = self.chat.defaults()?;
-        let mut model = self.serving.load_with(false, start)?;
+        let mut model = self.serving.load(false, start)?;
         model.name = self.alias.clone().unwrap_or(model.name);
         (model.chat, model.log_prompts) = (chat, self.log_prompts);
         Ok(model)
@@ -138,7 +138,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let starting = server.starting();
     server.run(move || {
         args.open(|file| {
-            let engine = args.supervision.start(file, args.serving.load_options(), &[])?;
+            let engine = args.supervision.start(file, args.serving.load_options(), crate::config::flags_for_child())?;
             starting.show(&engine);
             engine.await_ready().map_err(anyhow::Error::msg)?;
             Ok(engine)

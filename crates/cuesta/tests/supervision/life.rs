@@ -2,8 +2,8 @@
 
 use serde_json::json;
 
-use crate::common::Scratch;
-use crate::served::{RIGHT_ANSWER, SILENCE, Served, inject, question, receive, signal, tokens};
+use crate::common::{Scratch, finish, fixture};
+use crate::served::{RIGHT_ANSWER, SILENCE, Served, emulated, inject, question, receive, signal, tokens};
 
 const COMPLETIONS: &str = "/v1/completions";
 const CPU: &str = "--device cpu";
@@ -75,7 +75,7 @@ fn an_unloaded_model_comes_back_with_its_conversations() {
 fn an_idle_model_is_unloaded_and_a_refused_load_leaves_the_server_up() {
     let scratch = Scratch::new();
     let model = scratch.path().join("model.gguf");
-    std::fs::copy(crate::common::fixture("granite.gguf"), &model).unwrap();
+    std::fs::copy(fixture("granite.gguf"), &model).unwrap();
     let served = Served::start_on(&scratch, model.to_str().unwrap(), &format!("{CPU} --idle-unload 0.2")).ready();
     let before = served.answer();
     served.wait_until(|served| served.get("/status").1["phase"] == "unloaded");
@@ -149,6 +149,22 @@ fn grammars_slots_and_cancelling_reach_the_engine() {
     drop(endless);
     served.wait_until(|served| served.get("/status").1["phase"] == "idle");
     assert!(held().as_u64().unwrap() < 199_000);
+}
+
+#[test]
+fn a_chat_in_the_terminal_steps_down_and_gives_up_as_a_server_does() {
+    let scratch = Scratch::new();
+    let run = || {
+        let flags = format!("--prompt a --raw -n 3 --temp 0 --max-context 16 --no-trial {SILENCE}");
+        finish(emulated(&scratch).arg("run").arg(fixture("granite.gguf")).args(flags.split(' ')), "")
+    };
+    let right = run().success().to_owned();
+    inject(&scratch, "cuStreamEndCapture crash 0 always");
+    let stepped_down = run();
+    assert!(stepped_down.success() == right && stepped_down.stderr.contains("with --no-graphs"), "{stepped_down:?}");
+    assert!(!scratch.path().join("home/conversations").exists());
+    inject(&scratch, "cuCtxCreate_v2 hang 0 always");
+    run().fails_with(&["while opening the card", "cuCtxCreate_v2 did not return within 6s"]);
 }
 
 #[test]

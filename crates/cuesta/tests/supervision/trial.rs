@@ -17,9 +17,11 @@ static OF_PROMPTS: LazyLock<String> = LazyLock::new(|| {
         .unwrap()
 });
 
+/// A command with no supervisor.
 fn run(scratch: &Scratch) -> Outcome {
-    let flags = "--raw -p a -n 1 --max-context 64 --pool-workers 1";
-    finish(emulated(scratch).arg("run").arg(fixture("granite.gguf")).args(flags.split(' ')), "")
+    scratch.write("cases.json", r#"{"cases": [{"tokens": [5]}]}"#);
+    let flags = "--cases cases.json --max-context 64 --pool-workers 1";
+    finish(emulated(scratch).arg("score").arg(fixture("granite.gguf")).args(flags.split(' ')), "")
 }
 
 /// Asserts that the trial switches off just this, in one line and with no restart, and that the next start knows.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use cuesta_formats::Header;
-use cuesta_model::{Backend, Span, StepError, Tuning};
+use cuesta_model::{Backend, StepError, Tuning};
 use cuesta_simd::Pool;
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
@@ -83,20 +83,6 @@ impl Setup {
             false => info!("calibrated: {file} has {stored}, but flags win; using {standing}"),
         }
         backend.tune(standing)
-    }
-
-    /// For a start with no supervisor: applies the calibration, and drops it if a first token then fails.
-    pub fn start(&self, backend: &mut dyn Backend) -> Result<(), StepError> {
-        self.apply(backend)?;
-        if self.is_in_effect() {
-            let ran = backend.step(&[Span { sequence: 0, tokens: &[0], outputs: 1 }]).map(drop);
-            if let Err(error) = ran {
-                self.drop_after(&format!("the first token failed: {error}"));
-                return Err(error);
-            }
-            backend.truncate(0, 0);
-        }
-        Ok(())
     }
 
     /// Says whether the file is gone.

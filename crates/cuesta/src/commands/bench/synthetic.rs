@@ -6,7 +6,7 @@ use std::time::Instant;
 use cuesta_synthetic::{Recipe, Release};
 use indicatif::{ProgressBar, ProgressStyle};
 
-use crate::numbers::{LARGE, whole};
+use crate::numbers::any_whole;
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Synthetic model")]
@@ -18,11 +18,11 @@ pub struct SyntheticFlags {
     #[arg(long, value_name = "PATH", requires = "synthetic", conflicts_with = "model")]
     synthetic_file: Option<PathBuf>,
     /// Keep only the first layers, from 4 [default: all]
-    #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model", value_parser = whole(1..=LARGE))]
+    #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model", value_parser = any_whole::<usize>)]
     layers: Option<usize>,
     /// Rows for each head of the n-gram table; the release has 20000003 or a few more [default: 1000000]
     #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
-    #[arg(value_parser = whole(1..=u64::from(u32::MAX)))]
+    #[arg(value_parser = any_whole::<u64>)]
     ngram_rows: Option<u64>,
     /// Also write a draft layer beside the file (2.8 GB; 0.5 GB for qwen3.6), and time its drafts
     #[arg(long, requires = "synthetic", conflicts_with_all = ["model", "mtp"])]

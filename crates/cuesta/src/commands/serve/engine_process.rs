@@ -1,4 +1,4 @@
-//! The process in which `serve` runs its engine: this program again, with the same flags and one more.
+//! The process in which `serve`, `run` and `calibrate` have their engine: this program again, with one more flag.
 
 use std::ffi::OsString;
 use std::io;
@@ -45,11 +45,19 @@ fn seconds(text: &str) -> Result<Duration, String> {
 }
 
 impl SupervisionFlags {
-    /// Returns while the engine is still starting. `own_flags` are those that `serve` does not take.
-    pub fn start(&self, file: &Gguf, load: LoadOptions, own_flags: &[&str]) -> anyhow::Result<Engine> {
+    /// Returns while the engine is still starting. `flags` are those of `serve`.
+    pub fn start(&self, file: &Gguf, load: LoadOptions, flags: Vec<OsString>) -> anyhow::Result<Engine> {
+        Engine::supervise(self.supervision(file, load, flags)).context("cannot start the engine")
+    }
+
+    /// For a command that is no server, and so keeps no past conversations. `own_flags` are those that `serve` lacks.
+    pub fn start_alone(&self, file: &Gguf, load: LoadOptions, own_flags: &[&str]) -> anyhow::Result<Engine> {
         let mut flags = crate::config::flags_for_child();
         flags.retain(|word| !own_flags.iter().any(|own| word.to_string_lossy().split('=').next() == Some(own)));
-        Engine::supervise(self.supervision(file, load, flags)).context("cannot start the engine")
+        flags.extend(["--conversation-cache-mib=0".into(), "--conversation-disk-mib=0".into()]);
+        let engine = self.start(file, load, flags)?;
+        engine.await_ready().map_err(anyhow::Error::msg)?;
+        Ok(engine)
     }
 
     /// An engine that shares the machine, and loads when it is asked to. `flags` are those of its model.

@@ -85,6 +85,7 @@ impl Slabs {
                 if arena.metadata().map_err(fail)?.len() == size as u64 {
                     let map = map()?;
                     if map[SIGNATURE.len()..].starts_with(origin.as_bytes()) && matches(&map, file, layers)? {
+                        touch(&map, pool, observer)?;
                         info!("{} the experts in {}", if filled { "put" } else { "reusing" }, path.display());
                         return Ok(Slabs { map, start: HEADER_BYTES, _arena: Some(arena) });
                     }
@@ -192,6 +193,24 @@ fn matches(map: &[u8], file: &Gguf, layers: &Layers) -> Result<bool> {
     Ok(true)
 }
 
+/// Only advice: without them the experts are the same, and a little slower.
+fn ask_for_huge_pages(_map: &MmapMut) {
+    #[cfg(target_os = "linux")]
+    let _ = _map.advise(memmap2::Advice::HugePage);
+}
+
+/// Maps every page, on all threads. Pinning would otherwise fault them in one at a time, which is slower than a load.
+fn touch(map: &MmapMut, pool: &mut Pool, observer: &LoadObserver) -> Result<()> {
+    const PAGE: usize = 4096;
+    ask_for_huge_pages(map);
+    let meter = observer.begin(LoadStage::Experts, map.len() as u64);
+    in_parallel(pool, map.chunks(16 * HUGE_PAGE), |run| {
+        std::hint::black_box(run.iter().step_by(PAGE).fold(0, |all, byte| all | byte));
+        meter.advance(run.len() as u64);
+        Ok(())
+    })
+}
+
 fn read_into(
     map: &mut MmapMut,
     start: usize,
@@ -202,9 +221,7 @@ fn read_into(
 ) -> Result<()> {
     // Runs of experts, so that threads do not fault in the same huge page and disks see long reads.
     const RUN: usize = 16;
-    // Only advice: without huge pages the experts are the same, and a little slower.
-    #[cfg(target_os = "linux")]
-    let _ = map.advise(memmap2::Advice::HugePage);
+    ask_for_huge_pages(map);
     let (mut slabs, mut runs) = (&mut map[start..], Vec::new());
     for layer in &layers.0 {
         let own;

@@ -30,11 +30,18 @@ pub struct ConversationFlags {
     #[arg(long, value_name = "MIB", value_parser = whole(0..=MOST_MIB))]
     #[arg(default_value_t = CacheOptions::default().stale_bytes >> 20)]
     conversation_vram_mib: u64,
+    /// Keep only the live conversation, for a command that is no server
+    #[arg(long, hide = true)]
+    alone: bool,
 }
 
 impl ConversationFlags {
     /// To be called before the model is loaded, as the default for RAM starts from what is free.
     pub fn options(&self, file: &Gguf, load: &LoadOptions) -> CacheOptions {
+        // Nothing is stored, so the fingerprint's read of each tensor is spared.
+        if self.alone {
+            return CacheOptions::default();
+        }
         let spare_ram = || {
             let experts = file.header().tensors().iter().filter(|tensor| tensor.name.contains("_exps."));
             let available = load.shared_ram(file);

@@ -68,8 +68,7 @@ fn alone(args: &Args, budget: Duration, bar: &mut Bar) -> anyhow::Result<Calibra
     if !args.serving.takes_calibration() {
         bail!(CalibrationError::Off);
     }
-    let model =
-        args.serving.load(false, |file| args.supervision.start_alone(file, args.serving.load_options(), &OWN_FLAGS))?;
+    let model = args.supervision.load_alone(&args.serving, false, &OWN_FLAGS)?;
     let encode = |text: &str| model.tokenizer.encode(text, false).unwrap_or_default();
     let mut show = |progress| {
         bar.show(progress);

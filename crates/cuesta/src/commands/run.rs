@@ -51,9 +51,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         bail!("the prompt is empty; give some text, or leave out --prompt to chat");
     }
     let pictures = args.image.iter().map(|path| read_picture(path)).collect::<Result<_, _>>()?;
-    let model = args
-        .serving
-        .load(!args.raw, |file| args.supervision.start_alone(file, args.serving.load_options(), &OWN_FLAGS))?;
+    let model = args.supervision.load_alone(&args.serving, !args.raw, &OWN_FLAGS)?;
     let mut chat = Chat { model, args: &args, turns: Vec::new(), pictures };
     match prompt {
         Some(prompt) if args.raw => chat.answer(Input::Text(prompt)).map(drop),

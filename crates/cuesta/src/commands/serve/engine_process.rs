@@ -11,7 +11,7 @@ use anyhow::Context;
 use cuesta_driver::{Driver, Vendor};
 use cuesta_engine::{Device, Engine, LoadOptions, Machine, Parent, Precision, Supervision, Tenancy};
 use cuesta_formats::Gguf;
-use cuesta_server::Guides;
+use cuesta_server::{Guides, ServedModel};
 use cuesta_text::Tokenizer;
 
 use crate::conversation_flags::ConversationFlags;
@@ -51,13 +51,20 @@ impl SupervisionFlags {
     }
 
     /// For a command that is no server, and so keeps no past conversations. `own_flags` are those that `serve` lacks.
-    pub fn start_alone(&self, file: &Gguf, load: LoadOptions, own_flags: &[&str]) -> anyhow::Result<Engine> {
+    pub fn load_alone(
+        &self,
+        serving: &ServingFlags,
+        needs_template: bool,
+        own_flags: &[&str],
+    ) -> anyhow::Result<ServedModel> {
         let mut flags = crate::config::flags_for_child();
         flags.retain(|word| !own_flags.iter().any(|own| word.to_string_lossy().split('=').next() == Some(own)));
-        flags.extend(["--conversation-cache-mib=0".into(), "--conversation-disk-mib=0".into()]);
-        let engine = self.start(file, load, flags)?;
-        engine.await_ready().map_err(anyhow::Error::msg)?;
-        Ok(engine)
+        flags.push("--alone".into());
+        serving.load(needs_template, |file| {
+            let engine = self.start(file, serving.load_options(), flags)?;
+            engine.await_ready().map_err(anyhow::Error::msg)?;
+            Ok(engine)
+        })
     }
 
     /// An engine that shares the machine, and loads when it is asked to. `flags` are those of its model.

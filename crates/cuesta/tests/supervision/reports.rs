@@ -68,6 +68,7 @@ fn an_allocation_that_fails_says_what_to_do() {
 fn a_calibration_still_applies_after_an_update_and_yields_to_flags() {
     let scratch = Scratch::new();
     let (key, _) = store(&scratch, json!({"pcie_frac": 1.0}));
+    assert!(!key.contains(env!("CARGO_PKG_VERSION")), "{key}");
     // The file is named by the key, so another wording would lose every user's result.
     let parts: Vec<_> = key.split(" | ").collect();
     let [card, processor, ram, model] = parts[..] else { panic!("{key}") };

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import shlex
 import tempfile
 from collections.abc import Iterator
@@ -60,3 +61,8 @@ def scored_answer(server: Server, tokens: int) -> list[tuple[int, float]]:
 def require(holds: object, problem: str) -> None:
     if not holds:
         raise SystemExit(f"failed: {problem}")
+
+
+def require_no_warnings(server: Server) -> None:
+    warnings = re.findall(r"WARN.*", server.log.read_text())
+    require(not warnings, f"the server warned: {warnings}")

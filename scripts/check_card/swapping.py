@@ -1,11 +1,10 @@
 """Offers two models that each want the whole card, and asks them in turn. Each must answer as it did the first time."""
 
-import re
 import tempfile
 import time
 from pathlib import Path
 
-from .common import COMPLETIONS, EXACT, parser_for, question, require, served
+from .common import COMPLETIONS, EXACT, parser_for, question, require, require_no_warnings, served
 
 NAMES = ("first", "second")
 
@@ -31,8 +30,7 @@ def main() -> None:
                 loaded = [model["id"] for model in models if model["status"]["value"] == "loaded"]
                 require(loaded == [name], f"{loaded} are loaded; use models that are larger than the card")
             require(answers["first"] != answers["second"], "both gave one answer, so this shows nothing")
-            warnings = re.findall(r"WARN.*", server.log.read_text())
-            require(not warnings, f"the server warned: {warnings}")
+            require_no_warnings(server)
 
 
 if __name__ == "__main__":

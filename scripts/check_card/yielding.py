@@ -6,11 +6,10 @@ does not give up. Every answer must have the same bits, and the expert cache mus
 
 import ctypes
 import os
-import re
 import time
 from collections.abc import Callable
 
-from .common import EXACT, parser_for, require, scored_answer, served
+from .common import EXACT, parser_for, require, require_no_warnings, scored_answer, served
 
 MIB = 1 << 20
 # Under the server's reserve. A program that wants more at once must ask /v1/vram first.
@@ -91,8 +90,7 @@ def main() -> None:
         print(f"took {steps * STEP_MIB} MiB in {taken:.1f} s, with {rival.refusals} refusals")
         print(f"expert cache {whole:.0f} -> {least:.0f} -> {cache_mib():.0f} MiB, back after {back:.1f} s")
         print(f"{len(waits)} identical answers, which took from {min(waits):.2f} to {max(waits):.2f} s")
-        warnings = re.findall(r"WARN.*", server.log.read_text())
-        require(not warnings, f"the server warned: {warnings}")
+        require_no_warnings(server)
 
 
 if __name__ == "__main__":

@@ -145,7 +145,6 @@ pub struct Summary {
     /// The part of `decode_time` in which this request's drafts were made.
     pub draft_time: Duration,
     /// What the backend counted during `decode_time`, for any requests decoded alongside too.
-    #[serde(with = "crate::supervisor::wire::CountersFields")]
     pub experts: Counters,
 }
 

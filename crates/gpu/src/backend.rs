@@ -430,6 +430,10 @@ impl Backend for GpuBackend {
         Counters { uploads: residence.uploads, file_reads: store.file_reads(), ..*counters }
     }
 
+    fn last_choices(&self) -> Vec<Vec<u32>> {
+        self.windows.last_choices(&self.machine.layout)
+    }
+
     fn insight(&self) -> cuesta_model::Insight {
         insight::of(&self.machine)
     }

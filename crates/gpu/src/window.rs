@@ -12,6 +12,7 @@ use crate::backend::Machine;
 use crate::command::{Command, Launch};
 use crate::error::{Error, Result};
 use crate::inputs::{Piece, shape_of};
+use crate::layout::Layout;
 use crate::lower::{Shape, lower};
 use crate::options::DEADLINE;
 use crate::pinned::Pinned;
@@ -35,6 +36,8 @@ pub struct Windows {
     choices: Pinned<u32>,
     /// For each layer, when the card began and ended its experts.
     times: Pinned<[u64; 2]>,
+    /// The rows of the trunk's last window.
+    rows: usize,
     graphs: bool,
     timeouts: u32,
 }
@@ -44,7 +47,7 @@ impl Windows {
         let widths = &machine.layout.widths;
         let choices = Pinned::new(&machine.card.device, widths.expert_layers * MAX_WINDOW * widths.used)?;
         let times = Pinned::new(&machine.card.device, widths.expert_layers)?;
-        Ok(Windows { prepared: HashMap::new(), choices, times, graphs: machine.options.graphs, timeouts: 0 })
+        Ok(Windows { prepared: HashMap::new(), choices, times, rows: 0, graphs: machine.options.graphs, timeouts: 0 })
     }
 
     /// Drops the prepared steps, so that the next are made with the present settings.
@@ -95,7 +98,15 @@ impl Windows {
             profile.collect(&prepared.commands);
         }
         self.count_choices(machine, shape);
+        self.rows = if draft_tokens == 0 { shape.rows } else { 0 };
         Ok(())
+    }
+
+    /// As [`Backend::last_choices`](cuesta_model::Backend::last_choices). A draft overwrites them.
+    pub fn last_choices(&self, layout: &Layout) -> Vec<Vec<u32>> {
+        let layers = layout.layers.0.iter().zip(self.choices.items().chunks((self.rows * layout.widths.used).max(1)));
+        let trunk = layers.filter(|(layer, _)| !layer.draft && self.rows > 0);
+        trunk.map(|(layer, own)| own[..self.rows * layer.used].iter().map(|choice| choice & 0xffff).collect()).collect()
     }
 
     fn prepare(&mut self, machine: &mut Machine, shape: Shape) -> Result<()> {

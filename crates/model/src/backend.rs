@@ -4,6 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::{Logits, Pictures, ResizedPicture, StateLayout, Tower, Tuning, VramUse};
 
 /// The longest span of which any prefix can be kept by [`Backend::truncate`].
@@ -22,7 +24,7 @@ pub struct Span<'a> {
 }
 
 /// What a backend was sized for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Limits {
     pub sequences: usize,
     /// Tokens in one sequence.
@@ -35,7 +37,7 @@ pub struct Limits {
 }
 
 /// Running totals of where routed experts, keys and values were found, and what the card holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
     pub experts_cached: u64,
     pub experts_fetched: u64,
@@ -47,6 +49,12 @@ pub struct Counters {
     /// The tokens that each step's sequences held, by where their keys and values lay.
     pub kv_on_card: u64,
     pub kv_in_ram: u64,
+    /// Bytes of weights, keys and values that were read from VRAM, read from RAM by the CPU or the link, sent over the
+    /// link either way, and read from the disk.
+    pub vram_bytes: u64,
+    pub ram_bytes: u64,
+    pub link_bytes: u64,
+    pub disk_bytes: u64,
     /// The highest reading of the whole card's used memory.
     pub peak_vram_bytes: u64,
 }
@@ -70,6 +78,10 @@ impl Counters {
             file_reads: totals(self.file_reads, other.file_reads),
             kv_on_card: totals(self.kv_on_card, other.kv_on_card),
             kv_in_ram: totals(self.kv_in_ram, other.kv_in_ram),
+            vram_bytes: totals(self.vram_bytes, other.vram_bytes),
+            ram_bytes: totals(self.ram_bytes, other.ram_bytes),
+            link_bytes: totals(self.link_bytes, other.link_bytes),
+            disk_bytes: totals(self.disk_bytes, other.disk_bytes),
             peak_vram_bytes: self.peak_vram_bytes.max(other.peak_vram_bytes),
         }
     }
@@ -172,6 +184,12 @@ pub trait Backend: Send {
     }
 
     fn counters(&self) -> Counters;
+
+    /// For each of the trunk's layers, the experts that the last step of at most [`MAX_WINDOW`] rows chose, row after
+    /// row. Empty if the device does not keep them.
+    fn last_choices(&self) -> Vec<Vec<u32>> {
+        Vec::new()
+    }
 
     /// For the monitor. It may take a moment for each expert.
     fn insight(&self) -> crate::Insight {

@@ -90,7 +90,6 @@ pub(super) enum Stage {
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct About {
-    #[serde(with = "LimitsFields")]
     pub limits: Limits,
     pub device_name: String,
     pub on_card: bool,
@@ -103,7 +102,6 @@ pub(crate) struct Pulse {
     pub asleep: bool,
     pub slots: Vec<Slot>,
     pub cache: Usage,
-    #[serde(with = "CountersFields")]
     pub counters: Counters,
 }
 
@@ -113,29 +111,6 @@ pub(super) enum Reply {
     /// JSON.
     Monitor(String),
     Vram(Result<Option<VramUse>, String>),
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Limits")]
-struct LimitsFields {
-    sequences: usize,
-    context: usize,
-    rows: usize,
-    outputs: usize,
-    vocabulary: usize,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(remote = "Counters")]
-pub(crate) struct CountersFields {
-    experts_cached: u64,
-    experts_fetched: u64,
-    experts_on_cpu: u64,
-    uploads: u64,
-    file_reads: u64,
-    kv_on_card: u64,
-    kv_in_ram: u64,
-    peak_vram_bytes: u64,
 }
 
 /// A [`SlotError`], with its causes as text.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
-use cuesta_system::Uncached;
+use cuesta_system::{PageCache, Uncached};
 use memmap2::{Mmap, MmapMut};
 
 use crate::guard::Guard;
@@ -33,11 +33,21 @@ struct Shard {
     guard: Guard,
     map: Mmap,
     uncached: OnceLock<io::Result<Uncached>>,
+    page_cache: OnceLock<Option<PageCache>>,
 }
 
 impl Shard {
     fn uncached(&self) -> &io::Result<Uncached> {
         self.uncached.get_or_init(|| Uncached::open(self.file.as_ref().ok_or(io::ErrorKind::Unsupported)?))
+    }
+
+    fn page_cache(&self) -> Option<&PageCache> {
+        let unknown = |error: &io::Error| tracing::debug!("a model file's cached pages are not reused: {error}");
+        self.page_cache.get_or_init(|| PageCache::of(self.file.as_ref()?).inspect_err(unknown).ok()).as_ref()
+    }
+
+    fn is_in_ram(&self) -> bool {
+        self.file.is_none() || self.page_cache().is_some_and(PageCache::is_whole)
     }
 }
 
@@ -88,8 +98,13 @@ impl Gguf {
             }
             let mut map = MmapMut::map_anon(end as usize)?;
             tensors.iter().for_each(|tensor| fill(tensor, &mut map[tensor.offset as usize..][..tensor.bytes as usize]));
-            let shard =
-                Shard { file: None, guard: Guard::none(), map: map.make_read_only()?, uncached: OnceLock::new() };
+            let shard = Shard {
+                file: None,
+                guard: Guard::none(),
+                map: map.make_read_only()?,
+                uncached: OnceLock::new(),
+                page_cache: OnceLock::new(),
+            };
             Ok((Header::new(metadata, tensors), vec![Arc::new(shard)]))
         };
         let (header, shards) = make().map_err(|problem: Problem| problem.at(&path))?;
@@ -190,9 +205,22 @@ impl Gguf {
         })
     }
 
-    pub(crate) fn read_one_uncached(&self, read: Read<'_>, spare: &mut Vec<u8>) -> Result<(), Error> {
+    /// Reads from the page cache if all of the range is there, and otherwise as [`Gguf::read_one_uncached`].
+    pub fn read_for_load(&self, read: Read<'_>, spare: &mut Vec<u8>) -> Result<(), Error> {
+        match self.shards[read.shard].page_cache().is_some_and(|cache| cache.read(read.offset, read.out)) {
+            true => Ok(()),
+            false => self.read_one_uncached(read, spare),
+        }
+    }
+
+    /// One blocking read, around the page cache where [`Gguf::check_uncached`] passes. `spare` is the thread's buffer
+    /// for the next call, and grows to the size of the read. A file that lies in RAM is read without it.
+    pub fn read_one_uncached(&self, read: Read<'_>, spare: &mut Vec<u8>) -> Result<(), Error> {
         let Read { shard, offset, out } = read;
-        let Ok(uncached) = self.shards[shard].uncached() else { return self.read_at(shard, offset, out) };
+        let source = &self.shards[shard];
+        let (false, Ok(uncached)) = (source.is_in_ram(), source.uncached()) else {
+            return self.read_at(shard, offset, out);
+        };
         uncached.read_at(offset, out, spare).map_err(|error| self.read_error(shard, offset + out.len() as u64, error))
     }
 
@@ -221,7 +249,11 @@ fn open_shard(path: &Path) -> Result<(Shard, Parsed, Split), Error> {
         if split.index >= split.count {
             return Err(Problem::Damaged(format!("split.no is {}, but split.count is {}", split.index, split.count)));
         }
-        Ok((Shard { file: Some(file), guard, map, uncached: OnceLock::new() }, parsed, split))
+        Ok((
+            Shard { file: Some(file), guard, map, uncached: OnceLock::new(), page_cache: OnceLock::new() },
+            parsed,
+            split,
+        ))
     };
     open().map_err(|problem| problem.at(path))
 }

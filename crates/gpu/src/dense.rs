@@ -175,7 +175,7 @@ impl Dense {
         self.matrix(weights).data
     }
 
-    /// With `uncached`, the weights leave no copy in the page cache.
+    /// The weights leave no new copy in the page cache. With `uncached`, none that is there is used either.
     pub fn upload(
         &self,
         file: &Gguf,
@@ -213,10 +213,10 @@ impl Placed {
         in_parallel(pool, parts, |(index, part)| {
             let mut rows = vec![0; part.len() / to_bytes * from_bytes];
             let offset = self.weights.offset + ((first + index * rows_each) * from_bytes) as u64;
-            let shard = self.weights.shard;
+            let read = Read { shard: self.weights.shard, offset, out: &mut rows };
             match uncached {
-                true => file.read_uncached(vec![Read { shard, offset, out: &mut rows }])?,
-                false => file.read_at(shard, offset, &mut rows)?,
+                true => file.read_one_uncached(read, &mut Vec::new())?,
+                false => file.read_for_load(read, &mut Vec::new())?,
             }
             for (from, to) in rows.chunks_exact(from_bytes).zip(part.chunks_exact_mut(to_bytes)) {
                 self.form.rewrite_row(self.weights.format, self.weights.columns, from, to);

@@ -4,13 +4,19 @@
 
 pub mod console;
 pub mod disk;
+#[cfg(target_os = "linux")]
+mod huge_pages;
 pub mod memory;
+mod page_cache;
 #[cfg(any(windows, test))]
 mod page_files;
 pub mod process;
+mod reservation;
 mod uncached;
 mod video_memory;
 
+pub use page_cache::PageCache;
+pub use reservation::Reservation;
 pub use uncached::Uncached;
 pub use video_memory::VideoMemory;
 

@@ -20,17 +20,45 @@ pub fn prefetch(bytes: &[u8]) {
     platform::prefetch(bytes);
 }
 
+/// Asks for huge pages for a range that has not been touched yet, unless finding them would stall its page faults.
+pub fn advise_huge_pages(bytes: &[u8]) {
+    #[cfg(target_os = "linux")]
+    crate::huge_pages::advise(bytes);
+    #[cfg(not(target_os = "linux"))]
+    let _ = bytes;
+}
+
+/// Keeps anonymous memory out of the swap or page file until it is unmapped. After a failure it may be paged out.
+pub fn keep_resident(bytes: &[u8]) -> std::io::Result<()> {
+    if bytes.is_empty() { Ok(()) } else { platform::keep_resident(bytes) }
+}
+
+#[cfg(target_os = "linux")]
+pub(crate) use platform::page_bytes;
+
 #[cfg(unix)]
 mod platform {
     use std::fs::read_to_string;
+    use std::io;
 
     fn setting(name: libc::c_int) -> Option<u64> {
         // SAFETY: `sysconf` has no preconditions.
         unsafe { libc::sysconf(name) }.try_into().ok()
     }
 
+    pub fn page_bytes() -> Option<u64> {
+        setting(libc::_SC_PAGESIZE)
+    }
+
+    /// One of the figures in `/proc/meminfo`.
+    fn figure_bytes(key: &str) -> Option<u64> {
+        let figures = read_to_string("/proc/meminfo").ok()?;
+        let kib = figures.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
+        Some(kib.parse::<u64>().ok()? << 10)
+    }
+
     pub fn total_bytes() -> Option<u64> {
-        let installed = setting(libc::_SC_PHYS_PAGES)? * setting(libc::_SC_PAGESIZE)?;
+        let installed = setting(libc::_SC_PHYS_PAGES)? * page_bytes()?;
         let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
         let limit = |path| read_to_string(path).ok()?.trim().parse().ok();
         Some(limits.into_iter().filter_map(limit).fold(installed, u64::min))
@@ -38,12 +66,19 @@ mod platform {
 
     pub fn commit_room() -> Option<u64> {
         let is_strict = read_to_string("/proc/sys/vm/overcommit_memory").ok()?.trim() == "2";
-        let figures = read_to_string("/proc/meminfo").ok().filter(|_| is_strict)?;
-        let bytes = |key: &str| {
-            let kib = figures.lines().find_map(|line| line.strip_prefix(key))?.split_whitespace().next()?;
-            Some(kib.parse::<u64>().ok()? << 10)
-        };
-        Some(bytes("CommitLimit:")?.saturating_sub(bytes("Committed_AS:")?))
+        is_strict.then(|| Some(figure_bytes("CommitLimit:")?.saturating_sub(figure_bytes("Committed_AS:")?)))?
+    }
+
+    pub fn keep_resident(bytes: &[u8]) -> io::Result<()> {
+        if figure_bytes("SwapTotal:") == Some(0) {
+            return Ok(());
+        }
+        // SAFETY: the range is live, and locking changes no contents.
+        if unsafe { libc::mlock(bytes.as_ptr().cast(), bytes.len()) } == 0 {
+            return Ok(());
+        }
+        let error = io::Error::last_os_error();
+        Err(io::Error::new(error.kind(), format!("mlock failed, probably for `ulimit -l`: {error}")))
     }
 
     pub fn prefetch(bytes: &[u8]) {
@@ -57,10 +92,10 @@ mod platform {
 #[cfg(windows)]
 mod platform {
     use windows::Win32::Storage::FileSystem::GetDiskFreeSpaceExW;
-    use windows::Win32::System::Memory::{PrefetchVirtualMemory, WIN32_MEMORY_RANGE_ENTRY};
+    use windows::Win32::System::Memory::{PrefetchVirtualMemory, VirtualLock, WIN32_MEMORY_RANGE_ENTRY};
     use windows::Win32::System::Registry::{HKEY_LOCAL_MACHINE, RRF_RT_REG_MULTI_SZ, RegGetValueW};
     use windows::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
-    use windows::Win32::System::Threading::GetCurrentProcess;
+    use windows::Win32::System::Threading::{GetCurrentProcess, GetProcessWorkingSetSize, SetProcessWorkingSetSize};
     use windows::core::{HSTRING, w};
 
     fn status() -> Option<MEMORYSTATUSEX> {
@@ -99,6 +134,23 @@ mod platform {
         Some((free, total))
     }
 
+    /// A process may lock only as much as its minimum working set, so that grows by the same amount first.
+    pub fn keep_resident(bytes: &[u8]) -> std::io::Result<()> {
+        /// For the range's partial pages and its page tables.
+        const SLACK_BYTES: usize = 1 << 20;
+        static RESIZING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+        let _alone = RESIZING.lock();
+        let (mut least, mut most, more) = (0, 0, bytes.len() + bytes.len() / 512 + SLACK_BYTES);
+        // SAFETY: the outputs are locals, the range is live, and locking changes no contents.
+        unsafe {
+            let process = GetCurrentProcess();
+            GetProcessWorkingSetSize(process, &mut least, &mut most).map_err(crate::io_error)?;
+            SetProcessWorkingSetSize(process, least + more, most + more).map_err(crate::io_error)?;
+            let locked = VirtualLock(bytes.as_ptr().cast(), bytes.len());
+            locked.inspect_err(|_| drop(SetProcessWorkingSetSize(process, least, most))).map_err(crate::io_error)
+        }
+    }
+
     pub fn prefetch(bytes: &[u8]) {
         let range =
             WIN32_MEMORY_RANGE_ENTRY { VirtualAddress: bytes.as_ptr().cast_mut().cast(), NumberOfBytes: bytes.len() };
@@ -111,4 +163,12 @@ mod platform {
 fn the_machine_has_ram_and_windows_a_commit_limit() {
     assert!(total_bytes().unwrap() >= 256 << 20);
     assert!(!cfg!(windows) || commit_room().unwrap() > 0);
+}
+
+#[test]
+fn a_small_range_is_kept_resident_with_its_contents() {
+    let bytes = vec![7; 20_000];
+    advise_huge_pages(&bytes);
+    keep_resident(&bytes).unwrap();
+    assert!(bytes.iter().all(|&byte| byte == 7));
 }

@@ -15,7 +15,7 @@ pub struct Uncached(File);
 impl Uncached {
     /// Opens by handle, as the path may by now name another file. Fails where there are no such reads.
     pub fn open(file: &File) -> io::Result<Uncached> {
-        let uncached = Uncached(reopen(file)?);
+        let uncached = Uncached(reopen(file, true)?);
         // Some file systems refuse only the read.
         uncached.read_at(0, &mut [0], &mut Vec::new())?;
         Ok(uncached)
@@ -56,21 +56,23 @@ fn read_by_blocks(
     Ok(())
 }
 
+/// A handle with a state of its own.
 #[cfg(target_os = "linux")]
-fn reopen(file: &File) -> io::Result<File> {
+pub(crate) fn reopen(file: &File, unbuffered: bool) -> io::Result<File> {
     use std::os::{fd::AsRawFd, unix::fs::OpenOptionsExt};
 
-    File::options().read(true).custom_flags(libc::O_DIRECT).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
+    let flags = if unbuffered { libc::O_DIRECT } else { 0 };
+    File::options().read(true).custom_flags(flags).open(format!("/proc/self/fd/{}", file.as_raw_fd()))
 }
 
 #[cfg(windows)]
-fn reopen(file: &File) -> io::Result<File> {
+pub(crate) fn reopen(file: &File, unbuffered: bool) -> io::Result<File> {
     use std::os::windows::io::FromRawHandle;
 
     use windows::Win32::Storage::FileSystem::*;
 
     let sharing = FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE;
-    let flags = FILE_FLAG_NO_BUFFERING | FILE_FLAG_OVERLAPPED;
+    let flags = FILE_FLAG_OVERLAPPED | if unbuffered { FILE_FLAG_NO_BUFFERING } else { FILE_FLAG_RANDOM_ACCESS };
     // SAFETY: `file` is open, and the new handle has no other owner.
     unsafe {
         let second = ReOpenFile(crate::handle(file), FILE_GENERIC_READ.0, sharing, flags).map_err(crate::io_error)?;
@@ -79,8 +81,11 @@ fn reopen(file: &File) -> io::Result<File> {
 }
 
 #[cfg(not(any(target_os = "linux", windows)))]
-fn reopen(_: &File) -> io::Result<File> {
-    Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux and Windows have them"))
+pub(crate) fn reopen(file: &File, unbuffered: bool) -> io::Result<File> {
+    match unbuffered {
+        true => Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux and Windows have them")),
+        false => file.try_clone(),
+    }
 }
 
 #[cfg(test)]

@@ -1,0 +1,138 @@
+//! Reads that take what the page cache already holds, and never wait for the disk.
+
+use std::fs::File;
+use std::io;
+
+/// What the system says about one file's place in the page cache. Several threads may share it.
+#[derive(Debug)]
+pub struct PageCache(platform::Probe);
+
+impl PageCache {
+    /// Fails where the system does not say what is cached, as on Windows.
+    pub fn of(file: &File) -> io::Result<PageCache> {
+        platform::Probe::new(file).map(PageCache)
+    }
+
+    /// Whether the file lies on a file system in RAM, such as `/dev/shm`.
+    pub fn is_whole(&self) -> bool {
+        self.0.is_whole()
+    }
+
+    /// Fills `out` if all of the range is cached. Otherwise, and on any error, `out` has no defined contents.
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> bool {
+        out.is_empty() || self.0.read(offset, out)
+    }
+}
+
+#[cfg(target_os = "linux")]
+mod platform {
+    use std::os::fd::AsRawFd;
+    use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+    use super::*;
+    use crate::disk;
+
+    const SYS_CACHESTAT: libc::c_long = 451;
+    const TMPFS: u32 = 0x0102_1994;
+    const RAMFS: u32 = 0x8584_58f6;
+    /// `cachestat` sees only the overlay's own inode, which has no pages.
+    const OVERLAYFS: u32 = 0x794c_7630;
+    /// After this many hits in a row, a small read is tried without asking first.
+    const TRUSTED_HITS: u32 = 256;
+
+    /// A read that refuses to wait takes one call, but when it misses, recent kernels read the pages into the cache.
+    /// `cachestat` has no such effect, but costs a second call, and needs Linux 6.5 and a file that we own or may write.
+    #[derive(Debug)]
+    pub struct Probe {
+        file: File,
+        page_bytes: u64,
+        in_ram: bool,
+        has_cachestat: bool,
+        has_nowait: bool,
+        hits: AtomicU32,
+    }
+
+    impl Probe {
+        pub fn new(file: &File) -> io::Result<Probe> {
+            let file = crate::uncached::reopen(file, false)?;
+            // SAFETY: `statfs` is plain integers, for which zero is valid, and the descriptor is open.
+            let kind = unsafe {
+                // A miss then brings in no more than was asked for.
+                libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_RANDOM);
+                let mut system: libc::statfs = std::mem::zeroed();
+                libc::fstatfs(file.as_raw_fd(), &mut system);
+                system.f_type as u32
+            };
+            let in_ram = kind == TMPFS || kind == RAMFS;
+            let has_cachestat = kind != OVERLAYFS && cached_pages(&file, 0, 1).is_some();
+            let has_nowait = match read_without_waiting(&file, 0, &mut [0]) {
+                Err(error) if error.kind() != io::ErrorKind::WouldBlock => {
+                    (in_ram || has_cachestat).then_some(false).ok_or(error)?
+                }
+                _ => true,
+            };
+            let page_bytes = crate::memory::page_bytes().ok_or(io::ErrorKind::Unsupported)?;
+            Ok(Probe { file, page_bytes, in_ram, has_cachestat, has_nowait, hits: AtomicU32::new(0) })
+        }
+
+        pub fn is_whole(&self) -> bool {
+            self.in_ram
+        }
+
+        pub fn read(&self, offset: u64, out: &mut [u8]) -> bool {
+            if self.in_ram {
+                return disk::read_at(&self.file, offset, out).is_ok();
+            }
+            let (len, hits) = (out.len() as u64, self.hits.load(Relaxed));
+            let hit = if !self.has_cachestat || (self.has_nowait && hits >= TRUSTED_HITS && len <= self.page_bytes) {
+                read_without_waiting(&self.file, offset, out).is_ok_and(|bytes| bytes == out.len())
+            } else {
+                let pages = (offset % self.page_bytes + len).div_ceil(self.page_bytes);
+                cached_pages(&self.file, offset, len).is_some_and(|cached| cached >= pages)
+                    && disk::read_at(&self.file, offset, out).is_ok()
+            };
+            // Stored only on a change, so that threads do not fight over the cache line.
+            let now = if hit { TRUSTED_HITS.min(hits + 1) } else { 0 };
+            if now != hits {
+                self.hits.store(now, Relaxed);
+            }
+            hit
+        }
+    }
+
+    fn cached_pages(file: &File, offset: u64, len: u64) -> Option<u64> {
+        let (range, mut counts) = ([offset, len], [0u64; 5]);
+        // SAFETY: the arrays have the layouts of `cachestat_range` and `cachestat`.
+        let code = unsafe { libc::syscall(SYS_CACHESTAT, file.as_raw_fd(), range.as_ptr(), counts.as_mut_ptr(), 0) };
+        (code == 0).then_some(counts[0])
+    }
+
+    fn read_without_waiting(file: &File, offset: u64, out: &mut [u8]) -> io::Result<usize> {
+        let part = libc::iovec { iov_base: out.as_mut_ptr().cast(), iov_len: out.len() };
+        // SAFETY: the one part is `out`, which is writable.
+        let bytes = unsafe { libc::preadv2(file.as_raw_fd(), &part, 1, offset as libc::off_t, libc::RWF_NOWAIT) };
+        usize::try_from(bytes).map_err(|_| io::Error::last_os_error())
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+mod platform {
+    use super::*;
+
+    #[derive(Debug)]
+    pub enum Probe {}
+
+    impl Probe {
+        pub fn new(_: &File) -> io::Result<Probe> {
+            Err(io::Error::new(io::ErrorKind::Unsupported, "only Linux says what is cached"))
+        }
+
+        pub fn is_whole(&self) -> bool {
+            match *self {}
+        }
+
+        pub fn read(&self, _: u64, _: &mut [u8]) -> bool {
+            match *self {}
+        }
+    }
+}

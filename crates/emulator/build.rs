@@ -24,7 +24,8 @@ const HIP_ALIASES: &str = "DeviceGetPCIBusId=DeviceGetPCIBusId DeviceTotalMem=De
     EventElapsedTime=EventElapsedTime MemcpyHtoDAsync=MemcpyHtoDAsync_v2 MemcpyDtoHAsync=MemcpyDtoHAsync_v2 \
     MemcpyDtoDAsync=MemcpyDtoDAsync_v2 MemsetD8Async=MemsetD8Async StreamBeginCapture=StreamBeginCapture_v2 \
     StreamEndCapture=StreamEndCapture GraphDestroy=GraphDestroy GraphInstantiateWithFlags=GraphInstantiateWithFlags \
-    GraphUpload=GraphUpload GraphLaunch=GraphLaunch GraphExecDestroy=GraphExecDestroy";
+    GraphUpload=GraphUpload GraphLaunch=GraphLaunch GraphExecDestroy=GraphExecDestroy \
+    EmulatorLimitPinning=EmulatorLimitPinning";
 
 struct HostCompiler {
     program: String,

@@ -1,9 +1,10 @@
 //! An open card: a context, and the way to everything that lives in it.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
 use cuesta_system::VideoMemory;
 
@@ -36,6 +37,7 @@ struct Context {
     id: u64,
     info: DeviceInfo,
     budget: Option<VideoMemory>,
+    pinned: Mutex<BTreeMap<usize, usize>>,
 }
 
 impl Device {
@@ -51,7 +53,8 @@ impl Device {
         CURRENT.set(0);
         // SAFETY: the pointer is to a local.
         unsafe { call!(&table, context_create(&mut handle, CONTEXT_MAP_HOST, card)) }?;
-        let context = Arc::new(Context { table, handle, id: NEXT_ID.fetch_add(1, Ordering::Relaxed), info, budget });
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
+        let context = Arc::new(Context { table, handle, id, info, budget, pinned: Mutex::default() });
         if let Ok(mut last) = LAST_OPENED.lock() {
             *last = Arc::downgrade(&context);
         }
@@ -70,6 +73,11 @@ impl Device {
         let granted = self.0.budget.as_ref().and_then(VideoMemory::room).unwrap_or(u64::MAX);
         // On an integrated card, HIP may count free RAM that is beyond the card's total.
         Ok((granted.min(free.min(total) as u64), total as u64))
+    }
+
+    /// The start and the length of each host allocation and registration.
+    pub(crate) fn pinned_ranges(&self) -> MutexGuard<'_, BTreeMap<usize, usize>> {
+        self.0.pinned.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     /// Makes the context current on this thread, and gives the functions to call in it.

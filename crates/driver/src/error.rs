@@ -26,6 +26,9 @@ pub enum Error {
     /// A module has no kernel of this name.
     #[error("the code object has no kernel named {0:?}")]
     NoSuchKernel(String),
+    /// A registration was undone, as the driver could have mistaken other memory for it.
+    #[error("the driver put pinned memory at {address:#x}, where the process has other memory ({reason})")]
+    AddressInUse { address: u64, reason: String },
     /// The card was still busy at a deadline.
     #[error("the graphics card did not finish its work within {0:?}")]
     Deadline(Duration),

@@ -1,7 +1,9 @@
 //! Memory on the card, and host memory that the card can reach.
 
+use cuesta_system::Reservation;
+
 use crate::table::{Handle, call};
-use crate::{Device, Result, Vendor};
+use crate::{Device, Error, Result, Vendor};
 
 /// Pinned for every context, and given a device address.
 const PORTABLE_AND_MAPPED: u32 = 0x01 | 0x02;
@@ -29,6 +31,8 @@ pub struct Registration {
     device: Device,
     host: Handle,
     address: u64,
+    /// Released after the range is unregistered.
+    _addresses: Option<Reservation>,
 }
 
 impl Device {
@@ -51,6 +55,7 @@ impl Device {
         }
         let mut memory = MappedMemory { device: self.clone(), host: Handle(host.cast()), address: 0, len: bytes };
         memory.address = self.address_of(host)?;
+        self.pinned_ranges().insert(host.addr(), bytes);
         Ok(memory)
     }
 
@@ -76,9 +81,24 @@ impl Device {
         let host = host.cast_mut();
         // SAFETY: the caller keeps the range allocated.
         unsafe { call!(self.enter()?, host_register(host, bytes, flags)) }?;
-        let mut registration = Registration { device: self.clone(), host: Handle(host.cast()), address: 0 };
-        registration.address = self.address_of(host)?;
+        let mut registration =
+            Registration { device: self.clone(), host: Handle(host.cast()), address: 0, _addresses: None };
+        let address = self.address_of(host)?;
+        registration.address = address;
+        // HIP on Windows takes a device address that the process has not reserved, and then treats any host pointer
+        // in that range as one into the registration. CUDA reserves its own, so the range would seem to be in use.
+        if self.enter()?.vendor == Vendor::Amd && address != host.addr() as u64 {
+            let in_use = |error: std::io::Error| Error::AddressInUse { address, reason: error.to_string() };
+            registration._addresses = Reservation::new(address, bytes).map_err(in_use)?;
+        }
+        self.pinned_ranges().insert(host.addr(), bytes);
         Ok(registration)
+    }
+
+    /// Whether the bytes lie within one of this device's host allocations or registrations, as those of a copy must.
+    pub fn is_pinned(&self, bytes: &[u8]) -> bool {
+        let first = bytes.as_ptr().addr();
+        self.pinned_ranges().range(..=first).next_back().is_some_and(|(start, len)| first + bytes.len() <= start + len)
     }
 
     fn address_of(&self, pinned: *mut u8) -> Result<u64> {
@@ -138,6 +158,7 @@ impl Drop for DeviceMemory {
 
 impl Drop for MappedMemory {
     fn drop(&mut self) {
+        self.device.pinned_ranges().remove(&self.host.0.addr());
         // SAFETY: the allocation is ours and is freed once.
         self.device.release(|table| unsafe { call!(table, host_free(self.host())) });
     }
@@ -145,6 +166,7 @@ impl Drop for MappedMemory {
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        self.device.pinned_ranges().remove(&self.host.0.addr());
         // SAFETY: the range was registered once and is still allocated.
         self.device.release(|table| unsafe { call!(table, host_unregister(self.host.0.cast())) });
     }

@@ -91,7 +91,8 @@ impl Stream {
         })
     }
 
-    /// Queues a copy to the card. Memory that is not pinned is read before this returns.
+    /// Queues a copy to the card. `from` should be [pinned](Device::is_pinned): other memory is read before this
+    /// returns, and HIP on Windows may read the wrong bytes.
     ///
     /// # Safety
     /// Both ranges must be valid, and `from` unchanged, until the copy has run.

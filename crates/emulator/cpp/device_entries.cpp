@@ -86,6 +86,9 @@ ENTRY cuCtxCreate_v2(Context **context, unsigned, int) {
     return guarded(__func__, [&] { *context = current_context = new Context(vram_bytes()); });
 }
 
+// No driver has this: `limit_pinning` in src/lib.rs calls it.
+ENTRY cuEmulatorLimitPinning(size_t bytes) { return limit_pinning(bytes), SUCCESS; }
+
 ENTRY cuCtxDestroy_v2(Context *context) {
     return guarded(__func__, [&] {
         while (!context->streams.empty()) delete *context->streams.begin();

@@ -91,6 +91,7 @@ ENTRY hipCtxCreate(Context **context, unsigned, int card) {
         const bool integrated = find_card(card).integrated;
         *context = new Context(vram_bytes());
         (*context)->integrated = integrated;
+        (*context)->memory.copies_only_pinned = true;
     });
 }
 

@@ -8,6 +8,7 @@
 #include <cstdlib>
 #include <cstring>
 #include <fstream>
+#include <optional>
 
 #include "error.h"
 
@@ -20,6 +21,8 @@ constexpr size_t ALIGNMENT = 256;
 constexpr size_t GUARD_BYTES = 1 << 20;
 constexpr size_t MAX_BYTES = 1ull << 42;
 constexpr char POISON = (char)0xff;
+
+thread_local std::optional<size_t> own_pin_limit;
 
 size_t round_up(size_t bytes, size_t unit) { return (bytes + unit - 1) / unit * unit; }
 
@@ -44,6 +47,18 @@ size_t vram_bytes() {
     require(!*end && mib > 0 && mib <= 1 << 20, INVALID_VALUE, "CUESTA_EMULATOR_VRAM_MIB must be from 1 to 1048576");
     return mib << 20;
 }
+
+size_t pin_limit_bytes() {
+    if (own_pin_limit) return *own_pin_limit;
+    const char *text = getenv("CUESTA_EMULATOR_PIN_MIB");
+    if (!text || !*text) return MAX_BYTES;
+    char *end;
+    const double mib = strtod(text, &end);
+    require(!*end && mib >= 0 && mib <= 1 << 20, INVALID_VALUE, "CUESTA_EMULATOR_PIN_MIB must be from 0 to 1048576");
+    return mib * (1 << 20);
+}
+
+void limit_pinning(size_t bytes) { own_pin_limit = std::min(bytes, MAX_BYTES); }
 
 size_t GuardedMemory::span(size_t bytes) { return round_up(bytes, sysconf(_SC_PAGESIZE)); }
 
@@ -102,7 +117,7 @@ Address Memory::allocate(size_t bytes) {
 
 char *Memory::allocate_pinned(size_t bytes) {
     require(bytes > 0, INVALID_VALUE, "an allocation of no bytes");
-    require(bytes <= MAX_BYTES, OUT_OF_MEMORY, "");
+    require(bytes <= pin_room, OUT_OF_MEMORY, "");
     struct File {
         const int descriptor = memfd_create("pinned", MFD_CLOEXEC);
         ~File() { close(descriptor); }
@@ -119,9 +134,8 @@ char *Memory::allocate_pinned(size_t bytes) {
 void Memory::register_host(char *host, size_t bytes, bool read_only, bool elsewhere) {
     require(host && bytes > 0, INVALID_VALUE, "registering no bytes");
     require(read_only || is_writable(host), INVALID_VALUE, "registering read-only pages as writable");
-    const auto next = by_host.lower_bound(host);
-    const bool overlaps = containing(by_host, host) || (next != by_host.end() && next->first < host + bytes);
-    require(!overlaps, HOST_MEMORY_ALREADY_REGISTERED, "part of the range is already pinned");
+    require(!overlaps_pinned(host, bytes), HOST_MEMORY_ALREADY_REGISTERED, "part of the range is already pinned");
+    require(bytes <= pin_room, OUT_OF_MEMORY, "");
     std::unique_ptr<GuardedMemory> view;
     if (elsewhere && GuardedMemory::span((size_t)host) == (size_t)host && GuardedMemory::span(bytes) == bytes) {
         view = std::make_unique<GuardedMemory>(bytes);
@@ -143,9 +157,15 @@ Address Memory::device_address(const char *host) const {
 
 bool Memory::is_pinned(const char *host, size_t bytes) const {
     const Region *region = containing(by_host, host);
-    require(!region || bytes <= region->bytes - (host - region->host), INVALID_VALUE,
-            "the host range runs past its pinned memory");
-    return region;
+    if (region && bytes <= region->bytes - (host - region->host)) return true;
+    require(!overlaps_pinned(host, bytes), INVALID_VALUE, "the host range is not within one pinned range");
+    require(!copies_only_pinned, INVALID_VALUE, "HIP on Windows may mistake pageable memory for registered memory");
+    return false;
+}
+
+bool Memory::overlaps_pinned(const char *host, size_t bytes) const {
+    const auto next = by_host.lower_bound(host);
+    return containing(by_host, host) || (next != by_host.end() && next->first < host + bytes);
 }
 
 char *Memory::device_range(Address address, size_t bytes) const {
@@ -167,7 +187,9 @@ const Memory::Region *Memory::containing(const Index &index, const char *address
 void Memory::add(Region region) {
     const auto shared = std::make_shared<Region>(std::move(region));
     by_device[shared->device] = shared;
-    if (shared->host) by_host[shared->host] = shared;
+    if (!shared->host) return;
+    by_host[shared->host] = shared;
+    pin_room -= shared->bytes;
 }
 
 void Memory::remove(const Index &index, const char *address, Kind kind, int code) {
@@ -177,6 +199,7 @@ void Memory::remove(const Index &index, const char *address, Kind kind, int code
     by_device.erase(region->device);
     by_host.erase(region->host);
     if (kind == Kind::Device) used -= round_up(region->bytes, ALIGNMENT);
+    else pin_room += region->bytes;
 }
 
 std::vector<Memory::Words> Memory::allocations() const {

@@ -12,6 +12,10 @@ namespace emulator {
 
 // The size of a card.
 size_t vram_bytes();
+// The most host memory that a context created now by this thread may pin.
+size_t pin_limit_bytes();
+// Replaces CUESTA_EMULATOR_PIN_MIB for this thread.
+void limit_pinning(size_t bytes);
 
 // Memory between pages that fault. It is aligned as a driver aligns it, and ends as near the upper pages as it can.
 class GuardedMemory {
@@ -68,6 +72,8 @@ public:
     std::vector<Words> allocations() const;
 
     Mappings mappings;
+    // Whether `is_pinned` throws for pageable memory too.
+    bool copies_only_pinned = false;
 
 private:
     enum class Kind { Device, Pinned, Registered };
@@ -81,10 +87,12 @@ private:
     using Index = std::map<const char *, std::shared_ptr<Region>>;
 
     static const Region *containing(const Index &index, const char *address);
+    bool overlaps_pinned(const char *host, size_t bytes) const;
     void add(Region region);
     void remove(const Index &index, const char *address, Kind kind, int code);
 
     size_t capacity, used = 0;
+    size_t pin_room = pin_limit_bytes();
     Index by_device, by_host;
 };
 

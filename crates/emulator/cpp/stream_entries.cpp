@@ -115,8 +115,8 @@ ENTRY cuLaunchKernel(const Function *function, unsigned x, unsigned y, unsigned 
 ENTRY cuMemcpyHtoDAsync_v2(Address to, const char *from, size_t bytes, Stream *stream) {
     return in_context(__func__, [&](Context &context, Lock &) {
         char *target = context.memory.device_range(to, bytes);
-        if (owned(context, stream).is_capturing() || context.memory.is_pinned(from, bytes))
-            return push_copy(*stream, target, from, bytes);
+        const bool pinned = context.memory.is_pinned(from, bytes);
+        if (owned(context, stream).is_capturing() || pinned) return push_copy(*stream, target, from, bytes);
         stream->push([=, staged = std::vector<char>(from, from + bytes)](Scheduler &) {
             memcpy(target, staged.data(), bytes);
         });

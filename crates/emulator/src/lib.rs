@@ -19,3 +19,17 @@ pub fn hip_library_path() -> &'static Path {
 /// The HIP library's card with memory of its own, and the one that shares the RAM.
 pub const HIP_DISCRETE: usize = 1;
 pub const HIP_INTEGRATED: usize = 2;
+
+/// Limits the host memory that each context which this thread opens from now on may allocate or register, through
+/// either library. For this thread it replaces `CUESTA_EMULATOR_PIN_MIB`, and `usize::MAX` is no limit.
+pub fn limit_pinning(bytes: usize) {
+    for (path, name) in [(library_path(), "cuEmulatorLimitPinning"), (hip_library_path(), "hipEmulatorLimitPinning")] {
+        // SAFETY: the library is our own, and the entry point has this signature.
+        unsafe {
+            let library = libloading::Library::new(path).expect("the emulator was built with this crate");
+            library.get::<unsafe extern "C" fn(usize) -> i32>(name).expect("the emulator has this entry point")(bytes);
+            // Unloading the library would lose the limit.
+            std::mem::forget(library);
+        }
+    }
+}

@@ -157,6 +157,46 @@ fn copies_and_kernels_run_in_order_over_poisoned_memory() {
 }
 
 #[test]
+fn pinning_is_limited_for_one_threads_contexts_and_given_back() {
+    const SLICE: usize = 1 << 16;
+    cuesta_emulator::limit_pinning(3 * SLICE);
+    let hip = Driver::load(Vendor::Amd, Some(cuesta_emulator::hip_library_path())).unwrap();
+    for device in [driver().open(0).unwrap(), hip.open(cuesta_emulator::HIP_DISCRETE).unwrap()] {
+        let pages = memmap2::MmapMut::map_anon(3 * SLICE).unwrap();
+        // SAFETY: `pages` outlives the registrations.
+        let register = |slice: usize| unsafe { device.register(pages[slice * SLICE..].as_ptr(), SLICE) };
+        let (buffer, first, _second) = (device.allocate_mapped(SLICE).unwrap(), register(0), register(1).unwrap());
+        assert!(register(2).err().unwrap().is_out_of_memory());
+        assert!(device.allocate_mapped(1).err().unwrap().is_out_of_memory());
+        assert!(device.is_pinned(&pages[..SLICE]) && !device.is_pinned(&pages[1..=SLICE]));
+        drop((buffer, first.unwrap()));
+        assert!(!device.is_pinned(&pages[..SLICE]));
+        let _again = (register(2).unwrap(), device.allocate_mapped(SLICE).unwrap());
+    }
+    std::thread::spawn(|| driver().open(0).unwrap().allocate_mapped(4 * SLICE).map(drop)).join().unwrap().unwrap();
+}
+
+#[test]
+fn a_copy_stays_within_one_registration_and_hip_takes_no_pageable_memory() {
+    const SLICE: usize = 1 << 16;
+    let hip = Driver::load(Vendor::Amd, Some(cuesta_emulator::hip_library_path())).unwrap();
+    let devices = [(driver().open(0).unwrap(), true), (hip.open(cuesta_emulator::HIP_DISCRETE).unwrap(), false)];
+    for (device, takes_pageable) in devices {
+        let mut pages = memmap2::MmapMut::map_anon(3 * SLICE).unwrap();
+        let (host, stream, on_card) = (pages.as_mut_ptr(), device.stream().unwrap(), device.allocate(8).unwrap());
+        // SAFETY: every range lies in `pages`, which outlives the registrations and the stream's work.
+        unsafe {
+            let _slices = [1, 2].map(|slice| device.register(host.add(slice * SLICE), SLICE).unwrap());
+            for (at, taken) in [(0, takes_pageable), (SLICE - 4, false), (SLICE, true), (2 * SLICE - 4, false)] {
+                assert_eq!(stream.upload(on_card.address(), host.add(at), 8).is_ok(), taken, "from {at}");
+                assert_eq!(stream.download(host.add(at), on_card.address(), 8).is_ok(), taken, "to {at}");
+            }
+            stream.finish(DEADLINE).unwrap();
+        }
+    }
+}
+
+#[test]
 fn kernels_reach_registered_memory() {
     let card = Card::open();
     let mut values = vec![4u32; 64];

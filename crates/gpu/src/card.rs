@@ -1,12 +1,15 @@
 //! An open card with the kernels loaded.
 
+mod staging;
+
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use cuesta_driver::{Device, DeviceInfo, Driver, Function, Module, Stream, Vendor};
 use cuesta_kernels::{Code, abi};
 
+use self::staging::Staging;
 use crate::command::Launch;
 use crate::error::{Error, Result};
 use crate::options::DEADLINE;
@@ -16,6 +19,7 @@ pub struct Card {
     /// Where all kernels run.
     pub(crate) stream: Stream,
     kernels: Arc<Kernels>,
+    staging: Arc<Mutex<Staging>>,
 }
 
 struct Kernels {
@@ -28,6 +32,9 @@ struct Kernels {
 }
 
 impl Card {
+    /// The pinned RAM that an open card holds for copies of pageable memory.
+    pub const STAGING_BYTES: usize = 2 * staging::HALF_BYTES;
+
     /// Opens card `ordinal`, or else the discrete one with the most free memory.
     /// `library` replaces the vendor's driver library.
     pub fn open(vendor: Vendor, library: Option<&Path>, ordinal: Option<usize>) -> Result<Card> {
@@ -64,12 +71,15 @@ impl Card {
             launched: abi::KERNELS.iter().map(|_| AtomicBool::new(false)).collect(),
             _modules: modules,
         };
-        Ok(Card { stream: device.stream()?, device, kernels: Arc::new(kernels) })
+        // Now, as large registrations may later use up all that the system lets us pin.
+        let staging = Arc::new(Mutex::new(Staging::new(&device)?));
+        Ok(Card { stream: device.stream()?, device, kernels: Arc::new(kernels), staging })
     }
 
     /// The same context and kernels, with a stream of its own.
     pub fn share(&self) -> Result<Card> {
-        Ok(Card { stream: self.device.stream()?, device: self.device.clone(), kernels: self.kernels.clone() })
+        let (kernels, staging) = (self.kernels.clone(), self.staging.clone());
+        Ok(Card { stream: self.device.stream()?, device: self.device.clone(), kernels, staging })
     }
 
     /// The target whose code is loaded.
@@ -132,17 +142,35 @@ impl Card {
     /// Copies host memory to `to`, which the caller has laid out to hold it, and waits.
     pub(crate) fn write(&self, to: u64, from: &[u8]) -> Result<()> {
         // SAFETY: `from` is borrowed until the copy has finished.
-        unsafe { self.stream.upload(to, from.as_ptr(), from.len())? };
+        unsafe { self.queue_write(&self.stream, to, from)? };
         self.finish()
     }
 
-    /// Fills `to` from the card, after all the work that is queued.
+    /// Queues such a copy on any stream. Pageable memory is staged, which waits for the stream's earlier work.
+    ///
+    /// # Safety
+    /// If `from` is pinned, it must stay allocated and unchanged until the copy has run.
+    pub(crate) unsafe fn queue_write(&self, stream: &Stream, to: u64, from: &[u8]) -> Result<()> {
+        if !self.device.is_pinned(from) {
+            return self.staging().upload(stream, to, from);
+        }
+        // SAFETY: the caller's promise.
+        Ok(unsafe { stream.upload(to, from.as_ptr(), from.len()) }?)
+    }
+
+    /// Fills `to` from the card, after all the work that is queued. Pinned memory is written directly.
     pub(crate) fn read(&self, to: &mut [u8], from: u64) -> Result<()> {
-        // A copy to pageable memory blocks in the driver, where no deadline could end the wait for earlier kernels.
-        self.finish()?;
-        // SAFETY: `to` is borrowed until the copy has finished.
-        unsafe { self.stream.download(to.as_mut_ptr(), from, to.len())? };
+        if self.device.is_pinned(to) {
+            // SAFETY: `to` is borrowed until the copy has finished.
+            unsafe { self.stream.download(to.as_mut_ptr(), from, to.len())? };
+        } else {
+            self.staging().download(&self.stream, to, from)?;
+        }
         self.finish()
+    }
+
+    fn staging(&self) -> MutexGuard<'_, Staging> {
+        self.staging.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -157,4 +185,23 @@ fn choose_code(card: &DeviceInfo, target: Option<&str>) -> Result<Code> {
         let usable: Vec<_> = known.filter(|known| Code::for_card(&architecture, Some(known)).is_some()).collect();
         Error::NoSuchTarget { wanted: wanted.into(), usable: usable.join(", "), architecture }
     })
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn copies_of_any_size_reach_hip_from_pinned_memory_alone() {
+    let library = Some(cuesta_emulator::hip_library_path());
+    let card = Card::open(Vendor::Amd, library, Some(cuesta_emulator::HIP_DISCRETE)).unwrap();
+    let mut random = fastrand::Rng::with_seed(1);
+    let on_card = card.device.allocate(2 * Card::STAGING_BYTES).unwrap();
+    let mut pinned = crate::pinned::Pinned::<u8>::new(&card.device, on_card.len()).unwrap();
+    for len in [0, 1, staging::HALF_BYTES, Card::STAGING_BYTES + 1, on_card.len() - 3] {
+        let (mut sent, mut received) = (vec![0; len], vec![0; len]);
+        random.fill(&mut sent);
+        card.write(on_card.address(), &sent).unwrap();
+        card.read(&mut pinned.items_mut()[..len], on_card.address()).unwrap();
+        card.write(on_card.address() + 3, &pinned.items()[..len]).unwrap();
+        card.read(&mut received, on_card.address() + 3).unwrap();
+        assert!(received == sent, "{len} bytes");
+    }
 }

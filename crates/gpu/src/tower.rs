@@ -116,7 +116,7 @@ impl Encoder {
             residence.copies.wait(drained)?;
             // SAFETY: the slot has room for any of its stages. The weights never change, and the backend waits for
             // this stream before it drops them.
-            unsafe { residence.copies.upload(slot, weights[bytes.clone()].as_ptr(), bytes.len())? };
+            unsafe { card.queue_write(&residence.copies, slot, &weights[bytes.clone()])? };
             residence.copies.record(filled)?;
             card.stream.wait(filled)?;
             let lowering = Lowering { tower, kernels: *kernels, buffers: &buffers, grid, slot, launches: Vec::new() };

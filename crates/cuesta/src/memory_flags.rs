@@ -29,8 +29,8 @@ pub struct MemoryFlags {
     #[arg(long, value_name = "N", default_value = "0", allow_negative_numbers = true)]
     #[arg(value_parser = whole(0..=LARGE as u32))]
     kv_resident: u32,
-    /// How the n-gram table is read: around the page cache, through it, or from a copy in RAM
-    #[arg(long, value_enum, ignore_case = true, default_value = "mmap")]
+    /// How the n-gram table is read: auto takes cached rows and reads the rest around the page cache
+    #[arg(long, value_enum, ignore_case = true, default_value = "auto")]
     ple_io: TableFlag,
     /// Keep the experts in this file, on a file system in RAM, so that the next start need not read them
     #[arg(long, value_name = "FILE")]
@@ -42,6 +42,7 @@ pub struct MemoryFlags {
 
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
 enum TableFlag {
+    Auto,
     Direct,
     Mmap,
     Ram,
@@ -83,6 +84,7 @@ impl MemoryFlags {
             resident_budget_bytes: self.resident_budget_gib,
             kv_resident: (self.kv_resident > 0).then_some(self.kv_resident as usize),
             table_io: match self.ple_io {
+                TableFlag::Auto => TableIo::Auto,
                 TableFlag::Direct => TableIo::Direct,
                 TableFlag::Mmap => TableIo::Mmap,
                 TableFlag::Ram => TableIo::Ram,

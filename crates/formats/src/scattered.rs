@@ -32,8 +32,10 @@ pub struct Read<'a> {
 /// How the rows of a model's n-gram table are read.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum TableIo {
-    /// Through the page cache.
+    /// From the page cache where it has them, and otherwise around it.
     #[default]
+    Auto,
+    /// Through the page cache.
     Mmap,
     /// Around the page cache.
     Direct,
@@ -41,11 +43,17 @@ pub enum TableIo {
     Ram,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Table {
     io: TableIo,
     /// Each part's shard, offset and bytes.
     copies: Vec<(usize, u64, MmapMut)>,
+}
+
+impl Default for Table {
+    fn default() -> Table {
+        Table { io: TableIo::Mmap, copies: Vec::new() }
+    }
 }
 
 impl Gguf {

@@ -100,7 +100,7 @@ impl Ngrams {
         let rows: Vec<_> =
             (first..tokens.len()).flat_map(|at| self.rows(&tokens[..=at])).map(|r| self.locate(r)).collect();
         let read = match file.table_io() {
-            TableIo::Mmap => self.read_cached(file, &rows, out),
+            TableIo::Auto | TableIo::Mmap => self.read_cached(file, &rows, out),
             TableIo::Direct | TableIo::Ram => self.read_together(file, &rows, out),
         };
         read.map_err(|error| StepError::Unreadable(format!("cannot read the n-gram table: {error}")))?;

@@ -141,7 +141,7 @@ fn remedies(refusal: &Refusal, program: &Program, options: &LoadOptions, vram: V
     }
     found.push(with("--hyper-q8".into(), &|options| options.card.hyper_q8 = true));
     found.push(with("--no-mmproj".into(), &|options| options.tower = None));
-    found.push(with("--ple-io mmap".into(), &|options| options.memory.table_io = TableIo::Mmap));
+    found.push(with("--ple-io auto".into(), &|options| options.memory.table_io = TableIo::Auto));
     if let (Refusal::Model { needed, .. } | Refusal::Context { needed, .. }, Ok(sizing)) =
         (refusal, Sizing::new(program, &gpu_options(options, ram), vram))
     {
@@ -233,6 +233,7 @@ fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions
 
 fn table_route(program: &Program, options: &LoadOptions) -> Option<Route> {
     let (how, flag) = match options.memory.table_io {
+        TableIo::Auto => ("read around the page cache, unless already in it", "--ple-io auto"),
         TableIo::Mmap => ("read through the page cache", "--ple-io mmap"),
         TableIo::Direct => ("read around the page cache", "--ple-io direct"),
         TableIo::Ram => ("copied to RAM", "--ple-io ram"),
@@ -265,7 +266,7 @@ fn on_processor(header: &Header, program: &Program, options: &LoadOptions, ram: 
     routes.extend(table_route(program, options));
     DryRun {
         device: "the processor".into(),
-        remedies: refusal.iter().map(|_| "--ple-io mmap".into()).collect(),
+        remedies: refusal.iter().map(|_| "--ple-io auto".into()).collect(),
         refusal,
         context: options.max_context.unwrap_or(program.context),
         prefill: processor_rows(options),

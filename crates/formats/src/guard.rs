@@ -26,11 +26,6 @@ static ENTRIES: [Entry; MOST_MAPPINGS] =
 pub struct Guard(Option<&'static Entry>);
 
 impl Guard {
-    /// For memory that no file backs.
-    pub fn none() -> Guard {
-        Guard(None)
-    }
-
     /// # Safety
     /// `map` must be the whole of a read-only mapping of a file from its start, and outlive the guard.
     pub unsafe fn new(map: &[u8]) -> Guard {

@@ -5,18 +5,22 @@
 //! values. [`Writer`] makes new files.
 
 pub mod codebooks;
+mod copies;
 mod dequantize;
 mod error;
 mod foreign;
 mod format;
 mod guard;
 mod header;
+mod mapping;
 mod metadata;
 mod parse;
 mod quantize;
 mod reader;
 mod scattered;
+mod shard;
 mod shard_name;
+mod table;
 mod value;
 mod writer;
 
@@ -28,7 +32,8 @@ pub use header::{Header, TensorInfo};
 pub use metadata::{FromValue, Metadata, MetadataError};
 pub use quantize::quantize;
 pub use reader::Gguf;
-pub use scattered::{Read, TableIo};
+pub use scattered::Read;
 pub use shard_name::ShardName;
+pub use table::{Announcement, Row, RowsAt, TABLE_BUFFER_BYTES, TableIo};
 pub use value::{Array, Value};
 pub use writer::Writer;

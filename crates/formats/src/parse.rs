@@ -1,6 +1,7 @@
 //! Parses and checks the header of one GGUF file. Nothing in the file is trusted.
 
 use crate::header::tensor_bytes;
+use crate::shard::Shard;
 use crate::{Array, Format, Metadata, Problem, TensorInfo, Value, foreign, quoted};
 
 // The largest published headers have about 60 keys, 1,300 tensors, 750,000 array elements and 11 MB.
@@ -11,6 +12,9 @@ const MAX_HEADER_BYTES: u64 = 256 << 20;
 const MAX_NAME_BYTES: u64 = 1 << 16;
 const MAX_NESTING: usize = 4;
 pub(crate) const MAX_RANK: usize = 4;
+
+/// The header is read in pieces, each as long as all before it, within these bounds.
+const PIECE_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=2 << 20;
 
 /// Types that ggml defines and cuesta does not read.
 const OTHER_TYPES: &[(u32, &str)] = &[
@@ -39,11 +43,13 @@ pub(crate) struct Parsed {
     pub tensors: Vec<TensorInfo>,
 }
 
-pub(crate) fn parse(file: &[u8]) -> Result<Parsed, Problem> {
+pub(crate) fn parse(shard: &Shard) -> Result<Parsed, Problem> {
+    let mut cursor = Cursor { shard, start: Vec::new(), position: 0, elements: 0 };
+    cursor.read_to(0)?;
+    let file = &cursor.start;
     if file.is_empty() || !b"GGUF".starts_with(&file[..file.len().min(4)]) {
         return Err(Problem::Foreign(foreign::describe(file)));
     }
-    let mut cursor = Cursor { file, position: 0, elements: 0 };
     cursor.take(4)?;
     check_version(cursor.u32()?)?;
     let tensor_count = cursor.count("tensors", MAX_TENSORS)?;
@@ -62,7 +68,7 @@ pub(crate) fn parse(file: &[u8]) -> Result<Parsed, Problem> {
     }
     let mut tensors = (0..tensor_count).map(|_| cursor.tensor()).collect::<Result<Vec<_>, _>>()?;
     let alignment = alignment(&metadata).map_err(Problem::Damaged)?;
-    place(&mut tensors, (cursor.position as u64).next_multiple_of(alignment), alignment, file.len() as u64)?;
+    place(&mut tensors, (cursor.position as u64).next_multiple_of(alignment), alignment, shard.len)?;
     Ok(Parsed { metadata, tensors })
 }
 
@@ -115,22 +121,35 @@ fn place(tensors: &mut [TensorInfo], data_start: u64, alignment: u64, file_bytes
 }
 
 struct Cursor<'a> {
-    file: &'a [u8],
+    shard: &'a Shard,
+    /// As much of the file as has been read.
+    start: Vec<u8>,
     position: usize,
     /// Array elements so far, which bounds the memory that a header can claim.
     elements: u64,
 }
 
-impl<'a> Cursor<'a> {
-    fn take(&mut self, bytes: usize) -> Result<&'a [u8], Problem> {
+impl Cursor<'_> {
+    /// Reads a piece beyond `end`, or to the end of the file.
+    fn read_to(&mut self, end: usize) -> Result<(), Problem> {
+        let known = self.start.len();
+        let wanted = end + known.clamp(*PIECE_BYTES.start(), *PIECE_BYTES.end());
+        self.start.resize(self.shard.len.min(wanted as u64) as usize, 0);
+        self.shard.read(known as u64, &mut self.start[known..]).map_err(|error| error.problem)
+    }
+
+    fn take(&mut self, bytes: usize) -> Result<&[u8], Problem> {
         let end = self.position + bytes;
         if end as u64 > MAX_HEADER_BYTES {
             return Err(Problem::Damaged(format!("it is longer than the limit of {MAX_HEADER_BYTES} bytes")));
         }
-        let cut = || Problem::Cut(format!("it ends inside its header, after {} bytes", self.file.len()));
-        let taken = self.file.get(self.position..end).ok_or_else(cut)?;
-        self.position = end;
-        Ok(taken)
+        if end as u64 > self.shard.len {
+            return Err(Problem::Cut(format!("it ends inside its header, after {} bytes", self.shard.len)));
+        }
+        if end > self.start.len() {
+            self.read_to(end)?;
+        }
+        Ok(&self.start[std::mem::replace(&mut self.position, end)..end])
     }
 
     fn number<T, const N: usize>(&mut self, decode: fn([u8; N]) -> T) -> Result<T, Problem> {

@@ -1,54 +1,27 @@
 //! Opens a GGUF model in place, with all its shards.
 
 use std::collections::HashMap;
-use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::SystemTime;
 
-use cuesta_system::{PageCache, Uncached};
-use memmap2::{Mmap, MmapMut};
+use memmap2::MmapMut;
 
-use crate::guard::Guard;
 use crate::header::tensor_bytes;
 use crate::parse::{Parsed, parse};
-use crate::scattered::{Read, Table};
-use crate::{Error, Format, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, disk, quoted};
+use crate::scattered::Read;
+use crate::shard::Shard;
+use crate::table::Table;
+use crate::{Error, Format, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, quoted};
 
-/// A model's files, mapped read-only. Every tensor of the header lies inside its file.
+/// A model's files, open for reading. Every tensor of the header lies inside its file.
 #[derive(Debug)]
 pub struct Gguf {
     header: Header,
     paths: Vec<PathBuf>,
     shards: Vec<Arc<Shard>>,
     table: Arc<Table>,
-}
-
-#[derive(Debug)]
-struct Shard {
-    /// None for a model that was made in memory.
-    file: Option<File>,
-    // Dropped before the mapping that it guards.
-    guard: Guard,
-    map: Mmap,
-    uncached: OnceLock<io::Result<Uncached>>,
-    page_cache: OnceLock<Option<PageCache>>,
-}
-
-impl Shard {
-    fn uncached(&self) -> &io::Result<Uncached> {
-        self.uncached.get_or_init(|| Uncached::open(self.file.as_ref().ok_or(io::ErrorKind::Unsupported)?))
-    }
-
-    fn page_cache(&self) -> Option<&PageCache> {
-        let unknown = |error: &io::Error| tracing::debug!("a model file's cached pages are not reused: {error}");
-        self.page_cache.get_or_init(|| PageCache::of(self.file.as_ref()?).inspect_err(unknown).ok()).as_ref()
-    }
-
-    fn is_in_ram(&self) -> bool {
-        self.file.is_none() || self.page_cache().is_some_and(PageCache::is_whole)
-    }
 }
 
 /// A shard's account of the set that it belongs to.
@@ -98,14 +71,7 @@ impl Gguf {
             }
             let mut map = MmapMut::map_anon(end as usize)?;
             tensors.iter().for_each(|tensor| fill(tensor, &mut map[tensor.offset as usize..][..tensor.bytes as usize]));
-            let shard = Shard {
-                file: None,
-                guard: Guard::none(),
-                map: map.make_read_only()?,
-                uncached: OnceLock::new(),
-                page_cache: OnceLock::new(),
-            };
-            Ok((Header::new(metadata, tensors), vec![Arc::new(shard)]))
+            Ok((Header::new(metadata, tensors), vec![Arc::new(Shard::in_memory(&path, map.make_read_only()?))]))
         };
         let (header, shards) = make().map_err(|problem: Problem| problem.at(&path))?;
         Ok(Gguf { header, paths: vec![path], shards, table: Arc::default() })
@@ -130,6 +96,10 @@ impl Gguf {
         }
     }
 
+    pub(crate) fn shards(&self) -> &[Arc<Shard>] {
+        &self.shards
+    }
+
     pub(crate) fn table(&self) -> &Table {
         &self.table
     }
@@ -146,40 +116,30 @@ impl Gguf {
 
     /// The length of a shard's file.
     pub fn shard_bytes(&self, shard: usize) -> u64 {
-        self.shards[shard].map.len() as u64
+        self.shards[shard].len
     }
 
     /// When a shard's file was last written, if the system says.
     pub fn shard_modified(&self, shard: usize) -> Option<SystemTime> {
-        self.shards[shard].file.as_ref()?.metadata().and_then(|file| file.modified()).ok()
+        self.shards[shard].modified()
     }
 
     /// Fails if a file has been cut, or a mapped page could not be read since the last call. Mapped bytes were then
     /// zeros, and what was computed from them must be discarded.
     pub fn check_intact(&self) -> Result<(), Error> {
-        let mut result = Ok(());
-        for (shard, path) in self.shards.iter().zip(&self.paths) {
-            let Some(file) = &shard.file else { continue };
-            let (fault, opened) = (shard.guard.take_fault(file), shard.map.len() as u64);
-            // The rest of a cut file's last page reads as zeros, with no fault.
-            let problem = match (file.metadata().map(|file| file.len()), fault) {
-                (Ok(now), _) if now < opened => {
-                    Problem::Cut(format!("it has {now} bytes, and had {opened} at the start"))
-                }
-                (_, Some(at)) => Problem::Io(io::Error::other(format!("a read near byte {at} failed; check the disk"))),
-                _ => continue,
-            };
-            result = result.and(Err(problem.at(path)));
-        }
-        result
+        // Every shard is asked, as that also clears its fault.
+        let checks: Vec<_> = self.shards.iter().map(|shard| shard.check_intact()).collect();
+        checks.into_iter().collect::<Result<(), _>>().inspect_err(|_| self.table.forget_rows())
     }
 
     /// Mapped bytes of a shard. After using them, call [`Gguf::check_intact`].
     ///
+    /// The first call maps the shard for good, which on Windows slows unbuffered reads: the GPU backend never calls it.
+    ///
     /// # Panics
     /// If the range passes the end of the file.
     pub fn bytes(&self, shard: usize, offset: u64, len: usize) -> &[u8] {
-        &self.shards[shard].map[offset as usize..][..len]
+        self.shards[shard].bytes(offset, len)
     }
 
     /// The mapped data of one of this header's tensors.
@@ -187,14 +147,9 @@ impl Gguf {
         self.bytes(tensor.shard, tensor.offset, tensor.bytes as usize)
     }
 
-    /// Reads without touching the mapping. Any thread may call it.
+    /// Reads without a mapping. Any thread may call it.
     pub fn read_at(&self, shard: usize, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        let Shard { file, map, .. } = &*self.shards[shard];
-        let read = match file {
-            Some(file) => disk::read_at(file, offset, out),
-            None => io::Read::read_exact(&mut map.get(offset as usize..).unwrap_or_default(), out),
-        };
-        read.map_err(|error| self.read_error(shard, offset + out.len() as u64, error))
+        self.shards[shard].read(offset, out)
     }
 
     /// Fails if some shard cannot be read around the page cache.
@@ -207,53 +162,25 @@ impl Gguf {
 
     /// Reads from the page cache if all of the range is there, and otherwise as [`Gguf::read_one_uncached`].
     pub fn read_for_load(&self, read: Read<'_>, spare: &mut Vec<u8>) -> Result<(), Error> {
-        match self.shards[read.shard].page_cache().is_some_and(|cache| cache.read(read.offset, read.out)) {
-            true => Ok(()),
-            false => self.read_one_uncached(read, spare),
-        }
+        self.shards[read.shard].read_for_load(read.offset, read.out, spare)
     }
 
     /// One blocking read, around the page cache where [`Gguf::check_uncached`] passes. `spare` is the thread's buffer
     /// for the next call, and grows to the size of the read. A file that lies in RAM is read without it.
     pub fn read_one_uncached(&self, read: Read<'_>, spare: &mut Vec<u8>) -> Result<(), Error> {
-        let Read { shard, offset, out } = read;
-        let source = &self.shards[shard];
-        let (false, Ok(uncached)) = (source.is_in_ram(), source.uncached()) else {
-            return self.read_at(shard, offset, out);
-        };
-        uncached.read_at(offset, out, spare).map_err(|error| self.read_error(shard, offset + out.len() as u64, error))
-    }
-
-    fn read_error(&self, shard: usize, end: u64, error: io::Error) -> Error {
-        let problem = match error.kind() {
-            io::ErrorKind::UnexpectedEof => Problem::Cut(format!("it ends before byte {end}")),
-            _ => Problem::Io(error),
-        };
-        problem.at(&self.paths[shard])
+        self.shards[read.shard].read_uncached(read.offset, read.out, spare)
     }
 }
 
 fn open_shard(path: &Path) -> Result<(Shard, Parsed, Split), Error> {
     let open = || {
-        // Checked first, as opening a pipe would wait for a writer.
-        if !path.metadata()?.is_file() {
-            return Err(Problem::Foreign("it is a folder, a pipe or a device".into()));
-        }
-        let file = disk::open_for_threads(path)?;
-        // SAFETY: the mapping is read-only, and cuesta replaces model files by renaming, never in place.
-        let map = unsafe { Mmap::map(&file) }?;
-        // SAFETY: that is such a mapping, and both here and in `Shard` the guard is dropped first.
-        let guard = unsafe { Guard::new(&map) };
-        let parsed = parse(&map)?;
+        let shard = Shard::open(path)?;
+        let parsed = parse(&shard)?;
         let split = read_split(&parsed.metadata).map_err(|error| Problem::Damaged(error.to_string()))?;
         if split.index >= split.count {
             return Err(Problem::Damaged(format!("split.no is {}, but split.count is {}", split.index, split.count)));
         }
-        Ok((
-            Shard { file: Some(file), guard, map, uncached: OnceLock::new(), page_cache: OnceLock::new() },
-            parsed,
-            split,
-        ))
+        Ok((shard, parsed, split))
     };
     open().map_err(|problem| problem.at(path))
 }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use cuesta_formats::{Array, Format, Gguf, Metadata, Read, ShardName, TableIo, Writer};
+use cuesta_formats::{Array, Format, Gguf, Metadata, ShardName, Writer};
 use tempfile::tempdir;
 
 /// Writes Q2_0 tensors of 36 bytes, each filled with the first letter of its name.
@@ -249,22 +249,6 @@ fn patterned(path: &Path) -> (Gguf, u64, Vec<u8>) {
     let file = Gguf::open(path).unwrap();
     let start = file.header().tensors()[0].offset;
     (file, start, bytes)
-}
-
-#[test]
-fn scattered_rows_are_the_same_around_the_page_cache_and_from_ram() {
-    let (folder, mut random) = (tempdir().unwrap(), fastrand::Rng::with_seed(4));
-    let (file, start, bytes) = patterned(&folder.path().join("x.gguf"));
-    for io in [TableIo::Direct, TableIo::Ram] {
-        let file = file.with_table(io, &[(0, start, bytes.len())], &|_| {}).unwrap();
-        let mut rows: Vec<_> = (0..200).map(|_| (random.usize(..390_000), vec![0; random.usize(1..10_000)])).collect();
-        rows.push((bytes.len() - 5, vec![0; 5]));
-        let reads = rows.iter_mut().map(|(at, out)| Read { shard: 0, offset: start + *at as u64, out });
-        file.read_table_rows(reads.collect()).unwrap();
-        assert!(rows.iter().all(|(at, row)| bytes[*at..].starts_with(row)));
-        let past = Read { shard: 0, offset: file.shard_bytes(0) - 4, out: &mut [0; 5] };
-        assert!(file.read_table_rows(vec![past]).unwrap_err().to_string().contains("cut short"));
-    }
 }
 
 #[cfg(unix)]

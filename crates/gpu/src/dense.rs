@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use cuesta_formats::{Format, Gguf, Read, dequantize, quantize};
 use cuesta_kernels::abi;
-use cuesta_model::{Op, Program, Weights};
+use cuesta_model::{Op, Program, Source, Weights};
 use cuesta_simd::Pool;
 
 use crate::card::Card;
@@ -99,12 +99,18 @@ struct Placed {
 
 pub struct Dense {
     placed: HashMap<(usize, u64), Placed>,
+    /// These stay on the host, which looks each token up.
+    embeddings: Vec<Weights>,
     hyper_q8: bool,
 }
 
 impl Dense {
     pub fn lay_out(program: &Program, hyper_q8: bool, carver: &mut Carver) -> Dense {
-        let mut dense = Dense { placed: HashMap::new(), hyper_q8 };
+        let embeddings = program.inputs.iter().filter_map(|input| match &input.source {
+            Source::Embedding { table, .. } => Some(table.clone()),
+            _ => None,
+        });
+        let mut dense = Dense { placed: HashMap::new(), embeddings: embeddings.collect(), hyper_q8 };
         program.ops.iter().for_each(|op| dense.place_op(op, carver));
         if let Some(draft) = &program.draft {
             dense.place(&draft.embedding_norm, Form::Converted(Format::F32), carver);
@@ -175,6 +181,8 @@ impl Dense {
         self.matrix(weights).data
     }
 
+    /// Also copies the token embedding to RAM, as the file is not mapped.
+    ///
     /// The weights leave no new copy in the page cache. With `uncached`, none that is there is used either.
     pub fn upload(
         &self,
@@ -190,6 +198,7 @@ impl Dense {
         let mut staging = Pinned::<u8>::new(&card.device, STAGING_BYTES.max(widest))?;
         let total = placed.iter().map(|placed| placed.weights.rows as u64 * u64::from(placed.matrix.row_bytes)).sum();
         let meter = observer.begin(LoadStage::Dense, total);
+        self.embeddings.iter().try_for_each(|table| file.hold(table.shard, table.offset, table.byte_len()))?;
         for placed in placed {
             let row_bytes = placed.matrix.row_bytes as usize;
             let batch = staging.items().len() / row_bytes;

@@ -5,6 +5,27 @@ use cuesta_formats::{Gguf, dequantize};
 use crate::{Input, Pictures, Source, StepError};
 
 impl Input {
+    /// Says that `sequence` will soon fill `tokens[first..]`, in order, and returns at once. Rows that lie on a disk are
+    /// then read in the background, a bounded distance ahead of [`Input::fill`]. It replaces the sequence's last call.
+    pub fn read_ahead(&self, file: &Gguf, sequence: usize, tokens: &[u32], first: usize) {
+        if let Source::Ngrams(ngrams) = &self.source {
+            file.announce_rows(sequence, || ngrams.announcement(tokens, first));
+        }
+    }
+
+    /// Stops reading ahead for a sequence, and frees the copy of its tokens.
+    pub fn cancel_read_ahead(&self, file: &Gguf, sequence: usize) {
+        if let Source::Ngrams(_) = &self.source {
+            file.cancel_rows(sequence);
+        }
+    }
+
+    /// How many of the sequence's tokens from `first` on can be filled without waiting for the disk: `usize::MAX` if
+    /// nothing is left to read ahead. It does not block, and takes the tokens before `first` as filled.
+    pub fn tokens_ready(&self, file: &Gguf, sequence: usize, first: usize) -> usize {
+        if let Source::Ngrams(_) = &self.source { file.rows_ready(sequence, first) } else { usize::MAX }
+    }
+
     /// Writes the rows for `tokens[first..]` at the start of `out`. `tokens` is the whole sequence.
     pub fn fill(
         &self,
@@ -18,10 +39,13 @@ impl Input {
         let out = &mut out[..(tokens.len() - first) * width];
         match &self.source {
             Source::Embedding { table, scale, copies } => {
+                let mut bytes = vec![0; table.row_bytes()];
+                let unreadable = |error| StepError::Unreadable(format!("cannot read the token embedding: {error}"));
                 for ((index, &token), row) in (first..).zip(&tokens[first..]).zip(out.chunks_exact_mut(width)) {
                     if (token as usize) < table.rows {
-                        let bytes = &table.bytes(file)[token as usize * table.row_bytes()..][..table.row_bytes()];
-                        dequantize(table.format, bytes, &mut row[..table.columns]);
+                        let offset = table.offset + u64::from(token) * bytes.len() as u64;
+                        file.read_held(table.shard, offset, &mut bytes).map_err(unreadable)?;
+                        dequantize(table.format, &bytes, &mut row[..table.columns]);
                         row[..table.columns].iter_mut().for_each(|value| *value *= scale);
                     } else {
                         let unknown = || StepError::unknown_token(token, table.rows);

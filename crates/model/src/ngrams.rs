@@ -1,11 +1,6 @@
-//! The hashed n-gram table: its constants, its hash, and reading its rows from disk.
-//!
-//! The table is tens of gigabytes, of which a token needs a few scattered rows of under 200 bytes. They are read with
-//! positioned reads and not through the mapping, where each would cost a fault and pull in its neighbourhood.
+//! The hashed n-gram table: its constants, its hash, and the values of its rows.
 
-use std::time::{Duration, Instant};
-
-use cuesta_formats::{Gguf, Read, TableIo, dequantize};
+use cuesta_formats::{Announcement, Gguf, Row, dequantize};
 
 use crate::keys::{Keys, MAX_COUNT, MAX_WIDTH};
 use crate::tensors::{Tensors, tensor_error};
@@ -16,10 +11,6 @@ const TABLE: &str = "per_layer_token_embd";
 const TABLE_SCALE: &str = "per_layer_token_embd.scale";
 const MAX_ORDER: usize = 8;
 
-/// A read that takes longer than this went to the disk.
-const CACHED_READ: Duration = Duration::from_micros(40);
-/// Rows asked of the disk at once, after a read has missed the cache.
-const PREFETCH_ROWS: usize = 512;
 /// A prompt's reads are split between threads, each with at least this many tokens.
 const TOKENS_PER_READER: usize = 64;
 const MAX_READERS: usize = 8;
@@ -78,8 +69,7 @@ impl Ngrams {
     pub(crate) fn fill(&self, file: &Gguf, tokens: &[u32], first: usize, out: &mut [f32]) -> Result<(), StepError> {
         let count = tokens.len() - first;
         let readers = (count / TOKENS_PER_READER).min(MAX_READERS);
-        // Reads around the page cache bring their own threads.
-        if readers < 2 || file.table_io() == TableIo::Direct {
+        if readers < 2 {
             return self.read(file, tokens, first, out);
         }
         let (share, width) = (count.div_ceil(readers), out.len() / count);
@@ -97,68 +87,48 @@ impl Ngrams {
     }
 
     fn read(&self, file: &Gguf, tokens: &[u32], first: usize, out: &mut [f32]) -> Result<(), StepError> {
-        let rows: Vec<_> =
-            (first..tokens.len()).flat_map(|at| self.rows(&tokens[..=at])).map(|r| self.locate(r)).collect();
-        let read = match file.table_io() {
-            TableIo::Auto | TableIo::Mmap => self.read_cached(file, &rows, out),
-            TableIo::Direct | TableIo::Ram => self.read_together(file, &rows, out),
-        };
-        read.map_err(|error| StepError::Unreadable(format!("cannot read the n-gram table: {error}")))?;
-        let scale = self.scale * stored_scale(file);
+        let located = (first..tokens.len()).flat_map(|at| self.rows(&tokens[..=at])).map(|row| self.locate(row));
+        let (parts, rows): (Vec<_>, Vec<_>) = located.unzip();
+        let (row_bytes, last) = (self.row_bytes(), tokens.len().saturating_sub(1));
+        let mut bytes = vec![0; rows.len() * row_bytes];
+        let read = file.read_table_rows(&rows, last, row_bytes, &mut bytes).and_then(|()| stored_scale(file));
+        let stored_scale =
+            read.map_err(|error| StepError::Unreadable(format!("cannot read the n-gram table: {error}")))?;
+        let rows = parts.iter().zip(bytes.chunks_exact(row_bytes));
+        for ((part, row), out) in rows.zip(out.chunks_exact_mut(self.table[0].columns)) {
+            dequantize(part.format, &row[..part.row_bytes()], out);
+        }
+        let scale = self.scale * stored_scale;
         if scale != 1.0 {
             out.iter_mut().for_each(|value| *value *= scale);
         }
         Ok(())
     }
 
-    fn read_cached(&self, file: &Gguf, rows: &[(&Weights, u64)], out: &mut [f32]) -> Result<(), cuesta_formats::Error> {
-        let mut bytes = Vec::new();
-        let mut prefetched = 0;
-        for (index, (&(part, offset), out)) in rows.iter().zip(out.chunks_exact_mut(self.table[0].columns)).enumerate()
-        {
-            bytes.resize(part.row_bytes(), 0);
-            let start = Instant::now();
-            file.read_at(part.shard, offset, &mut bytes)?;
-            if index >= prefetched && start.elapsed() > CACHED_READ {
-                prefetched = rows.len().min(index + PREFETCH_ROWS);
-                for &(part, offset) in &rows[index + 1..prefetched] {
-                    cuesta_system::memory::prefetch(file.bytes(part.shard, offset, part.row_bytes()));
-                }
-            }
-            dequantize(part.format, &bytes, out);
-        }
-        Ok(())
+    /// The rows of `tokens[first..]`, from a copy of the tokens that they depend on.
+    pub(crate) fn announcement(&self, tokens: &[u32], first: usize) -> Announcement {
+        let skipped = first.saturating_sub(self.multipliers.len()).min(tokens.len());
+        let (ngrams, kept) = (self.clone(), tokens[skipped..].to_vec());
+        let rows_at = move |position: usize, rows: &mut Vec<Row>| {
+            rows.extend(ngrams.rows(&kept[..=position - skipped]).map(|row| ngrams.locate(row).1));
+        };
+        Announcement { positions: first..tokens.len(), row_bytes: self.row_bytes(), rows_at: Box::new(rows_at) }
     }
 
-    fn read_together(
-        &self,
-        file: &Gguf,
-        rows: &[(&Weights, u64)],
-        out: &mut [f32],
-    ) -> Result<(), cuesta_formats::Error> {
-        let stride = self.table.iter().map(Weights::row_bytes).max().unwrap_or(1);
-        let mut bytes = vec![0; rows.len() * stride];
-        let reads = rows.iter().zip(bytes.chunks_mut(stride));
-        let reads =
-            reads.map(|(&(part, offset), row)| Read { shard: part.shard, offset, out: &mut row[..part.row_bytes()] });
-        file.read_table_rows(reads.collect())?;
-        for (((part, _), row), out) in
-            rows.iter().zip(bytes.chunks(stride)).zip(out.chunks_exact_mut(self.table[0].columns))
-        {
-            dequantize(part.format, &row[..part.row_bytes()], out);
-        }
-        Ok(())
+    /// Of the part with the longest rows.
+    fn row_bytes(&self) -> usize {
+        self.table.iter().map(Weights::row_bytes).max().unwrap_or(1)
     }
 
-    /// The part of the table that holds a row, and the row's place in that part's file.
-    fn locate(&self, mut row: u64) -> (&Weights, u64) {
+    /// The part of the table that holds a row, and the row's place in the files.
+    fn locate(&self, mut row: u64) -> (&Weights, Row) {
         let mut part = 0;
         while row >= self.table[part].rows as u64 {
             row -= self.table[part].rows as u64;
             part += 1;
         }
-        let part = &self.table[part];
-        (part, part.offset + row * part.row_bytes() as u64)
+        let (part, len) = (&self.table[part], self.table[part].row_bytes());
+        (part, Row { shard: part.shard, offset: part.offset + row * len as u64, len })
     }
 }
 
@@ -176,11 +146,13 @@ fn find_table(tensors: &mut Tensors<'_>, columns: usize) -> Result<Vec<Weights>,
     Ok(parts)
 }
 
-fn stored_scale(file: &Gguf) -> f32 {
+fn stored_scale(file: &Gguf) -> Result<f32, cuesta_formats::Error> {
     let mut scale = [1.0];
     if let Some(tensor) = file.header().tensor(TABLE_SCALE) {
-        let format = tensor.format;
-        dequantize(format, file.bytes(tensor.shard, tensor.offset, format.block_bytes()), &mut scale);
+        let mut bytes = vec![0; tensor.format.block_bytes()];
+        file.hold(tensor.shard, tensor.offset, bytes.len())?;
+        file.read_held(tensor.shard, tensor.offset, &mut bytes)?;
+        dequantize(tensor.format, &bytes, &mut scale);
     }
-    scale[0]
+    Ok(scale[0])
 }

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 
-#[cfg(windows)]
-pub(crate) use platform::READS;
 pub(crate) use platform::read_some;
 use platform::write_some;
+#[cfg(windows)]
+pub(crate) use platform::{READS, request_at};
 
 /// Opens a file for [`read_at`] and for mapping. Windows serves one read at a time on a file opened the usual way, and
 /// on this one allows none of the standard library's reads.
@@ -107,12 +107,17 @@ mod platform {
     /// Reads that have ended. The system's own count takes in those of pipes.
     pub static READS: AtomicU64 = AtomicU64::new(0);
 
+    pub fn request_at(offset: u64) -> OVERLAPPED {
+        let mut request = OVERLAPPED::default();
+        request.Anonymous.Anonymous = OVERLAPPED_0_0 { Offset: offset as u32, OffsetHigh: (offset >> 32) as u32 };
+        request
+    }
+
     /// Waits on an event of its own, as the file's is set by any thread's read.
     pub fn read_some(file: &File, offset: u64, out: &mut [u8]) -> io::Result<usize> {
         // SAFETY: the event is new, so nothing else closes it.
         let event = unsafe { Owned::new(CreateEventW(None, true, false, None).map_err(io_error)?) };
-        let (mut request, mut bytes) = (OVERLAPPED { hEvent: *event, ..OVERLAPPED::default() }, 0);
-        request.Anonymous.Anonymous = OVERLAPPED_0_0 { Offset: offset as u32, OffsetHigh: (offset >> 32) as u32 };
+        let (mut request, mut bytes) = (OVERLAPPED { hEvent: *event, ..request_at(offset) }, 0);
         let (len, request) = (out.len().min(MOST_BYTES), &raw mut request);
         // SAFETY: a read that has begun is waited for, so the buffer and the request outlive it.
         let outcome = unsafe {

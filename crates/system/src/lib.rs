@@ -11,11 +11,13 @@ mod page_cache;
 #[cfg(any(windows, test))]
 mod page_files;
 pub mod process;
+mod read_queue;
 mod reservation;
 mod uncached;
 mod video_memory;
 
 pub use page_cache::PageCache;
+pub use read_queue::{QueuedFile, ReadQueue};
 pub use reservation::Reservation;
 pub use uncached::Uncached;
 pub use video_memory::VideoMemory;

@@ -14,12 +14,6 @@ pub fn commit_room() -> Option<u64> {
 /// Whether the memory that a process takes on a card counts against the commit limit too.
 pub const COMMITS_VRAM: bool = cfg!(windows);
 
-/// Starts reading just the pages under these mapped bytes, so that the disk works on many at once. A failure only
-/// means that they are read one at a time.
-pub fn prefetch(bytes: &[u8]) {
-    platform::prefetch(bytes);
-}
-
 /// Asks for huge pages for a range that has not been touched yet, unless finding them would stall its page faults.
 pub fn advise_huge_pages(bytes: &[u8]) {
     #[cfg(target_os = "linux")]
@@ -80,19 +74,12 @@ mod platform {
         let error = io::Error::last_os_error();
         Err(io::Error::new(error.kind(), format!("mlock failed, probably for `ulimit -l`: {error}")))
     }
-
-    pub fn prefetch(bytes: &[u8]) {
-        let lead = bytes.as_ptr().addr() % setting(libc::_SC_PAGESIZE).unwrap_or(1).max(1) as usize;
-        let start = bytes.as_ptr().wrapping_sub(lead).cast_mut();
-        // SAFETY: the range lies in pages that `bytes` touches, and this advice changes no contents.
-        unsafe { libc::madvise(start.cast(), lead + bytes.len(), libc::MADV_WILLNEED) };
-    }
 }
 
 #[cfg(windows)]
 mod platform {
     use windows::Win32::Storage::FileSystem::GetDiskFreeSpaceExW;
-    use windows::Win32::System::Memory::{PrefetchVirtualMemory, VirtualLock, WIN32_MEMORY_RANGE_ENTRY};
+    use windows::Win32::System::Memory::VirtualLock;
     use windows::Win32::System::Registry::{HKEY_LOCAL_MACHINE, RRF_RT_REG_MULTI_SZ, RegGetValueW};
     use windows::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
     use windows::Win32::System::Threading::{GetCurrentProcess, GetProcessWorkingSetSize, SetProcessWorkingSetSize};
@@ -149,13 +136,6 @@ mod platform {
             let locked = VirtualLock(bytes.as_ptr().cast(), bytes.len());
             locked.inspect_err(|_| drop(SetProcessWorkingSetSize(process, least, most))).map_err(crate::io_error)
         }
-    }
-
-    pub fn prefetch(bytes: &[u8]) {
-        let range =
-            WIN32_MEMORY_RANGE_ENTRY { VirtualAddress: bytes.as_ptr().cast_mut().cast(), NumberOfBytes: bytes.len() };
-        // SAFETY: the range is live, and this advice changes no contents.
-        let _ = unsafe { PrefetchVirtualMemory(GetCurrentProcess(), &[range], 0) };
     }
 }
 

@@ -6,7 +6,7 @@ use std::io;
 use crate::disk;
 
 /// Offsets, lengths and buffers of unbuffered reads are multiples of this.
-const BLOCK: usize = 4096;
+pub(crate) const BLOCK: usize = 4096;
 
 /// A second handle to a file, for unbuffered reads. Several threads may share it.
 #[derive(Debug)]

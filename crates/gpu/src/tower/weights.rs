@@ -163,11 +163,11 @@ impl Packing {
 
     /// `out` is [`Packing::bytes`] zeros.
     pub fn fill(&self, tower: &Tower, pool: &mut Pool, out: &mut [u8]) -> Result<()> {
-        let patch_matrix = tower.patch_matrix();
+        let patch_matrix = tower.read_patch_matrix()?;
         for part @ Part { format, rows, columns, .. } in &self.parts {
             let (stored_format, stored) = match &part.source {
-                Some(weights) => (weights.format, weights.bytes(&tower.file)),
-                None => (Format::F32, bytemuck::cast_slice(&patch_matrix)),
+                Some(weights) => (weights.format, weights.read(&tower.file)?),
+                None => (Format::F32, bytemuck::cast_slice(&patch_matrix).to_vec()),
             };
             let (count, row_bytes) = (columns.groups * columns.size, format.row_bytes(columns.padded));
             let stored_bytes = stored_format.row_bytes(count);
@@ -186,6 +186,6 @@ impl Packing {
                 Ok(())
             })?;
         }
-        Ok(tower.file.check_intact()?)
+        Ok(())
     }
 }

@@ -8,9 +8,19 @@ const ROTATION_BASE: f32 = 10_000.0;
 impl Tower {
     /// The matrix that takes a patch of a still picture to the tower's width.
     pub fn patch_matrix(&self) -> Vec<f32> {
+        self.sum_frames(self.frames.iter().map(|frame| frame.bytes(&self.file)))
+    }
+
+    /// The same, without mapping the file.
+    pub fn read_patch_matrix(&self) -> Result<Vec<f32>, cuesta_formats::Error> {
+        let stored = self.frames.iter().map(|frame| frame.read(&self.file)).collect::<Result<Vec<_>, _>>()?;
+        Ok(self.sum_frames(stored.iter().map(Vec::as_slice)))
+    }
+
+    fn sum_frames<'a>(&self, stored: impl Iterator<Item = &'a [u8]>) -> Vec<f32> {
         let mut sum = vec![0.0; self.width * self.patch_values()];
-        for frame in &self.frames {
-            sum.iter_mut().zip(frame.to_f32(&self.file)).for_each(|(sum, value)| *sum += value);
+        for (frame, stored) in self.frames.iter().zip(stored) {
+            sum.iter_mut().zip(frame.values(stored)).for_each(|(sum, value)| *sum += value);
         }
         sum
     }

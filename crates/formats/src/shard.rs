@@ -1,0 +1,165 @@
+//! One file of a model, and the ways to read it.
+
+use std::fs::File;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{OnceLock, RwLock};
+use std::time::SystemTime;
+
+use cuesta_system::{PageCache, Uncached};
+use memmap2::Mmap;
+use tracing::info;
+
+use crate::copies::RamCopy;
+use crate::mapping::Mapping;
+use crate::{Error, Problem, disk};
+
+/// Bounds the buffer of a plain read that goes around the page cache.
+const PIECE_BYTES: usize = 4 << 20;
+
+#[derive(Debug)]
+pub struct Shard {
+    pub path: PathBuf,
+    /// The file's length when it was opened.
+    pub len: u64,
+    pub held: RwLock<Vec<RamCopy>>,
+    source: Source,
+    mapping: Mapping,
+    uncached: OnceLock<io::Result<Uncached>>,
+    page_cache: OnceLock<Option<PageCache>>,
+}
+
+#[derive(Debug)]
+enum Source {
+    File(File),
+    Memory(Mmap),
+}
+
+impl Shard {
+    pub fn open(path: &Path) -> Result<Shard, Problem> {
+        // Checked first, as opening a pipe would wait for a writer.
+        if !path.metadata()?.is_file() {
+            return Err(Problem::Foreign("it is a folder, a pipe or a device".into()));
+        }
+        let file = disk::open_for_threads(path)?;
+        Ok(Shard::new(path, file.metadata()?.len(), Source::File(file)))
+    }
+
+    pub fn in_memory(name: &Path, bytes: Mmap) -> Shard {
+        Shard::new(name, bytes.len() as u64, Source::Memory(bytes))
+    }
+
+    fn new(path: &Path, len: u64, source: Source) -> Shard {
+        let (held, mapping, uncached, page_cache) = Default::default();
+        Shard { path: path.to_owned(), len, held, source, mapping, uncached, page_cache }
+    }
+
+    pub fn file(&self) -> Option<&File> {
+        if let Source::File(file) = &self.source { Some(file) } else { None }
+    }
+
+    pub fn modified(&self) -> Option<SystemTime> {
+        self.file()?.metadata().and_then(|file| file.modified()).ok()
+    }
+
+    /// Maps the file, if this is the first call.
+    pub fn bytes(&self, offset: u64, len: usize) -> &[u8] {
+        match &self.source {
+            Source::File(file) => self.mapping.bytes(file, self.len, offset, len),
+            Source::Memory(bytes) => &bytes[offset as usize..][..len],
+        }
+    }
+
+    pub fn existing_mapping(&self) -> Option<&[u8]> {
+        self.mapping.existing()
+    }
+
+    pub fn check_intact(&self) -> Result<(), Error> {
+        let Some(file) = self.file() else { return Ok(()) };
+        let (fault, opened) = (self.mapping.take_fault(file), self.len);
+        // The rest of a cut file's last page reads as zeros, with no fault.
+        let problem = match (file.metadata().map(|file| file.len()), fault) {
+            (Ok(now), _) if now < opened => Problem::Cut(format!("it has {now} bytes, and had {opened} at the start")),
+            (_, Some(fault)) => Problem::Io(fault),
+            _ => return Ok(()),
+        };
+        Err(problem.at(&self.path))
+    }
+
+    pub fn uncached(&self) -> &io::Result<Uncached> {
+        let refused = |error: &io::Error| {
+            info!("{} is read through the page cache, as unbuffered reads fail: {error}", self.path.display());
+        };
+        self.uncached
+            .get_or_init(|| Uncached::open(self.file().ok_or(io::ErrorKind::Unsupported)?).inspect_err(refused))
+    }
+
+    /// Whether reading around the page cache works, and is as fast as the disk.
+    pub fn favours_uncached(&self) -> bool {
+        !(cfg!(windows) && self.existing_mapping().is_some()) && self.uncached().is_ok()
+    }
+
+    fn page_cache(&self) -> Option<&PageCache> {
+        let unknown = |error: &io::Error| {
+            if cfg!(target_os = "linux") {
+                info!(
+                    "cached pages of {} are not reused, as the system does not list them: {error}",
+                    self.path.display()
+                );
+            }
+        };
+        self.page_cache.get_or_init(|| PageCache::of(self.file()?).inspect_err(unknown).ok()).as_ref()
+    }
+
+    pub fn is_in_ram(&self) -> bool {
+        self.file().is_none() || self.page_cache().is_some_and(PageCache::is_whole)
+    }
+
+    /// Fills `out` if that needs no disk.
+    pub fn read_if_cached(&self, offset: u64, out: &mut [u8]) -> bool {
+        match &self.source {
+            Source::File(_) => self.page_cache().is_some_and(|cache| cache.read(offset, out)),
+            Source::Memory(_) => self.read_buffered(offset, out).is_ok(),
+        }
+    }
+
+    /// A plain read. On Windows it is unbuffered, since the cache manager would itself keep a mapping of the file.
+    pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
+        if !(cfg!(windows) && self.favours_uncached()) {
+            return self.read_buffered(offset, out);
+        }
+        let (mut pieces, mut spare) = ((offset..).step_by(PIECE_BYTES).zip(out.chunks_mut(PIECE_BYTES)), Vec::new());
+        pieces.try_for_each(|(offset, piece)| self.read_uncached(offset, piece, &mut spare))
+    }
+
+    pub fn read_buffered(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
+        let read = match &self.source {
+            Source::File(file) => disk::read_at(file, offset, out),
+            Source::Memory(bytes) => io::Read::read_exact(&mut bytes.get(offset as usize..).unwrap_or_default(), out),
+        };
+        read.map_err(|error| self.read_error(offset + out.len() as u64, error))
+    }
+
+    pub fn read_uncached(&self, offset: u64, out: &mut [u8], spare: &mut Vec<u8>) -> Result<(), Error> {
+        if !self.is_in_ram()
+            && let Ok(uncached) = self.uncached()
+        {
+            return uncached
+                .read_at(offset, out, spare)
+                .map_err(|error| self.read_error(offset + out.len() as u64, error));
+        }
+        self.read_buffered(offset, out)
+    }
+
+    pub fn read_for_load(&self, offset: u64, out: &mut [u8], spare: &mut Vec<u8>) -> Result<(), Error> {
+        if self.read_if_cached(offset, out) { Ok(()) } else { self.read_uncached(offset, out, spare) }
+    }
+
+    fn read_error(&self, end: u64, error: io::Error) -> Error {
+        let problem = match error.kind() {
+            io::ErrorKind::UnexpectedEof => Problem::Cut(format!("it ends before byte {end}")),
+            _ => Problem::Io(error),
+        };
+        problem.at(&self.path)
+    }
+}

@@ -1,0 +1,178 @@
+//! The thread that reads announced rows into the row cache. It starts when there is work, and ends when idle.
+//!
+//! It reports no error of a read: whoever needs the row reads it again, and fails its own step.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::{Arc, PoisonError};
+use std::time::Duration;
+
+use cuesta_system::ReadQueue;
+use tracing::warn;
+
+use super::reader::{DISK_DEADLINE, RowReader};
+use super::schedule::{Schedule, Ticket};
+use super::{Announcement, Row};
+
+/// For 256 reads in flight. More would gain little on a flash disk, and delay the reads of a decoding step.
+pub const QUEUE_BYTES: usize = 2 << 20;
+const IDLE: Duration = Duration::from_secs(10);
+/// If a row of each of this many tokens is in the page cache, nearly all are, and reading ahead would only cost time.
+const SAMPLED_TOKENS: usize = 64;
+
+pub struct Shared {
+    pub schedule: Schedule,
+    thread: Thread,
+    closed: bool,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Thread {
+    Absent,
+    Idle,
+    Busy,
+}
+
+impl Shared {
+    pub fn new(lifetime: usize) -> Shared {
+        Shared { schedule: Schedule::new(lifetime), thread: Thread::Absent, closed: false }
+    }
+}
+
+/// With the keys of its rows that may still be pending.
+type Batch = (Ticket, Vec<u64>);
+
+impl RowReader {
+    pub fn announce(self: &Arc<Self>, sequence: usize, announcement: Announcement) {
+        match self.seems_cached(&announcement) {
+            true => self.advance(|schedule| schedule.cancel(sequence)),
+            false => self.advance(|schedule| schedule.announce(sequence, announcement)),
+        }
+    }
+
+    fn seems_cached(&self, Announcement { positions, rows_at, .. }: &Announcement) -> bool {
+        let (mut rows, step) = (Vec::new(), positions.len().div_ceil(SAMPLED_TOKENS).max(1));
+        positions.clone().rev().step_by(step).enumerate().all(|(index, position)| {
+            rows.clear();
+            rows_at(position, &mut rows);
+            rows.iter().cycle().nth(index).is_none_or(|row| self.read_from_page_cache(row, &mut vec![0; row.len]))
+        })
+    }
+
+    /// Changes the schedule, and sets the thread going if that leaves it work.
+    pub fn advance<T>(self: &Arc<Self>, change: impl FnOnce(&mut Schedule) -> T) -> T {
+        let mut shared = self.shared();
+        let outcome = change(&mut shared.schedule);
+        if shared.thread != Thread::Busy && shared.schedule.has_work() {
+            match std::mem::replace(&mut shared.thread, Thread::Busy) {
+                Thread::Absent => {
+                    let (reader, builder) = (self.clone(), std::thread::Builder::new().name("read-ahead".into()));
+                    if let Err(error) = builder.spawn(move || reader.run()) {
+                        self.give_up(&mut shared, &error);
+                    }
+                }
+                _ => self.work.notify_one(),
+            }
+        }
+        outcome
+    }
+
+    pub fn close(&self) {
+        let mut shared = self.shared();
+        shared.schedule.clear();
+        shared.closed = true;
+        self.work.notify_one();
+    }
+
+    fn give_up(&self, shared: &mut Shared, error: &io::Error) {
+        warn!("n-gram rows are read as they are needed, as reading ahead failed: {error}");
+        shared.schedule.clear();
+        shared.thread = Thread::Absent;
+        self.arrived.notify_all();
+    }
+
+    fn run(&self) {
+        let mut queue = ReadQueue::new(self.row_bytes, QUEUE_BYTES);
+        loop {
+            if let Err(error) = self.read_announced(&mut queue) {
+                return self.give_up(&mut self.shared(), &error);
+            }
+            let mut shared = self.shared();
+            shared.thread = Thread::Idle;
+            let is_idle = |shared: &mut Shared| !shared.closed && !shared.schedule.has_work();
+            (shared, _) = self.work.wait_timeout_while(shared, IDLE, is_idle).unwrap_or_else(PoisonError::into_inner);
+            if !shared.schedule.has_work() {
+                shared.thread = Thread::Absent;
+                return;
+            }
+            shared.thread = Thread::Busy;
+        }
+    }
+
+    /// Keeps the queue full until the schedule has no more, and all reads have ended.
+    fn read_announced(&self, queue: &mut ReadQueue) -> io::Result<()> {
+        let (mut batches, mut unstarted, mut ended) = (VecDeque::new(), VecDeque::new(), Vec::new());
+        let (mut arrivals, mut bytes) = (Vec::new(), Vec::new());
+        loop {
+            let batch = unstarted.is_empty().then(|| self.take_batch(&mut unstarted)).flatten();
+            let may_have_more = batch.is_some();
+            batches.extend(batch);
+            if batches.is_empty() {
+                return Ok(());
+            }
+            while queue.has_room()
+                && let Some(row) = unstarted.pop_front()
+            {
+                if !self.start(queue, &row, row.key()) {
+                    ended.push(row.key());
+                }
+            }
+            // Waking for each read would cost more than the reads do.
+            let least = if may_have_more && queue.has_room() { 0 } else { queue.depth().div_ceil(8) };
+            queue.wait(least, DISK_DEADLINE, |key, row| {
+                ended.push(key);
+                if let Some(row) = row {
+                    arrivals.push((key, bytes.len()..bytes.len() + row.len()));
+                    bytes.extend_from_slice(row);
+                }
+            })?;
+            let mut cache = self.cache_mut();
+            arrivals.drain(..).for_each(|(key, range)| cache.insert(key, &bytes[range]));
+            drop(cache);
+            bytes.clear();
+            self.publish(&mut ended, &mut batches);
+        }
+    }
+
+    /// Adds the next batch's rows to `unstarted`, less those that are cached or already on their way.
+    fn take_batch(&self, unstarted: &mut VecDeque<Row>) -> Option<Batch> {
+        let (mut rows, mut bytes) = (Vec::new(), Vec::new());
+        let ticket = self.shared().schedule.take_batch(&mut rows)?;
+        let mut cache = self.cache_mut();
+        rows.retain(|row| !cache.keep(row.key()));
+        drop(cache);
+        rows.retain(|row| {
+            bytes.resize(row.len, 0);
+            !self.read_from_page_cache(row, &mut bytes)
+        });
+        let mut shared = self.shared();
+        unstarted.extend(rows.iter().filter(|row| shared.schedule.pending.insert(row.key())));
+        Some((ticket, unstarted.iter().map(Row::key).collect()))
+    }
+
+    fn publish(&self, ended: &mut Vec<u64>, batches: &mut VecDeque<Batch>) {
+        let schedule = &mut self.shared().schedule;
+        for key in ended.drain(..) {
+            schedule.pending.remove(&key);
+        }
+        while let Some((ticket, keys)) = batches.front_mut() {
+            while keys.pop_if(|key| !schedule.pending.contains(key)).is_some() {}
+            if !keys.is_empty() {
+                break;
+            }
+            schedule.finish(*ticket);
+            batches.pop_front();
+        }
+        self.arrived.notify_all();
+    }
+}

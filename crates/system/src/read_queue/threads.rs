@@ -1,0 +1,68 @@
+//! Blocking reads on threads that all queues share, for systems that refuse anything better.
+
+use std::collections::VecDeque;
+use std::io;
+use std::sync::mpsc::{Receiver, Sender, channel};
+use std::sync::{Condvar, LazyLock, Mutex, PoisonError};
+use std::time::Duration;
+
+use super::{Ended, Engine, Request};
+use crate::disk;
+
+const THREADS: usize = 64;
+/// Fewer than the threads, so that a queue that is always full leaves some to the others.
+pub const DEPTH: usize = 48;
+
+struct Job(Request, Sender<Ended>);
+
+// SAFETY: the request's buffer belongs to whichever thread makes the read.
+unsafe impl Send for Job {}
+
+static JOBS: Mutex<VecDeque<Job>> = Mutex::new(VecDeque::new());
+static POSTED: Condvar = Condvar::new();
+static STARTED: LazyLock<usize> = LazyLock::new(|| {
+    let start = |_| std::thread::Builder::new().name("row reader".into()).stack_size(128 << 10).spawn(serve).ok();
+    (0..THREADS).map_while(start).count()
+});
+
+fn serve() {
+    loop {
+        let jobs = JOBS.lock().unwrap_or_else(PoisonError::into_inner);
+        let job = POSTED.wait_while(jobs, |jobs| jobs.is_empty()).unwrap_or_else(PoisonError::into_inner).pop_front();
+        let Some(Job(Request { slot, file, offset, buffer, len }, reply)) = job else { continue };
+        // SAFETY: the buffer is left to this read until the reply has been received.
+        let out = unsafe { std::slice::from_raw_parts_mut(buffer, len) };
+        let _ = reply.send((slot, disk::read_some(&file, offset, out).unwrap_or(0)));
+    }
+}
+
+pub struct Threads {
+    reply: Sender<Ended>,
+    replies: Receiver<Ended>,
+}
+
+impl Threads {
+    pub fn new() -> Threads {
+        let (reply, replies) = channel();
+        Threads { reply, replies }
+    }
+}
+
+impl Engine for Threads {
+    unsafe fn start(&mut self, request: Request) -> io::Result<()> {
+        if *STARTED == 0 {
+            return Err(io::Error::other("no thread could be started"));
+        }
+        JOBS.lock().unwrap_or_else(PoisonError::into_inner).push_back(Job(request, self.reply.clone()));
+        POSTED.notify_one();
+        Ok(())
+    }
+
+    fn wait(&mut self, least: usize, timeout: Duration, ended: &mut Vec<Ended>) -> io::Result<()> {
+        if least > 0 {
+            ended.extend(self.replies.recv_timeout(timeout));
+        }
+        ended.extend(self.replies.try_iter());
+        Ok(())
+    }
+}

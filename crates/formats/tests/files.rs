@@ -241,6 +241,7 @@ fn shard_names_keep_their_letter_case() {
 }
 
 /// A file of several pages, whose one tensor's bytes follow a pattern.
+#[cfg(unix)]
 fn patterned(path: &Path) -> (Gguf, u64, Vec<u8>) {
     let bytes: Vec<u8> = (0..400_000u32).map(|index| (index % 251) as u8 + 1).collect();
     let writer = Writer::create(path, &Metadata::new(), [("table".to_string(), vec![100_000], Format::F32)]).unwrap();

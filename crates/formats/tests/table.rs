@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use cuesta_formats::{Announcement, Error, Format, Gguf, Metadata, Read, Row, TableIo, Writer};
+use cuesta_formats::{Announcement, Error, Format, Gguf, Metadata, Row, TableIo, Writer};
 
 const ROW_BYTES: usize = 90;
 const ROWS: usize = 100_000;
@@ -150,6 +150,8 @@ fn a_held_range_is_read_from_ram_and_any_other_from_the_file() {
 #[cfg(target_os = "linux")]
 #[test]
 fn rows_and_loads_use_the_page_cache_and_add_nothing_to_it() {
+    use cuesta_formats::Read;
+
     let table = Table::new();
     let (file, plain) = (table.open(TableIo::Auto), File::open(&table.path).unwrap());
     let cached_pages = || {

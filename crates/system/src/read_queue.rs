@@ -75,12 +75,11 @@ trait Engine: Send {
 }
 
 fn native_engine(depth: usize) -> io::Result<Box<dyn Engine>> {
-    #[cfg(target_os = "linux")]
-    return Ok(Box::new(uring::Uring::new(depth)?));
-    #[cfg(windows)]
-    return Ok(Box::new(completion_port::CompletionPort::new(depth)?));
-    #[cfg(not(any(target_os = "linux", windows)))]
-    Err(io::Error::other(format!("this system has no queue for {depth} reads")))
+    cfg_select! {
+        target_os = "linux" => Ok(Box::new(uring::Uring::new(depth)?)),
+        windows => Ok(Box::new(completion_port::CompletionPort::new(depth)?)),
+        _ => Err(io::Error::other(format!("this system has no queue for {depth} reads"))),
+    }
 }
 
 impl ReadQueue {

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use cuesta_formats::{Format, Gguf, Read, dequantize, quantize};
 use cuesta_kernels::abi;
-use cuesta_model::{Op, Program, Weights};
+use cuesta_model::{Op, Program, Source, Weights};
 use cuesta_simd::Pool;
 
 use crate::card::Card;
@@ -99,12 +99,18 @@ struct Placed {
 
 pub struct Dense {
     placed: HashMap<(usize, u64), Placed>,
+    /// These stay on the host, which looks each token up.
+    embeddings: Vec<Weights>,
     hyper_q8: bool,
 }
 
 impl Dense {
     pub fn lay_out(program: &Program, hyper_q8: bool, carver: &mut Carver) -> Dense {
-        let mut dense = Dense { placed: HashMap::new(), hyper_q8 };
+        let embeddings = program.inputs.iter().filter_map(|input| match &input.source {
+            Source::Embedding { table, .. } => Some(table.clone()),
+            _ => None,
+        });
+        let mut dense = Dense { placed: HashMap::new(), embeddings: embeddings.collect(), hyper_q8 };
         program.ops.iter().for_each(|op| dense.place_op(op, carver));
         if let Some(draft) = &program.draft {
             dense.place(&draft.embedding_norm, Form::Converted(Format::F32), carver);
@@ -175,7 +181,9 @@ impl Dense {
         self.matrix(weights).data
     }
 
-    /// With `uncached`, the weights leave no copy in the page cache.
+    /// Also copies the token embedding to RAM, as the file is not mapped.
+    ///
+    /// The weights leave no new copy in the page cache. With `uncached`, none that is there is used either.
     pub fn upload(
         &self,
         file: &Gguf,
@@ -190,6 +198,7 @@ impl Dense {
         let mut staging = Pinned::<u8>::new(&card.device, STAGING_BYTES.max(widest))?;
         let total = placed.iter().map(|placed| placed.weights.rows as u64 * u64::from(placed.matrix.row_bytes)).sum();
         let meter = observer.begin(LoadStage::Dense, total);
+        self.embeddings.iter().try_for_each(|table| file.hold(table.shard, table.offset, table.byte_len()))?;
         for placed in placed {
             let row_bytes = placed.matrix.row_bytes as usize;
             let batch = staging.items().len() / row_bytes;
@@ -213,10 +222,10 @@ impl Placed {
         in_parallel(pool, parts, |(index, part)| {
             let mut rows = vec![0; part.len() / to_bytes * from_bytes];
             let offset = self.weights.offset + ((first + index * rows_each) * from_bytes) as u64;
-            let shard = self.weights.shard;
+            let read = Read { shard: self.weights.shard, offset, out: &mut rows };
             match uncached {
-                true => file.read_uncached(vec![Read { shard, offset, out: &mut rows }])?,
-                false => file.read_at(shard, offset, &mut rows)?,
+                true => file.read_one_uncached(read, &mut Vec::new())?,
+                false => file.read_for_load(read, &mut Vec::new())?,
             }
             for (from, to) in rows.chunks_exact(from_bytes).zip(part.chunks_exact_mut(to_bytes)) {
                 self.form.rewrite_row(self.weights.format, self.weights.columns, from, to);

@@ -10,6 +10,8 @@ from itertools import pairwise
 MAX_TOKENS = 1 << 24
 MAX_WINDOW = 8
 BITS_64 = (1 << 64) - 1
+MARGIN = 512
+SEED_STRIDE = 1_000_003
 
 
 def integer(least: int, most: int) -> Callable[[str], int]:
@@ -101,20 +103,24 @@ class Workload:
 
 
 class TokenSource:
-    """SplitMix64, modulo the vocabulary."""
+    """Consecutive ids, up through the vocabulary and down again, less the control tokens at its ends."""
 
     def __init__(self, seed: int, vocabulary: int) -> None:
-        self._state = seed
-        self._vocabulary = vocabulary
+        self._first = vocabulary // MARGIN
+        self._period = 2 * (vocabulary - 2 * self._first)
+        self._position = seed * SEED_STRIDE % self._period
         self.checksum = 0
+
+    def skip_quarters(self, quarters: int) -> TokenSource:
+        """Moves on by quarters of the period, so that a side measurement leaves the timed runs' n-grams cold."""
+        self._position = (self._position + quarters * self._period // 4) % self._period
+        return self
 
     def take(self, count: int) -> list[int]:
         return [self._draw() for _ in range(count)]
 
     def _draw(self) -> int:
-        self._state = bits = (self._state + 0x9E3779B97F4A7C15) & BITS_64
-        bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & BITS_64
-        bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & BITS_64
-        token = (bits ^ (bits >> 31)) % self._vocabulary
+        token = self._first + min(self._position, self._period - 1 - self._position)
+        self._position = (self._position + 1) % self._period
         self.checksum = (self.checksum * 31 + token) & 0xFFFFFFFF
         return token

@@ -1,9 +1,8 @@
 //! Full-size models with random weights, for benchmarks.
 //!
 //! A [`Release`] knows the names, shapes and formats of a published model. A [`Recipe`] writes a GGUF file with that
-//! layout, valid random blocks and routers that favour some experts, so that an engine does the real model's work.
-//! The text is noise. Routing follows mostly from the token and never drifts, so such a file cannot judge cache
-//! policies, expert prediction or drafts.
+//! layout and valid random blocks, so that an engine does the real model's work. A run of consecutive token ids routes
+//! with the statistics of real text, which [`Choices`] measures, and the model continues such a run.
 //!
 //! A [`Miniature`] is a tiny model of the same make, for checking a card.
 
@@ -13,6 +12,9 @@ mod miniature;
 mod qwen36;
 mod recipe;
 mod release;
+mod routing;
+mod signs;
+mod statistics;
 mod tower;
 mod unsloth;
 mod vocabulary;
@@ -21,4 +23,5 @@ mod weights;
 pub use miniature::{Layer, Miniature, random_model};
 pub use recipe::{Error, Recipe, is_synthetic};
 pub use release::Release;
+pub use statistics::{Choices, Lru};
 pub use tower::TowerRecipe;

@@ -3,18 +3,20 @@
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use cuesta_formats::{Gguf, Metadata, TensorInfo, Writer, disk};
 
 use crate::release::{ATTENTION_INTERVAL, NGRAM_ROWS, Tensor, tensor_bytes};
+use crate::routing::Routing;
 use crate::{Release, weights};
 
 /// Its value describes the recipe.
 pub(crate) const MARK: &str = "cuesta.synthetic";
 /// Changes whenever a recipe would give other weights, so that older files are made again.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 /// Small enough to stay in a core's cache between being made and being written.
 const CHUNK_BYTES: u64 = 1 << 20;
 
@@ -79,7 +81,9 @@ impl Recipe {
     /// `progress` is called from each thread with the bytes just written and the bytes in all.
     pub fn write(&self, path: &Path, threads: usize, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<(), Error> {
         let (metadata, tensors) = self.describe()?;
-        write_file(path, &metadata, tensors, self.seed, threads, progress)
+        // Made at first use, so that a path that cannot be written is refused at once.
+        let routing = LazyLock::new(|| Routing::new(self.release, self.seed));
+        write_file(path, &metadata, tensors, &|tensor, rows, out| routing.fill(tensor, rows, out), threads, progress)
     }
 
     /// Whether the file at `path` is this recipe's draft sidecar.
@@ -97,7 +101,7 @@ impl Recipe {
         self.describe()?;
         let (mut metadata, tensors) = self.release.sidecar(self.layers);
         metadata.insert(MARK, self.sidecar_mark());
-        write_file(path, &metadata, tensors, self.seed, threads, progress)
+        write_file(path, &metadata, tensors, &plain_weights(self.seed), threads, progress)
     }
 
     fn sidecar_mark(&self) -> String {
@@ -130,11 +134,17 @@ pub(crate) fn mark_of(path: &Path) -> Option<String> {
     Gguf::open(path).ok()?.header().metadata().require(MARK).ok()
 }
 
+/// Random values for every tensor, with no routing built in.
+pub(crate) fn plain_weights(seed: u64) -> impl Fn(&TensorInfo, Range<u64>, &mut [u8]) + Sync {
+    move |tensor, rows, out| weights::fill(tensor, rows, seed, out)
+}
+
+/// `fill` makes a range of a tensor's rows.
 pub(crate) fn write_file(
     path: &Path,
     metadata: &Metadata,
     tensors: Vec<Tensor>,
-    seed: u64,
+    fill: &(impl Fn(&TensorInfo, Range<u64>, &mut [u8]) + Sync),
     threads: usize,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<(), Error> {
@@ -150,7 +160,7 @@ pub(crate) fn write_file(
             let tensor = &writer.tensors()[*index];
             let row_bytes = row_bytes(tensor);
             bytes.resize(((rows.end - rows.start) * row_bytes) as usize, 0);
-            weights::fill(tensor, rows.clone(), seed, &mut bytes);
+            fill(tensor, rows.clone(), &mut bytes);
             let stop_the_others = |_: &_| next.store(chunks.len(), Ordering::Relaxed);
             writer.write(*index, rows.start * row_bytes, &bytes).inspect_err(stop_the_others)?;
             progress(bytes.len() as u64, total);
@@ -208,7 +218,7 @@ mod tests {
         metadata.insert("general.architecture", "qwen4exp");
         metadata.insert(MARK, recipe.mark());
         let tensors = ["gate", "up"].map(|name| (name.to_owned(), vec![2560, 640, 7], Format::Q2_0));
-        write_file(path, &metadata, tensors.into(), recipe.seed, threads, &|_, _| {})?;
+        write_file(path, &metadata, tensors.into(), &plain_weights(recipe.seed), threads, &|_, _| {})?;
         Ok(fs::read(path).unwrap())
     }
 

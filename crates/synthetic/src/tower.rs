@@ -4,7 +4,7 @@ use std::path::Path;
 
 use cuesta_formats::{Format, Gguf, Metadata};
 
-use crate::recipe::{MARK, VERSION, mark_of, write_file};
+use crate::recipe::{MARK, VERSION, mark_of, plain_weights, write_file};
 use crate::release::Tensor;
 use crate::{Error, weights};
 
@@ -41,7 +41,7 @@ impl TowerRecipe {
 
     /// As [`Recipe::write`](crate::Recipe::write).
     pub fn write(&self, path: &Path, threads: usize, progress: &(dyn Fn(u64, u64) + Sync)) -> Result<(), Error> {
-        write_file(path, &self.metadata(), self.tensors(), 0, threads, progress)
+        write_file(path, &self.metadata(), self.tensors(), &plain_weights(0), threads, progress)
     }
 
     /// A small tower in memory, in which attention weighs on the embeddings, so that a wrong one shows.

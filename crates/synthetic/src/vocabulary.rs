@@ -3,7 +3,7 @@
 use cuesta_formats::Metadata;
 use cuesta_text::byte_spelling;
 
-const SIZE: usize = 248_320;
+pub(crate) const SIZE: usize = 248_320;
 /// The first control token.
 pub(crate) const END_OF_TEXT: u32 = 248_044;
 const END_OF_TURN: u32 = END_OF_TEXT + 2;

@@ -6,7 +6,7 @@ use cuesta_formats::{Format, TensorInfo, quantize};
 use fastrand::Rng;
 use half::f16;
 
-/// How unequal the experts' popularity is. At 0.33 the busiest fifth takes about 83% of the routings.
+/// How unequal the experts of a draft layer or a miniature are. At 0.33 the busiest fifth takes about 83% of the routings.
 const ROUTER_SKEW: f32 = 0.33;
 
 /// Fills `out` with these rows of the tensor. They depend on the seed, the tensor's name and the range alone.
@@ -16,8 +16,7 @@ pub(crate) fn fill(tensor: &TensorInfo, rows: Range<u64>, seed: u64, out: &mut [
 
 /// The same, with a matrix's values `boost` times as large.
 pub(crate) fn fill_boosted(tensor: &TensorInfo, rows: Range<u64>, seed: u64, boost: f32, out: &mut [u8]) {
-    let name_seed = tensor.name.bytes().fold(seed, |hash, byte| mix(hash, byte.into()));
-    let mut random = Rng::with_seed(mix(name_seed, rows.start));
+    let mut random = generator(tensor, rows.start, seed);
     let role = role(&tensor.name);
     let columns = tensor.shape[0] as usize;
     let spread = boost * if role.ends_with("token_embd") { 1.0 } else { gain(role) / (columns as f32).sqrt() };
@@ -35,12 +34,21 @@ pub(crate) fn fill_boosted(tensor: &TensorInfo, rows: Range<u64>, seed: u64, boo
         _ => values.fill_with(|| spread * bell(&mut random)),
     }
     if role == "ffn_gate_inp" {
-        let lengths = router_row_lengths(tensor.shape[1] as usize, &mut Rng::with_seed(name_seed));
+        let lengths = router_row_lengths(tensor.shape[1] as usize, &mut Rng::with_seed(name_seed(&tensor.name, seed)));
         for (row, length) in values.chunks_exact_mut(columns).zip(&lengths[rows.start as usize..]) {
             row.iter_mut().for_each(|value| *value *= length);
         }
     }
     quantize(tensor.format, &values, out);
+}
+
+pub(crate) fn name_seed(name: &str, seed: u64) -> u64 {
+    name.bytes().fold(seed, |hash, byte| mix(hash, byte.into()))
+}
+
+/// For the rows of a tensor that start at `first_row`.
+pub(crate) fn generator(tensor: &TensorInfo, first_row: u64, seed: u64) -> Rng {
+    Rng::with_seed(mix(name_seed(&tensor.name, seed), first_row))
 }
 
 fn is_layer_norm_gain(name: &str) -> bool {
@@ -77,7 +85,7 @@ fn router_row_lengths(experts: usize, random: &mut Rng) -> Vec<f32> {
 }
 
 /// Close to normal, with mean 0 and variance 1: the sum of four uniform values.
-fn bell(random: &mut Rng) -> f32 {
+pub(crate) fn bell(random: &mut Rng) -> f32 {
     let bits = random.u64(..);
     let sum: i32 = [0, 16, 32, 48].iter().map(|shift| i32::from((bits >> shift) as i16)).sum();
     (sum + 2) as f32 * (3f32.sqrt() / 65536.0)

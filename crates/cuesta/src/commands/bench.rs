@@ -7,6 +7,7 @@ mod picture;
 mod profile;
 mod report;
 mod synthetic;
+mod tokens;
 mod workload;
 
 use std::sync::Arc;
@@ -21,7 +22,8 @@ use self::picture::PictureFlags;
 use self::profile::Profile;
 use self::report::{Decode, Report, Samples};
 use self::synthetic::SyntheticFlags;
-use self::workload::{TokenSource, Workload};
+use self::tokens::TokenSource;
+use self::workload::Workload;
 use crate::draft_flags::DraftLayerFlag;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};

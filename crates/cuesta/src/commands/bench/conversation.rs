@@ -7,7 +7,8 @@ use cuesta_engine::{Engine, Request, Summary};
 use serde::Serialize;
 
 use super::report::Samples;
-use super::workload::{TokenSource, Workload};
+use super::tokens::TokenSource;
+use super::workload::Workload;
 
 pub struct Conversation<'a> {
     engine: &'a Engine,

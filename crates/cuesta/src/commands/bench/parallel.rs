@@ -8,7 +8,8 @@ use cuesta_engine::{Engine, Request};
 use serde::Serialize;
 
 use super::report::Samples;
-use super::workload::{TokenSource, Workload};
+use super::tokens::TokenSource;
+use super::workload::Workload;
 
 #[derive(Serialize)]
 pub struct Parallel {
@@ -26,7 +27,7 @@ impl Parallel {
         if limits.sequences == 1 {
             return Ok(None);
         }
-        let mut source = TokenSource::new(workload.seed.wrapping_add(1 << 63), limits.vocabulary);
+        let mut source = TokenSource::new(workload.seed, limits.vocabulary).skip_quarters(2);
         let mut run = |requests| total_rate(engine, requests, workload, &mut source);
         if workload.warmup > 0 {
             run(limits.sequences)?;

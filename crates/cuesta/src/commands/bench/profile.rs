@@ -8,7 +8,8 @@ use cuesta_engine::{DraftLayer, Sampler, Sampling};
 use cuesta_model::{Backend, MAX_WINDOW, ProfileEntry, Span};
 use serde::Serialize;
 
-use super::workload::{TokenSource, Workload};
+use super::tokens::TokenSource;
+use super::workload::Workload;
 
 const PROFILED_STEPS: usize = 64;
 /// The first chains of drafts prepare their launches.
@@ -138,7 +139,7 @@ impl Profile {
         ensure!(needed <= limits.context, "--profile needs a context of {needed} tokens; raise --max-context");
         let mut feeder = Feeder {
             backend,
-            source: TokenSource::new(!workload.seed, limits.vocabulary),
+            source: TokenSource::new(workload.seed, limits.vocabulary).skip_quarters(3),
             sampler: Sampler::new(Sampling::greedy()),
             layer: DraftLayer::new(limits.vocabulary, special),
         };

@@ -5,7 +5,7 @@ use cuesta_engine::Engine;
 use cuesta_model::MAX_WINDOW;
 
 use super::conversation::{Conversation, Step, Visit};
-
+use super::tokens::TokenSource;
 use crate::numbers::{LARGE, whole};
 
 #[derive(Clone, Debug, clap::Args, serde::Serialize)]
@@ -119,45 +119,5 @@ impl Workload {
             report(Step::of(last.insert(conversation.visit(depth, self)?)));
         }
         Ok(last)
-    }
-}
-
-/// One stream of token ids for all runs, so that no run finds its experts cached by a twin. It is SplitMix64, which
-/// other languages can repeat exactly.
-pub struct TokenSource {
-    state: u64,
-    vocabulary: u64,
-    /// Of every token so far, in order: equal sums mean equal work.
-    pub checksum: u32,
-}
-
-impl TokenSource {
-    pub fn new(seed: u64, vocabulary: usize) -> Self {
-        Self { state: seed, vocabulary: vocabulary as u64, checksum: 0 }
-    }
-
-    pub fn take(&mut self, count: usize) -> Vec<u32> {
-        (0..count).map(|_| self.draw()).collect()
-    }
-
-    fn draw(&mut self) -> u32 {
-        self.state = self.state.wrapping_add(0x9E37_79B9_7F4A_7C15);
-        let bits = (self.state ^ (self.state >> 30)).wrapping_mul(0xBF58_476D_1CE4_E5B9);
-        let bits = (bits ^ (bits >> 27)).wrapping_mul(0x94D0_49BB_1331_11EB);
-        let token = ((bits ^ (bits >> 31)) % self.vocabulary) as u32;
-        self.checksum = self.checksum.wrapping_mul(31).wrapping_add(token);
-        token
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tokens_are_splitmix64_and_go_on_between_runs() {
-        let published = [6457827717110365317u64, 3203168211198807973, 9817491932198370423];
-        let mut source = TokenSource::new(1234567, 248_320);
-        assert_eq!([source.take(2), source.take(1)].concat(), published.map(|bits| (bits % 248_320) as u32));
     }
 }

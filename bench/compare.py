@@ -7,21 +7,19 @@ import argparse
 import json
 import os
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryDirectory
 
+from commands import CommandError, call, flags
+from limits import GpuLimits, ram_cgroup
+from memory_use import drop_from_cache
 from peer_settings import PeerSettings, fastest_known
 from results import CUESTA, PEER, Comparison, Run
 from workload import Workload, integer, integers
 
 HERE = Path(__file__).resolve().parent
-
-
-class CommandError(Exception):
-    pass
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -34,6 +32,12 @@ def parse_arguments() -> argparse.Namespace:
     add("--layers", type=integer(1, 999), metavar="N", help="how many of its layers to keep")
     add("--device", type=str.lower, choices=["cuda", "hip", "cpu"], default="cuda")
     add("--vram-limit-mib", type=integers(1, 1 << 24), default=[12288], metavar="N[,N]", help="default: 12288")
+    add(
+        "--ram-limit-mib", type=integer(1, 1 << 24), metavar="N", help="free RAM; it needs a cgroup, and implies --cold"
+    )
+    add("--pin-limit-mib", type=integer(0, 1 << 24), metavar="N", help="the most RAM that may be pinned")
+    add("--multiprocessors", type=integer(1, 1024), metavar="N", help="use only so many of the GPU's")
+    add("--cold", action="store_true", help="drop the file from the page cache before each run, and map its table")
     add("--threads", type=integer(1, 512), metavar="N", help="for both engines; on the CPU, all cores by default")
     add("--cuesta", default=str(HERE.parent / "target/release/cuesta"), metavar="PATH", help="the binary")
     add("--cuesta-flags", type=shlex.split, default=[], metavar="FLAGS", help="as in --cuesta-flags='--prefill 512'")
@@ -49,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{args.model} is not a file")
     if args.model and (args.synthetic_file or args.layers):
         parser.error("--synthetic-file and --layers need --synthetic")
+    args.cold |= bool(args.ram_limit_mib)
     try:
         args.workload = Workload.from_arguments(args)
     except ValueError as error:
@@ -56,58 +61,44 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def call(command: list[str], timeout: int) -> dict[str, Any]:
-    """The last line of JSON that a command prints. In a process of its own, each side starts with an empty card."""
-    print(f"$ {shlex.join(command)}", file=sys.stderr, flush=True)
-    try:
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, timeout=timeout, check=True)
-        report: dict[str, Any] = json.loads(done.stdout.rstrip().rpartition(b"\n")[2])
-    except subprocess.TimeoutExpired as error:
-        raise CommandError(f"it ran past --timeout {timeout}") from error
-    except subprocess.CalledProcessError as error:
-        raise CommandError(f"it ended with status {error.returncode}; its message is above") from error
-    except OSError as error:
-        raise CommandError(f"cannot run {command[0]}: {error.strerror}; see --cuesta and --peer-python") from error
-    except ValueError as error:
-        raise CommandError(f"it printed no JSON: {error}") from error
-    return report
-
-
-def flags(**values: object) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
-
-
 def write_synthetic(args: argparse.Namespace) -> Path:
     recipe = flags(synthetic=args.synthetic, synthetic_file=args.synthetic_file, layers=args.layers)
     return Path(call([args.cuesta, "bench", *recipe, "--write-only", "--json"], args.timeout)["model"])
 
 
-def model_bytes(path: Path) -> int:
+def shards_of(path: Path) -> list[Path]:
     stem, mark, _ = path.name.partition("-00001-of-")
     shards = [shard for shard in path.parent.glob("*-of-*.gguf") if shard.name.startswith(f"{stem}-0")]
-    return sum(shard.stat().st_size for shard in (shards if mark else [path]))
+    return shards if mark else [path]
 
 
-def plan(args: argparse.Namespace, model: Path, workload: Workload) -> Iterator[tuple[Run, list[str]]]:
-    """Each run with its command."""
+def model_bytes(path: Path) -> int:
+    return sum(shard.stat().st_size for shard in shards_of(path))
+
+
+def plan(args: argparse.Namespace, model: Path, workload: Workload, shims: Path) -> Iterator[tuple[Run, list[str]]]:
+    """Each run with its command. In a process of its own, each side starts with an empty card."""
+    limits = GpuLimits(args.pin_limit_mib, args.multiprocessors)
     on_cpu = args.device == "cpu"
     threads = args.threads or (os.cpu_count() if on_cpu else None)
     for budget in [None] if on_cpu else args.vram_limit_mib:
         shared = [str(model), *workload.flags(), *flags(vram_limit_mib=budget)]
         if args.only != PEER:
             engine = flags(device=args.device, max_context=workload.context, pool_workers=threads)
+            engine += [*flags(ram_limit_mib=args.ram_limit_mib), *limits.cuesta_flags()]
             # The peer reads the whole file into RAM, the n-gram table with it.
-            if not any(flag.startswith("--ple-io") for flag in args.cuesta_flags):
+            if not args.cold and not any(flag.startswith("--ple-io") for flag in args.cuesta_flags):
                 engine += flags(ple_io="ram")
             command = [args.cuesta, "bench", *shared, *engine, *args.cuesta_flags, "--json"]
-            yield Run(CUESTA, budget, shlex.join(args.cuesta_flags)), command
+            yield Run(CUESTA, budget, shlex.join(args.cuesta_flags)), [*limits.prefix(shims, runtime=False), *command]
         if args.only != CUESTA:
             for settings in args.peer or fastest_known(budget, model_bytes(model)):
                 command = [args.peer_python, str(HERE / "peer.py"), *shared, *flags(threads=threads, settings=settings)]
-                yield Run(PEER, budget, str(settings)), command
+                command += flags(mmap="all" if args.ram_limit_mib else "table" if args.cold else None)
+                yield Run(PEER, budget, str(settings)), [*limits.prefix(shims, runtime=True), *command]
 
 
-def compare(args: argparse.Namespace) -> Comparison:
+def compare(args: argparse.Namespace, shims: Path) -> Comparison:
     model = (args.model or write_synthetic(args)).absolute()
     comparison = Comparison(str(model), args.workload)
 
@@ -116,11 +107,16 @@ def compare(args: argparse.Namespace) -> Comparison:
             args.output.write_text(json.dumps(comparison.to_json(), indent=2) + "\n", encoding="utf-8")
 
     save()
-    for run, command in plan(args, model, comparison.workload):
-        try:
-            run.report = call(command, args.timeout)
-        except CommandError as error:
-            run.problem = str(error)
+    for run, command in plan(args, model, comparison.workload, shims):
+        for shard in shards_of(model) if args.cold else []:
+            drop_from_cache(shard)
+        with ram_cgroup(args.ram_limit_mib) as cgroup:
+            if args.ram_limit_mib and not cgroup:
+                raise CommandError("only a cgroup can hold llama.cpp to --ram-limit-mib")
+            try:
+                run.report = call([*cgroup, *command], args.timeout)
+            except CommandError as error:
+                run.problem = str(error)
         comparison.add(run)
         save()
     return comparison
@@ -129,7 +125,8 @@ def compare(args: argparse.Namespace) -> Comparison:
 def main() -> None:
     args = parse_arguments()
     try:
-        comparison = compare(args)
+        with TemporaryDirectory() as shims:
+            comparison = compare(args, Path(shims))
     except (CommandError, OSError) as error:
         sys.exit(f"error: the comparison cannot go on: {error}")
     print(json.dumps(comparison.to_json()) if args.json else comparison.table())

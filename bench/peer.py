@@ -46,7 +46,7 @@ class Benchmark:
         self.budget_mib: int | None = args.vram_limit_mib
         self.peak_vram_mib = 0
         began = time.perf_counter()
-        self.model = Model(library, args.model, self.settings.layers if self.budget_mib else None)
+        self.model = Model(library, args.model, self.settings.layers if self.budget_mib else None, args.mmap)
         self.load_seconds = time.perf_counter() - began
         self.source = TokenSource(self.workload.seed, self.model.vocabulary)
 
@@ -61,7 +61,7 @@ class Benchmark:
         if not (self.budget_mib and self.model.has_host_experts):
             return 0
         context = self.open_context(cache_mib=0)
-        other_tokens = TokenSource(self.workload.seed + 1, self.model.vocabulary)
+        other_tokens = TokenSource(self.workload.seed, self.model.vocabulary).skip_quarters(3)
         context.read_prompt(other_tokens.take(min(self.settings.ubatch, self.workload.depth)))
         used_mib = self.library.used_vram_mib()
         context.close()
@@ -147,6 +147,7 @@ def main() -> None:
     parser.add_argument("--vram-limit-mib", type=integer(1, 1 << 24), help="without it, the CPU alone is used")
     parser.add_argument("--threads", type=integer(1, 512), default=os.cpu_count() or 1)
     parser.add_argument("--settings", type=PeerSettings.parse, default=PeerSettings(), help="default: %(default)s")
+    parser.add_argument("--mmap", choices=["table", "all"], help="what to read on demand in place of loading it")
     Workload.add_arguments(parser)
     args = parser.parse_args()
     try:

@@ -73,12 +73,14 @@ class Library:
 
 
 class Model:
-    def __init__(self, library: Library, path: Path, resident_layers: int | None) -> None:
+    def __init__(self, library: Library, path: Path, resident_layers: int | None, mmap: str | None) -> None:
         """Loads for the CPU alone, or else for the card, with the experts of all but the last layers in RAM."""
         self.library, api = library, library.api
         params = api.llama_model_default_params()
         # Without a mapping, the experts in RAM are pinned and upload at the link's speed.
-        params.load_mode = api.LLAMA_LOAD_MODE_NONE
+        params.load_mode = api.LLAMA_LOAD_MODE_MMAP if mmap == "all" else api.LLAMA_LOAD_MODE_NONE
+        if mmap:
+            params.lazy_mode = api.LLAMA_LAZY_MODE_ON
         self.has_host_experts = False
         if resident_layers is None:
             self._no_devices = (ctypes.c_void_p * 1)()

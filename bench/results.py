@@ -80,10 +80,7 @@ class Comparison:
             rows += [_row(run, len(figures)) for run in self.runs if run.budget_mib == budget]
             if ratios := self.ratios(budget):
                 rows.append([str(budget or "CPU"), "ratio", *(f"{ratio:.2f}" for ratio in ratios), "", "", ""])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        rows.insert(1, ["-" * width for width in widths])
-        lines = ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in rows]
-        return "\n".join([*lines, "", *self._notes()])
+        return "\n".join([*markdown(rows), "", *self._notes()])
 
     def _notes(self) -> list[str]:
         reports = [run.report for run in self.runs if run.report]
@@ -98,6 +95,13 @@ class Comparison:
             *(_steps(run) for run in self.runs if run.report and work.steps),
             *(f"Failed: {_name(run)} at {run.budget_mib or 'CPU'}: {run.problem}" for run in self.runs if run.problem),
         ]
+
+
+def markdown(rows: list[list[str]]) -> list[str]:
+    """The lines of a table whose first row is its heading."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return ["| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in ruled]
 
 
 def _speeds(run: Run) -> list[float]:

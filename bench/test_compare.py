@@ -92,7 +92,7 @@ def test_the_binary_draws_the_same_tokens_and_a_failed_side_loses_nothing(tmp_pa
     assert done.returncode == 1
     assert results == json.loads((tmp_path / "saved.json").read_text())
     ours, theirs = results["runs"][:2]
-    assert "--peer-python" in theirs["problem"]
+    assert f"cannot run {tmp_path / 'absent'}" in theirs["problem"]
 
     source = TokenSource(WORKLOAD.seed, MODEL_VOCABULARY)
     source.take(2 * ((9 + 3) + 2 * (9 + 5)))

@@ -54,6 +54,7 @@ pub struct CpuBackend {
     /// Routed experts that one row uses, over all layers.
     experts_per_row: u64,
     counters: Counters,
+    last_choices: Vec<Vec<u32>>,
     step: Step,
 }
 
@@ -111,6 +112,7 @@ impl CpuBackend {
             identity,
             experts_per_row,
             counters: Counters::default(),
+            last_choices: Vec::new(),
             step,
         })
     }
@@ -198,6 +200,7 @@ impl Backend for CpuBackend {
         self.limits.check_with_pictures(spans, held)?;
         self.step.workers.pool.wake();
         self.begin(spans)?;
+        self.step.routing.record = (self.step.rows.len() <= MAX_WINDOW).then(Vec::new);
         for (index, operation) in self.operations.iter().enumerate() {
             if let Some(draft) = self.draft.as_mut().filter(|_| index == self.body) {
                 draft.follow(&mut self.step);
@@ -209,7 +212,8 @@ impl Backend for CpuBackend {
         for place in &self.step.places {
             self.step.sequences[place.sequence].pending = if place.count <= MAX_WINDOW { place.count } else { 1 };
         }
-        if self.step.rows.len() <= MAX_WINDOW {
+        if let Some(choices) = self.step.routing.record.take() {
+            self.last_choices = choices;
             self.counters.experts_on_cpu += self.step.rows.len() as u64 * self.experts_per_row;
         }
         if let Some(Err(error)) = self.step.trace.as_mut().map(|trace| trace.finish_step(self.step.rows.len())) {
@@ -256,6 +260,10 @@ impl Backend for CpuBackend {
 
     fn counters(&self) -> Counters {
         self.counters
+    }
+
+    fn last_choices(&self) -> Vec<Vec<u32>> {
+        self.last_choices.clone()
     }
 
     fn tower(&self) -> Option<&Arc<Tower>> {

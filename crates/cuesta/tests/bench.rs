@@ -66,6 +66,37 @@ fn the_seed_alone_chooses_the_tokens() {
 }
 
 #[test]
+fn simulated_drafts_cost_steps_but_change_no_token() {
+    let flags =
+        "--device cpu --pool-workers 1 --depth 9 --warmup 0 --tokens 120 --repeats 1 --turn 5 --turns 1 --window 4";
+    let plain = bench(&format!("{flags} --json")).json();
+    assert_eq!([&plain["drafts_simulated"], &plain["decode"][0]["tokens_per_step"]], [&json!(false), &json!(4.0)]);
+    for (chance, expected) in [(0.0, 1.0..=1.0), (0.63, 1.8..=2.8), (1.0, 4.0..=4.0)] {
+        // The turn fails unless the rejected drafts have left the conversation.
+        let report = bench(&format!("{flags} --json --draft-acceptance {chance}")).json();
+        assert!(expected.contains(&report["decode"][0]["tokens_per_step"].as_f64().unwrap()), "{report}");
+        assert!(report["drafts_simulated"] == true && report["simulated_draft_acceptance"] == chance);
+        assert_eq!(report["token_checksum"], plain["token_checksum"]);
+    }
+    let text = bench(&format!("{flags} --draft-acceptance 0.5"));
+    assert!(text.success().contains("simulated drafts") && text.stdout.contains("no draft layer"));
+    bench("--draft-acceptance 0.5").fails_with(&["--window"]);
+    bench("--draft-acceptance 1.5 --window 2").fails_with(&["--draft-acceptance"]);
+}
+
+#[test]
+fn routing_is_measured_on_request_in_any_context() {
+    assert_eq!(bench(&format!("{SHORT} --json")).json()["routing"], json!(null));
+    let routing = &bench(&format!("{SHORT} --json --max-context 27 --routing-seconds 60")).json()["routing"];
+    assert_eq!([&routing["scattered_tokens"], &routing["run_tokens"]], [512, 1024]);
+    for (name, count) in [("top_shares", 3), ("distinct_experts", 6), ("lru_hit_rates", 4)] {
+        let figures: Vec<f64> =
+            routing[name].as_array().unwrap().iter().map(|pair| pair[1].as_f64().unwrap()).collect();
+        assert!(figures.len() == count && figures.is_sorted() && figures[0] < figures[count - 1], "{routing}");
+    }
+}
+
+#[test]
 fn the_table_names_each_figure() {
     let outcome = bench(SHORT);
     for label in ["load", "prompt", "decode, window 1", "over 2 runs", "100.0% on the CPU"] {

@@ -8,6 +8,7 @@ mod layer;
 mod lookup;
 mod policy;
 mod proposal;
+pub(crate) mod simulation;
 
 use std::time::{Duration, Instant};
 
@@ -130,11 +131,12 @@ impl Drafter {
 
     /// Cuts a job's sequence back to the drafts that were kept, and learns from the step's tokens.
     pub fn settle(&mut self, backend: &mut dyn Backend, job: &Job) -> Result<(), StepError> {
-        if !job.drafting {
+        if job.drafting {
+            self.proposers[job.sequence].settle(&job.yielded);
+            self.layer.iter_mut().for_each(|layer| layer.learn(&job.yielded));
+        } else if job.drafts == 0 {
             return Ok(());
         }
-        self.proposers[job.sequence].settle(&job.yielded);
-        self.layer.iter_mut().for_each(|layer| layer.learn(&job.yielded));
         let unused = job.feed.len() - job.yielded.len().max(1);
         if unused > 0 && !backend.truncate(job.sequence, backend.tokens(job.sequence).len() - unused) {
             return Err(StepError::Failed("the backend could not drop the rejected drafts".into()));

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use cuesta_model::{Counters, Logits};
 
+use crate::drafts::simulation;
 use crate::generation::Outlet;
 use crate::guide::Steering;
 use crate::logits;
@@ -112,6 +113,14 @@ impl Job {
         } else {
             self.feed.push(self.last_token);
             self.feed.extend(self.request.forced.iter().skip(self.generated).take(rows - 1));
+            if let Some(chance) = self.request.draft_acceptance {
+                self.drafts = self.feed.len() - 1;
+                simulation::spoil(
+                    &mut self.feed[1..],
+                    chance,
+                    u64::from(self.last_token) << 32 | self.generated as u64,
+                );
+            }
         }
     }
 

@@ -30,6 +30,8 @@ pub struct Request {
     /// Tokens fed in one step while forced ones last, as when every draft is accepted. From 1 to [`MAX_WINDOW`].
     /// A draft layer in use still makes those drafts.
     pub window: usize,
+    /// For benchmarks: the forced tokens of a window count as drafts, each of which holds with this chance.
+    pub draft_acceptance: Option<f32>,
     /// For calibration: settings to run with. The request ends as cancelled if another joins it.
     pub tuning: Option<Tuning>,
 }
@@ -49,6 +51,7 @@ impl Request {
             hints: Hints::default(),
             forced: Vec::new(),
             window: 1,
+            draft_acceptance: None,
             tuning: None,
         }
     }

@@ -24,17 +24,23 @@ pub(crate) struct Routing {
     /// Each expert's uses.
     uses: Vec<Vec<Use>>,
     jobs: Vec<ExpertJob<'static>>,
+    /// While it is there, each layer adds its rows' routed experts.
+    pub record: Option<Vec<Vec<u32>>>,
 }
 
 impl Operation for Experts {
     fn run(&self, Step { buffers, workers, multiplier, temporaries, routing, trace, file, isa, .. }: &mut Step) {
-        let Routing { choices, uses, jobs: spare_jobs } = routing;
+        let Routing { choices, uses, jobs: spare_jobs, record } = routing;
         let (width, per_row) = (self.out.width, self.used + usize::from(self.shared.is_some()));
         choices.resize(buffers.rows * per_row, Choice::default());
         workers.heavy(choices, per_row, |row, choices| route(self, buffers, row, choices));
         if let Some(trace) = trace {
             let pair = |choice: &Choice| (choice.expert, choice.weight);
             trace.add_layer(self.used, choices.chunks(per_row).map(|row| row[..self.used].iter().map(pair)));
+        }
+        if let Some(layers) = record {
+            let routed = choices.chunks(per_row).flat_map(|row| &row[..self.used]);
+            layers.push(routed.map(|choice| choice.expert as u32).collect());
         }
 
         uses.resize_with(self.router.width + 1, Vec::new);

@@ -6,11 +6,13 @@ mod parallel;
 mod picture;
 mod profile;
 mod report;
+mod routing;
 mod synthetic;
 mod tokens;
 mod workload;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use cuesta_engine::{Drafting, Engine};
 use cuesta_formats::Gguf;
@@ -21,12 +23,16 @@ use self::parallel::Parallel;
 use self::picture::PictureFlags;
 use self::profile::Profile;
 use self::report::{Decode, Report, Samples};
+use self::routing::Routing;
 use self::synthetic::SyntheticFlags;
 use self::tokens::TokenSource;
 use self::workload::Workload;
 use crate::draft_flags::DraftLayerFlag;
 use crate::engine_flags::EngineFlags;
 use crate::model_choice::{self, ImportFlags};
+use crate::numbers::whole;
+
+const ROUTING_SECONDS: u64 = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -35,9 +41,12 @@ pub struct Args {
     /// Print the results as JSON
     #[arg(long)]
     json: bool,
-    /// Also time sampling, drafting and each kind of kernel on the card
+    /// Also time sampling, drafting and each kind of kernel on the card, and count the bytes that a step moves
     #[arg(long)]
     profile: bool,
+    /// The most time to spend on routing statistics, before the warm-up [default: 5 for a synthetic model, or else 0]
+    #[arg(long, value_name = "SECONDS", value_parser = whole(0..=3600u64))]
+    routing_seconds: Option<u64>,
     #[command(flatten)]
     import: ImportFlags,
     #[command(flatten)]
@@ -53,7 +62,7 @@ pub struct Args {
 }
 
 pub fn run(mut args: Args) -> anyhow::Result<()> {
-    args.workload.check_steps()?;
+    args.workload.check()?;
     if let Some(context) = args.engine.options().max_context.filter(|_| args.picture.picture.is_none()) {
         args.workload.check_context(context)?;
     }
@@ -89,7 +98,11 @@ fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
     let load = clock.stop();
     let limits = backend.limits();
     workload.check_context(limits.context)?;
-    let special_tokens = cuesta_engine::special_tokens(file.header().metadata());
+    let metadata = file.header().metadata();
+    let (synthetic, special_tokens) =
+        (cuesta_synthetic::is_synthetic(metadata), cuesta_engine::special_tokens(metadata));
+    let routing_time = Duration::from_secs(args.routing_seconds.unwrap_or(if synthetic { ROUTING_SECONDS } else { 0 }));
+    let routing = Routing::measure(&mut *backend, metadata, workload.seed, routing_time)?;
     let profiles = if profile { Profile::measure(&mut *backend, &workload, &special_tokens)? } else { Vec::new() };
     let drafts = backend.can_draft();
     let drafting = if drafts { Drafting { special_tokens, ..Drafting::default() } } else { Drafting::off() };
@@ -116,7 +129,8 @@ fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
     let peak_vram_bytes = engine.counters().peak_vram_bytes;
     Ok(Report {
         model: file.paths()[0].display().to_string(),
-        synthetic: cuesta_synthetic::is_synthetic(file.header().metadata()),
+        synthetic,
+        drafts_simulated: workload.draft_acceptance.is_some(),
         device: engine.device_name().to_owned(),
         context: limits.context,
         workload: Workload { depth: workload.deepest(), repeats: visits.len() / decode.len(), ..workload },
@@ -127,6 +141,7 @@ fn measure(file: Arc<Gguf>, args: &Args) -> anyhow::Result<Report> {
         turn_ms: first_token_ms(visits.iter().flat_map(|visit| &visit.turns)),
         steps,
         parallel,
+        routing,
         profiles,
         peak_vram_mib: (peak_vram_bytes > 0).then(|| peak_vram_bytes.div_ceil(1 << 20)),
     })

@@ -14,6 +14,7 @@ pub struct Conversation<'a> {
     engine: &'a Engine,
     source: &'a mut TokenSource,
     window: usize,
+    draft_acceptance: Option<f32>,
     tokens: Vec<u32>,
 }
 
@@ -26,8 +27,14 @@ pub struct Visit {
 }
 
 impl<'a> Conversation<'a> {
-    pub fn new(engine: &'a Engine, source: &'a mut TokenSource, window: usize) -> Self {
-        Conversation { engine, source, window, tokens: Vec::new() }
+    pub fn new(engine: &'a Engine, source: &'a mut TokenSource, window: usize, acceptance: Option<f64>) -> Self {
+        Conversation {
+            engine,
+            source,
+            window,
+            draft_acceptance: acceptance.map(|chance| chance as f32),
+            tokens: Vec::new(),
+        }
     }
 
     /// Reads `new` tokens, then decodes `decoded`.
@@ -37,7 +44,8 @@ impl<'a> Conversation<'a> {
         let request = Request::new(self.tokens.clone(), decoded + 1);
         let forced = self.source.take(decoded);
         self.tokens.extend(&forced);
-        let (_, summary) = self.engine.submit(Request { forced, window: self.window, ..request })?.finish()?;
+        let request = Request { forced, window: self.window, draft_acceptance: self.draft_acceptance, ..request };
+        let (_, summary) = self.engine.submit(request)?.finish()?;
         let read = summary.read_tokens;
         ensure!(read <= new, "the engine read {read} tokens for {new} new ones, so it did not reuse the conversation");
         Ok(summary)

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use anyhow::ensure;
 use cuesta_engine::{DraftLayer, Sampler, Sampling};
-use cuesta_model::{Backend, MAX_WINDOW, ProfileEntry, Span};
+use cuesta_model::{Backend, Counters, MAX_WINDOW, ProfileEntry, Span};
 use serde::Serialize;
 
 use super::tokens::TokenSource;
@@ -25,7 +25,33 @@ pub struct Profile {
     step_us: f64,
     /// For a decoding step.
     host: Option<Host>,
+    /// Absent if the device counts none.
+    bytes: Option<Traffic>,
     parts: Vec<Part>,
+}
+
+/// The mean bytes that a step moves. Unlike times, they carry over to other GPUs.
+#[derive(Debug, PartialEq, Serialize)]
+struct Traffic {
+    vram: u64,
+    ram: u64,
+    link: u64,
+    disk: u64,
+}
+
+impl Traffic {
+    fn of(counted: Counters, steps: usize) -> Option<Traffic> {
+        let totals = [counted.vram_bytes, counted.ram_bytes, counted.link_bytes, counted.disk_bytes];
+        let [vram, ram, link, disk] = totals.map(|bytes| bytes / steps as u64);
+        (totals != [0; 4]).then_some(Traffic { vram, ram, link, disk })
+    }
+}
+
+impl fmt::Display for Traffic {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let [vram, ram, link, disk] = [self.vram, self.ram, self.link, self.disk].map(|bytes| bytes as f64 / 1e6);
+        write!(f, "{vram:.1} MB from VRAM, {ram:.1} from RAM, {link:.1} over the link and {disk:.1} from disk")
+    }
 }
 
 /// What a decoding step needs besides the model's pass.
@@ -96,9 +122,11 @@ impl Feeder<'_> {
     fn decode(&mut self, window: usize, warmup: usize) -> anyhow::Result<Vec<Profile>> {
         self.feed(window, warmup.div_ceil(window), window)?;
         self.sampler = Sampler::new(Sampling::greedy());
+        let before = self.backend.counters();
         let greedy = self.feed(window, PROFILED_STEPS / 2, window)?;
         self.sampler = Sampler::new(Sampling { temperature: 1.0, top_k: 20, top_p: 0.95, ..Sampling::greedy() });
         let sampled = self.feed(window, PROFILED_STEPS / 2, window)?;
+        let bytes = Traffic::of(self.backend.counters().since(before), PROFILED_STEPS);
         self.backend.profile(true)?;
         self.feed(window, PROFILED_STEPS, window)?;
         let step =
@@ -114,7 +142,7 @@ impl Feeder<'_> {
         }
         let draft_us = chain.as_ref().map(|chain| chain.step_us);
         let host = Some(Host { greedy_us: greedy.sampling, sampled_us: sampled.sampling, draft_us });
-        Ok([Profile { host, ..step }].into_iter().chain(chain).collect())
+        Ok([Profile { host, bytes, ..step }].into_iter().chain(chain).collect())
     }
 }
 
@@ -127,7 +155,7 @@ impl Profile {
             us: entry.nanoseconds as f64 / 1e3 / steps as f64,
             gb_s: (entry.weight_bytes > 0).then(|| entry.weight_bytes as f64 / entry.nanoseconds.max(1) as f64),
         };
-        Profile { rows, drafts: false, step_us, host: None, parts: entries.iter().map(part).collect() }
+        Profile { rows, drafts: false, step_us, host: None, bytes: None, parts: entries.iter().map(part).collect() }
     }
 
     /// One profile for a chunk of the prompt, and one for each window at the prompt's depth.
@@ -145,11 +173,14 @@ impl Profile {
         };
         let chunks = workload.depth.div_ceil(limits.rows);
         let rows = workload.depth / chunks;
+        let before = feeder.backend.counters();
         let step_us = feeder.feed(rows, chunks, 1)?.step;
+        let bytes = Traffic::of(feeder.backend.counters().since(before), chunks);
         feeder.backend.truncate(0, 0);
         feeder.backend.profile(true)?;
         feeder.feed(rows, chunks, 1)?;
-        let mut profiles = vec![Profile::new(rows, step_us, chunks, feeder.backend.profile(false)?)];
+        let mut profiles =
+            vec![Profile { bytes, ..Profile::new(rows, step_us, chunks, feeder.backend.profile(false)?) }];
         for &window in &workload.windows {
             profiles.extend(feeder.decode(window, workload.warmup)?);
         }
@@ -164,6 +195,7 @@ impl fmt::Display for Profile {
         let Profile { rows, step_us, .. } = self;
         let what = if self.drafts { format!("a chain of {rows} drafts") } else { format!("a step of {rows} tokens") };
         writeln!(f, "\n{what}: {step_us:.0} µs")?;
+        self.bytes.iter().try_for_each(|bytes| writeln!(f, "  it moves {bytes}"))?;
         if let Some(Host { greedy_us, sampled_us, draft_us }) = self.host {
             writeln!(
                 f,
@@ -181,5 +213,19 @@ impl fmt::Display for Profile {
             writeln!(f, "  {name:<34}{launches:>9.0}{us:>10.0}{:>10.1}{speed:>7}", us / launches)?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn traffic_is_the_mean_of_the_steps_if_any_was_counted() {
+        let counted =
+            Counters { vram_bytes: 8_000_000, ram_bytes: 600_000, link_bytes: 400_000, ..Counters::default() };
+        let text = "4.0 MB from VRAM, 0.3 from RAM, 0.2 over the link and 0.0 from disk";
+        assert_eq!(Traffic::of(counted, 2).unwrap().to_string(), text);
+        assert_eq!(Traffic::of(Counters::default(), 2), None);
     }
 }

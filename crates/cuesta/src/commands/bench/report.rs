@@ -11,12 +11,15 @@ use super::conversation::Step;
 use super::load_times::LoadTimes;
 use super::parallel::Parallel;
 use super::profile::Profile;
+use super::routing::Routing;
 use super::workload::Workload;
 
 #[derive(Serialize)]
 pub struct Report {
     pub model: String,
     pub synthetic: bool,
+    /// Whether chance, not a model, decided which drafts held.
+    pub drafts_simulated: bool,
     pub device: String,
     pub context: usize,
     #[serde(flatten)]
@@ -34,6 +37,7 @@ pub struct Report {
     pub parallel: Option<Parallel>,
     /// The whole card's highest reading; absent on the CPU.
     pub peak_vram_mib: Option<u64>,
+    pub routing: Option<Routing>,
     pub profiles: Vec<Profile>,
 }
 
@@ -65,6 +69,8 @@ pub struct Decode {
     window: usize,
     #[serde(flatten)]
     speed: Samples,
+    /// Less than the window if drafts were rejected.
+    tokens_per_step: f64,
     /// A step with its sampling, but without its drafts, which the speed does include.
     step_us: f64,
     /// A step's `window - 1` drafts; absent without a draft layer.
@@ -85,7 +91,9 @@ impl Decode {
         let step_us = each_step(|run| run.decode_time.saturating_sub(run.draft_time));
         let draft_us = (drafts && window > 1).then(|| each_step(|run| run.draft_time));
         let draft_share = draft_us.map(|draft_us| draft_us / step_us);
-        Self { window, speed, step_us, draft_us, draft_share, experts: Experts::of(&counters) }
+        let total = |count: fn(&Summary) -> usize| runs.iter().map(count).sum::<usize>() as f64;
+        let tokens_per_step = total(|run| run.generated_tokens - 1) / total(|run| run.decode_steps);
+        Self { window, speed, tokens_per_step, step_us, draft_us, draft_share, experts: Experts::of(&counters) }
     }
 }
 
@@ -140,6 +148,13 @@ impl fmt::Display for Report {
         line("prompt", &self.prompt)?;
         for decode in &self.decode {
             line(&format!("decode, window {}", decode.window), &decode.speed)?;
+            if let Some(chance) = self.workload.draft_acceptance.filter(|_| decode.window > 1) {
+                let cost =
+                    if decode.draft_us.is_some() { "included" } else { "not included, as there is no draft layer" };
+                let each = decode.tokens_per_step;
+                let text = format!("each holds with chance {chance}: {each:.2} tokens a step; making them is {cost}");
+                line("  simulated drafts ", &text)?;
+            }
             if let Some((us, share)) = decode.draft_us.zip(decode.draft_share) {
                 let (count, percent, step_us) = (decode.window - 1, share * 100.0, decode.step_us);
                 line(
@@ -157,6 +172,7 @@ impl fmt::Display for Report {
         }
         self.parallel.iter().try_for_each(|parallel| line("decode, parallel", parallel))?;
         self.peak_vram_mib.map_or(Ok(()), |mib| line("peak VRAM", &format!("{mib} MiB")))?;
+        self.routing.iter().try_for_each(|routing| routing.fmt(f))?;
         self.profiles.iter().try_for_each(|profile| profile.fmt(f))
     }
 }

@@ -6,7 +6,7 @@ use cuesta_model::MAX_WINDOW;
 
 use super::conversation::{Conversation, Step, Visit};
 use super::tokens::TokenSource;
-use crate::numbers::{LARGE, whole};
+use crate::numbers::{LARGE, real, whole};
 
 #[derive(Clone, Debug, clap::Args, serde::Serialize)]
 #[command(next_help_heading = "Workload")]
@@ -31,6 +31,10 @@ pub struct Workload {
     #[arg(value_parser = whole(1..=MAX_WINDOW))]
     #[serde(skip)]
     pub windows: Vec<usize>,
+    /// Simulate drafts: all but the first token of a window are drafts that each hold with this chance; 0.63 is typical
+    #[arg(long, value_name = "P", value_parser = real(0.0..=1.0f64))]
+    #[serde(rename = "simulated_draft_acceptance")]
+    pub draft_acceptance: Option<f64>,
     /// Grow one conversation to each of these depths in turn, and print its speeds there at once
     #[arg(long, value_name = "N[,N]", value_delimiter = ',', value_parser = whole(1..=LARGE))]
     #[arg(conflicts_with_all = ["depth", "repeats"])]
@@ -68,11 +72,13 @@ impl Workload {
         self.tokens + self.turn_count() * (self.turn + self.turn_answer)
     }
 
-    pub fn check_steps(&self) -> anyhow::Result<()> {
+    pub fn check(&self) -> anyhow::Result<()> {
         let stay = self.stay();
         let rising = self.steps.windows(2).all(|pair| pair[0] + stay < pair[1]);
         ensure!(rising, "each of --steps must pass the one before by more than the {stay} tokens that are added there");
         ensure!(self.steps.is_empty() || self.windows.len() == 1, "--steps takes one --window");
+        let has_drafts = self.windows.iter().any(|&window| window > 1);
+        ensure!(has_drafts || self.draft_acceptance.is_none(), "--draft-acceptance needs a --window of 2 or more");
         Ok(())
     }
 
@@ -89,7 +95,8 @@ impl Workload {
 
     pub fn warm_up(&self, engine: &Engine, window: usize, source: &mut TokenSource) -> anyhow::Result<()> {
         if self.warmup > 0 {
-            let run = Conversation::new(engine, source, window).extend(self.warmup_prompt(), self.warmup)?;
+            let run = Conversation::new(engine, source, window, self.draft_acceptance)
+                .extend(self.warmup_prompt(), self.warmup)?;
             let visit = Visit { depth: self.warmup_prompt(), run, turns: Vec::new() };
             tracing::info!("window {window}, warm-up, {}", Step::of(&visit));
         }
@@ -99,7 +106,7 @@ impl Workload {
     /// The timed runs of one window, each a conversation of its own.
     pub fn repeat(&self, engine: &Engine, window: usize, source: &mut TokenSource) -> anyhow::Result<Vec<Visit>> {
         let run = |repeat| {
-            let visit = Conversation::new(engine, source, window).visit(self.depth, self)?;
+            let visit = Conversation::new(engine, source, window, self.draft_acceptance).visit(self.depth, self)?;
             tracing::info!("window {window}, run {repeat}, {}", Step::of(&visit));
             Ok(visit)
         };
@@ -114,7 +121,7 @@ impl Workload {
         source: &mut TokenSource,
         mut report: impl FnMut(Step),
     ) -> anyhow::Result<Option<Visit>> {
-        let (mut conversation, mut last) = (Conversation::new(engine, source, window), None);
+        let (mut conversation, mut last) = (Conversation::new(engine, source, window, self.draft_acceptance), None);
         for &depth in &self.steps {
             report(Step::of(last.insert(conversation.visit(depth, self)?)));
         }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use cuesta_model::{Backend, Checkpoint, PAGE_TOKENS, StepError};
 
+use crate::Room;
 use crate::key::{self, Key};
 use crate::rank::Reason;
 use crate::record::{self, Reader, Writer};
@@ -36,6 +37,8 @@ pub enum SlotError {
     Unknown { slot: usize, last: usize },
     #[error("slot {0} is serving a request; try again when it has ended")]
     Busy(usize),
+    #[error("running requests fill the KV cache; try again when one has ended")]
+    Full,
     #[error("slots cannot be saved or restored with --prompt-cache 0, or on this device")]
     Unsupported,
     #[error("the file holds {tokens} tokens, and the context is {context}; raise --max-context")]
@@ -150,7 +153,14 @@ pub fn restore_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotRe
     }
     let empty = move |sequences: &mut Sequences, backend: &mut dyn Backend| {
         let until = Instant::now() + VISIT_TIME;
-        Ok(sequences.empty(backend, slot, &|| Instant::now() < until)?)
+        let go_on = || Instant::now() < until;
+        if !sequences.empty(backend, slot, &go_on)? {
+            return Ok(false);
+        }
+        match sequences.make_room(backend, &[(slot, report.tokens)], &go_on)? {
+            Room::Lacking => Err(SlotError::Full),
+            room => Ok(room == Room::Made),
+        }
     };
     while !host.visit(empty)? {
         std::thread::sleep(DISK_PAUSE);

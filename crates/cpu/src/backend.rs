@@ -178,7 +178,14 @@ fn limits(options: &CpuOptions, vocabulary: usize) -> Result<Limits, StepError> 
         }
     }
     let rows = rows.max(MAX_WINDOW);
-    Ok(Limits { sequences, context, rows, outputs: (MAX_LOGITS / vocabulary).clamp(MAX_WINDOW, rows), vocabulary })
+    Ok(Limits {
+        sequences,
+        context,
+        pool: usize::MAX,
+        rows,
+        outputs: (MAX_LOGITS / vocabulary).clamp(MAX_WINDOW, rows),
+        vocabulary,
+    })
 }
 
 impl Backend for CpuBackend {
@@ -193,6 +200,11 @@ impl Backend for CpuBackend {
 
     fn tokens(&self, sequence: usize) -> &[u32] {
         self.step.sequences.get(sequence).map_or(&[], |sequence| &sequence.tokens)
+    }
+
+    fn expect(&mut self, sequence: usize, prompt: &[u32]) {
+        let held = self.tokens(sequence).len();
+        self.inputs.iter().for_each(|input| input.read_ahead(&self.step.file, sequence, prompt, held));
     }
 
     fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError> {

@@ -24,9 +24,11 @@ fn every_release_fits_every_pc_and_fills_its_card() {
             let plan = plan(&scratch, model, &flags);
             assert_eq!(plan["fits"], true, "{model} {flags}");
             assert!(((vram_gib << 30) - 100 * MIB..=vram_gib << 30).contains(&total(&plan["vram_bytes"])), "{plan}");
-            assert!(total(&plan["ram_bytes"]) < (ram_gib - 1) << 30, "{plan}");
-            let in_ram = plan["ram_bytes"]["experts"].as_u64().unwrap() >> 30;
-            assert_eq!(in_ram, experts_gib.min(ram_gib - 4), "{model} {flags}");
+            assert!(total(&plan["ram_bytes"]) <= (ram_gib - 1) << 30, "{plan}");
+            let [experts, kv] = ["experts", "kv"].map(|part| plan["ram_bytes"][part].as_u64().unwrap());
+            assert!((experts + kv) >> 30 >= experts_gib.min(ram_gib - 4) && experts >> 30 <= experts_gib, "{plan}");
+            // Keys and values take no RAM that would keep an expert off the disk.
+            assert!(kv == 0 || (experts + plan["vram_bytes"]["expert_cache"].as_u64().unwrap()) >> 30 >= experts_gib);
             assert!(plan["context"].as_u64() >= Some(131_072) && plan["prefill"].as_u64() >= Some(1024), "{plan}");
         }
     }
@@ -48,7 +50,7 @@ fn the_largest_release_fits_128_gb_of_unified_memory_with_one_copy_of_each_exper
         );
         assert!(total(card) + total(ram) < (FREE_MIB - 8192) * MIB, "{plan}");
         assert_eq!(((bytes(&card["expert_cache"]) + bytes(&ram["experts"])) * 10) >> 30, 717, "{plan}");
-        assert_eq!(ram["experts"] == 0, limit.is_empty(), "{plan}");
+        assert_eq!([ram["experts"] == 0, card["ring"] == 0], [limit.is_empty(); 2], "{plan}");
     }
 }
 
@@ -75,25 +77,44 @@ fn scratch_does_not_grow_with_depth_and_a_stretched_context_needs_its_flags() {
         plan(&scratch, "q2_0", &format!("{flags} {context}"))["vram_bytes"]["scratch"].as_u64().unwrap()
     });
     assert_eq!(sizes, [sizes[0]; 3]);
-    assert!(sizes[0] < 2560 * MIB, "{sizes:?}");
+    assert!(sizes[0] <= 1536 * MIB, "{sizes:?}");
     let log = |more: &str| scratch.run(format!("plan q2_0 {flags} 1048576 {more}").split_whitespace()).stderr;
     let advice = "--rope-scaling yarn --rope-scale 4 --yarn-orig-ctx 262144";
     assert!(log("").contains(advice) && !log(advice).contains("past the model's"));
 }
 
 #[test]
-fn a_million_tokens_fit_24_gib_and_fit_12_with_the_older_ones_in_ram() {
+fn a_million_tokens_fit_12_gib_as_the_older_ones_move_to_ram_by_themselves() {
     let scratch = Scratch::new();
     let million =
-        |flags: &str| plan(&scratch, "q2_0", &format!("--max-context 1048576 --kv int8 --ram-limit-mib 65536 {flags}"));
-    let [large, small, split] =
-        ["24576", "12288", "12288 --kv-resident 32768"].map(|flags| million(&format!("--vram-limit-mib {flags}")));
-    assert!(large["fits"] == true && large["ram_bytes"]["kv"] == 0 && split["fits"] == true, "{large} {split}");
-    assert!(small["would_fit"].as_array().unwrap().contains(&"--kv-resident 32768".into()), "{small}");
-    assert_eq!(split["vram_bytes"]["indexer"], large["vram_bytes"]["indexer"]);
+        |flags: &str| plan(&scratch, "q2_0", &format!("--max-context 1048576 --kv int8 --ram-limit-mib {flags}"));
+    let [large, small, ceiling] = [
+        "24576 --vram-limit-mib 24576",
+        "65536 --vram-limit-mib 12288",
+        "65536 --vram-limit-mib 81920 --kv-resident 32768",
+    ]
+    .map(million);
+    assert!(large["fits"] == true && large["ram_bytes"]["kv"] == 0 && small["fits"] == true, "{large} {small}");
+    assert!(small["vram_bytes"]["expert_cache"].as_u64() > Some(2048 * MIB), "{small}");
+    assert_eq!(small["vram_bytes"]["indexer"], large["vram_bytes"]["indexer"]);
     // Each of 12 layers has 1,088 bytes for a token.
-    let in_ram = split["ram_bytes"]["kv"].as_u64().unwrap();
-    assert!((0..16 * MIB).contains(&(in_ram - (1_048_576 - 32_768) * 12 * 1088)), "{split}");
+    let in_ram = ceiling["ram_bytes"]["kv"].as_u64().unwrap();
+    assert!((0..16 * MIB).contains(&(in_ram - (1_048_576 - 32_768) * 12 * 1088)), "{ceiling}");
+}
+
+#[test]
+fn parallel_requests_share_the_whole_context_and_a_long_chunk_has_little_scratch() {
+    let scratch = Scratch::new();
+    for flags in ["26000 --parallel 4", "65536 --parallel 4", "65536"] {
+        let plan = plan(&scratch, "q2_0", &format!("--vram-limit-mib 12288 --ram-limit-mib {flags}"));
+        assert!(plan["context"] == 262_144 && plan["prefill"] == 32_768, "{plan}");
+        assert!(plan["vram_bytes"]["scratch"].as_u64() <= Some(1536 * MIB), "{plan}");
+        assert_eq!(
+            plan["vram_bytes"]["expert_cache"].as_u64() > Some(1024 * MIB),
+            flags.starts_with("65536"),
+            "{plan}"
+        );
+    }
 }
 
 #[test]
@@ -105,7 +126,7 @@ fn what_does_not_fit_comes_with_settings_that_do() {
         plan(&scratch, "q2_0", &flags.iter().map(|(flag, value)| format!("{flag} {value} ")).collect::<String>())
     };
     for (changes, first) in [
-        (&[("--max-context", "262144"), ("--parallel", "4")][..], "--max-context"),
+        (&[("--max-context", "16777216")][..], "--max-context"),
         (&[("--vram-limit-mib", "2048")], "--vram-limit-mib"),
         (&[("--ple-io", "ram")], "--ple-io"),
         (&[("--kv-resident", "4096"), ("--ram-limit-mib", "4096")], "--kv int8"),
@@ -313,11 +334,42 @@ mod on_a_card {
         }
     }
 
-    /// Fails every positioned read while there is a file named `broken`.
+    #[test]
+    fn with_a_gpu_neither_the_server_nor_its_engine_maps_the_model() {
+        let scratch = scratch();
+        let path = scratch.path().join(MODEL).canonicalize().unwrap();
+        for (flags, expected) in [(SMALL_CACHE, false), ("--device cpu", true)] {
+            let server = Server::start(cuesta(&scratch, "serve", &format!("{flags} --no-trial")));
+            assert!(server.complete(30)["choices"][0]["text"].is_string());
+            let threads = fs::read_dir(format!("/proc/{}/task", server.0.id())).unwrap().flatten();
+            let children: String =
+                threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
+            let processes = format!("{children} {}", server.0.id());
+            let maps = |process| fs::read_to_string(format!("/proc/{process}/maps")).unwrap();
+            let is_mapped = processes.split_whitespace().any(|process| maps(process).contains(path.to_str().unwrap()));
+            assert_eq!(is_mapped, expected, "{flags}");
+        }
+    }
+
+    /// Fails every positioned read while there is a file named `broken`. It refuses io_uring, whose reads it cannot see.
     const FAILING_DISK: &str = r#"
+        #define _GNU_SOURCE
+        #include <dlfcn.h>
         #include <errno.h>
+        #include <stdarg.h>
         #include <sys/syscall.h>
         #include <unistd.h>
+        long syscall(long number, ...) {
+            static long (*real)(long, ...);
+            if (number == SYS_io_uring_setup) return errno = EPERM, -1;
+            if (!real) real = dlsym(RTLD_NEXT, "syscall");
+            long a[6];
+            va_list list;
+            va_start(list, number);
+            for (int i = 0; i < 6; i++) a[i] = va_arg(list, long);
+            va_end(list);
+            return real(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+        }
         ssize_t pread64(int file, void *to, size_t bytes, off_t offset) {
             if (access("broken", F_OK)) return syscall(SYS_pread64, file, to, bytes, offset);
             errno = EIO;
@@ -342,6 +394,7 @@ mod on_a_card {
                 let reply = server.complete(tokens);
                 let message = reply["error"]["message"].as_str().unwrap_or_default();
                 assert!(message.contains(MODEL) && message.contains("Input/output error"), "{flags}: {reply}");
+                assert_eq!(message.contains("n-gram table"), flags.contains("direct"), "{flags}: {reply}");
             }
             fs::remove_file(broken).unwrap();
             let reply = server.complete(3);

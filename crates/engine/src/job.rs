@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use cuesta_model::{Counters, Logits};
+use cuesta_model::{Counters, Logits, MAX_WINDOW};
 
 use crate::drafts::simulation;
 use crate::generation::Outlet;
@@ -18,7 +18,7 @@ pub(crate) struct Waiting {
     pub submitted: Instant,
 }
 
-/// A request that holds a sequence.
+/// A request that has been given a sequence.
 pub(crate) struct Job {
     pub request: Request,
     pub outlet: Outlet,
@@ -43,6 +43,8 @@ pub(crate) struct Job {
     pub draft_time: Duration,
     /// Why not more of the prompt was reused.
     pub miss: Option<String>,
+    /// The length of the prompt that was asked for. A suspended job's prompt takes in its answer so far.
+    pub prompt_tokens: usize,
     steering: Steering,
     cached: usize,
     generated: usize,
@@ -57,14 +59,16 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    pub fn new(waiting: Waiting, started: Instant, sequence: usize, cached: usize) -> Self {
+    /// It has no sequence until [`Job::sequence`] is set.
+    pub fn new(waiting: Waiting) -> Self {
         let Waiting { request, outlet, submitted } = waiting;
         Self {
             sampler: Sampler::new(request.sampling.clone()),
             steering: Steering::new(request.guidance.as_ref()),
+            prompt_tokens: request.prompt.len(),
             request,
             outlet,
-            sequence,
+            sequence: 0,
             served: 0,
             feed: Vec::new(),
             drafts: 0,
@@ -72,9 +76,9 @@ impl Job {
             yielded: Vec::new(),
             outcome: None,
             counters_before: None,
-            position: cached,
+            position: 0,
             viewing: Viewing::default(),
-            cached,
+            cached: usize::MAX,
             draft_time: Duration::ZERO,
             miss: None,
             generated: 0,
@@ -83,9 +87,31 @@ impl Job {
             accepted: 0,
             last_token: 0,
             submitted,
-            started,
+            started: Instant::now(),
             decoding: None,
         }
+    }
+
+    /// Its sequence has been filled with the first `held` tokens of the prompt.
+    pub fn begin(&mut self, held: usize) {
+        self.position = held;
+        if self.generated == 0 {
+            self.cached = self.cached.min(held);
+        }
+        self.report_progress();
+    }
+
+    /// Lets go of its sequence, which holds these tokens. Reading the prompt again then leads to its next token.
+    pub fn suspend(&mut self, held: &[u32]) {
+        if !self.is_reading() {
+            self.request.prompt = [held, &[self.last_token]].concat();
+        }
+        (self.viewing, self.drafting) = (Viewing::default(), false);
+    }
+
+    /// The tokens that its sequence needs room for: the whole prompt, and the widest next step.
+    pub fn claim(&self, held: usize, context: usize) -> usize {
+        (held.max(self.request.prompt.len()) + MAX_WINDOW).min(context)
     }
 
     pub fn is_reading(&self) -> bool {
@@ -153,8 +179,15 @@ impl Job {
     }
 
     pub fn report_progress(&self) {
-        let (total, elapsed) = (self.request.prompt.len(), self.started.elapsed());
-        self.outlet.send(Event::Progress(Progress { total, cached: self.cached, processed: self.position, elapsed }));
+        let (total, elapsed) = (self.prompt_tokens, self.started.elapsed());
+        if self.generated == 0 {
+            self.outlet.send(Event::Progress(Progress {
+                total,
+                cached: self.cached,
+                processed: self.position,
+                elapsed,
+            }));
+        }
     }
 
     fn emit(&mut self, logits: Logits<'_>) -> Result<Option<FinishReason>, String> {
@@ -182,10 +215,12 @@ impl Job {
             (now, now)
         });
         let before = self.counters_before.unwrap_or(counters);
+        let held = if self.generated > 0 { self.prompt_tokens } else { self.position };
+        let cached = self.cached.min(held);
         Summary {
             reason,
-            cached_tokens: self.cached,
-            read_tokens: self.position - self.cached,
+            cached_tokens: cached,
+            read_tokens: held - cached,
             generated_tokens: self.generated,
             decode_steps: self.decode_steps,
             drafted_tokens: self.drafted,

@@ -243,7 +243,7 @@ fn gpu_options(options: &LoadOptions, ram_bytes: Option<u64>) -> GpuOptions {
         resident_budget_bytes: options.memory.resident_budget_bytes,
         table_in_ram: options.memory.table_io == TableIo::Ram,
         shared_arena: options.memory.shared_arena.clone(),
-        pinning: !options.memory.no_pinning,
+        pin_limit_bytes: options.memory.no_pinning.then_some(0),
         observer: options.observer.clone(),
         tower: options.tower.clone(),
         cache: card.expert_cache.map_or(CacheSize::Auto, |count| CacheSize::Experts(count as u64)),

@@ -93,7 +93,7 @@ fn least_chunk(most_rows: usize) -> usize {
 mod tests {
     use super::*;
 
-    const LIMITS: Limits = Limits { sequences: 16, context: 4096, rows: 512, outputs: 8, vocabulary: 10 };
+    const LIMITS: Limits = Limits { sequences: 16, context: 4096, pool: 4096, rows: 512, outputs: 8, vocabulary: 10 };
 
     fn need(phase: Phase, rows: usize, served: u64) -> Need {
         Need { phase, rows, served }

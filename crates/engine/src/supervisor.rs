@@ -77,7 +77,7 @@ pub(crate) struct Supervised {
 impl Supervised {
     pub fn start(options: Supervision, tenancy: Option<Tenancy>) -> io::Result<Self> {
         let mut state = State::new();
-        let mut expected = Limits { sequences: 0, context: 0, rows: 0, outputs: 0, vocabulary: 0 };
+        let mut expected = Limits { sequences: 0, context: 0, pool: 0, rows: 0, outputs: 0, vocabulary: 0 };
         if let Some(tenancy) = &tenancy {
             (state.life, state.was_unloaded, expected) = (Life::Unloaded(None), true, tenancy.limits);
         }

@@ -102,7 +102,7 @@ impl Watch {
             _ => return,
         };
         let number = self.requests.front().map_or(1, |latest| latest.number + 1);
-        let (prompt_tokens, miss) = (job.request.prompt.len(), job.miss.clone());
+        let (prompt_tokens, miss) = (job.prompt_tokens, job.miss.clone());
         self.requests.truncate(REQUESTS_KEPT - 1);
         self.requests.push_front(Arc::new(Ended { number, at: SystemTime::now(), prompt_tokens, miss, outcome }));
     }

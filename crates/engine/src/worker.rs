@@ -4,8 +4,9 @@ use std::collections::VecDeque;
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
 
-use cuesta_conversations::{Claim, DISK_PAUSE, Prompt, Sequences};
+use cuesta_conversations::{Claim, DISK_PAUSE, Prompt, Room, Sequences};
 use cuesta_model::{Backend, Limits, Span, StepError, Tuning};
+use tracing::info;
 
 use crate::drafts::Drafter;
 use crate::job::{Job, Waiting};
@@ -20,11 +21,12 @@ pub(crate) const SAVE_DEADLINE: Duration = Duration::from_secs(20);
 const MOVE_TIME: Duration = Duration::from_millis(10);
 /// Queued requests that are compared with the prompts being read.
 const LOOKAHEAD: usize = 16;
+/// A request joins others only if the KV cache has room for this much of its answer, so that it seldom has to leave.
+const ANSWER_ROOM: usize = 256;
 
 /// A request whose sequence is being filled from the cache.
 struct Arrival {
-    waiting: Waiting,
-    started: Instant,
+    job: Job,
     claim: Claim,
 }
 
@@ -32,6 +34,8 @@ pub(crate) struct Worker<'a> {
     /// Before the backend, so that readers hear of a failure without waiting for its release.
     jobs: Vec<Job>,
     arrival: Option<Arrival>,
+    /// Those that gave up their sequences when the KV cache was full, the oldest last. They go before the queue.
+    suspended: Vec<Job>,
     backend: Box<dyn Backend>,
     shared: &'a Shared,
     limits: Limits,
@@ -56,6 +60,7 @@ impl<'a> Worker<'a> {
         Self {
             jobs: Vec::new(),
             arrival: None,
+            suspended: Vec::new(),
             drafter: Drafter::new(drafting, &*backend),
             standing: backend.tuning(),
             trial: None,
@@ -72,7 +77,7 @@ impl<'a> Worker<'a> {
     /// Serves until the engine is stopped, or returns the backend's failure.
     pub fn run(&mut self) -> Result<(), String> {
         while let Some((errands, next)) = self.wait() {
-            next.into_iter().for_each(|waiting| self.admit(waiting));
+            self.admit(next);
             self.untidy |= !errands.is_empty();
             errands.into_iter().try_for_each(|errand| errand(&mut self.sequences, &mut *self.backend))?;
             let idle = self.is_idle();
@@ -80,7 +85,7 @@ impl<'a> Worker<'a> {
             self.work().map_err(|error| error.to_string())?;
             self.retire();
         }
-        (self.jobs, self.arrival) = (Vec::new(), None);
+        (self.jobs, self.arrival, self.suspended) = (Vec::new(), None, Vec::new());
         let deadline = Instant::now() + SAVE_DEADLINE;
         self.sequences.close(&mut *self.backend, deadline).map_err(|error| error.to_string())
     }
@@ -110,7 +115,7 @@ impl<'a> Worker<'a> {
     }
 
     fn is_idle(&self) -> bool {
-        self.jobs.is_empty() && self.arrival.is_none()
+        self.jobs.is_empty() && self.arrival.is_none() && self.suspended.is_empty()
     }
 
     fn slot(&self, sequence: usize) -> Slot {
@@ -130,14 +135,54 @@ impl<'a> Worker<'a> {
                 next = next.or(Some(index));
             }
         }
-        queue.remove(next.filter(|_| self.arrival.is_none() && self.sequences.any_idle())?)
+        queue.remove(next.filter(|&index| self.suspended.is_empty() && self.can_admit(&queue[index].request))?)
     }
 
-    fn admit(&mut self, waiting: Waiting) {
-        if !waiting.outlet.is_abandoned() {
-            let (started, claim) = (Instant::now(), self.sequences.claim(&*self.backend, prompt(&waiting.request)));
-            self.arrival = claim.map(|claim| Arrival { waiting, started, claim });
+    fn can_admit(&self, request: &Request) -> bool {
+        let tokens = (request.prompt.len() + ANSWER_ROOM).min(self.limits.context);
+        self.arrival.is_none() && self.sequences.has_room(&*self.backend, &self.claims(), tokens)
+    }
+
+    /// Each running request's sequence, and the tokens that it needs room for.
+    fn claims(&self) -> Vec<(usize, usize)> {
+        let claim = |job: &Job, held| (job.sequence, job.claim(held, self.limits.context));
+        let running = self.jobs.iter().map(|job| claim(job, self.backend.tokens(job.sequence).len()));
+        running.chain(self.arrival.iter().map(|arrival| claim(&arrival.job, 0))).collect()
+    }
+
+    fn admit(&mut self, waiting: Option<Waiting>) {
+        let resumes = self.suspended.last().is_some_and(|job| self.can_admit(&job.request));
+        let new = waiting.filter(|waiting| !waiting.outlet.is_abandoned()).map(Job::new);
+        if let Some(mut job) = new.or_else(|| self.suspended.pop_if(|_| resumes)) {
+            self.arrival = self.sequences.claim(&*self.backend, prompt(&job.request)).map(|claim| {
+                job.sequence = claim.sequence;
+                Arrival { job, claim }
+            });
         }
+    }
+
+    /// Says whether the KV cache has room for every running request. If not, it parks an idle conversation for a
+    /// moment or, with none left, suspends the newest request.
+    fn make_room(&mut self) -> Result<bool, StepError> {
+        let (claims, first_copy) = (self.claims(), std::cell::OnceCell::new());
+        let go_on = || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME;
+        let room = self.sequences.make_room(&mut *self.backend, &claims, &go_on)?;
+        if room == Room::Lacking
+            && let Some(mut job) = self.jobs.pop()
+        {
+            info!("the KV cache is full, so the request in slot {} waits for another to end", job.sequence);
+            job.suspend(self.backend.tokens(job.sequence));
+            self.release(job.sequence);
+            self.suspended.push(job);
+        } else if room == Room::Lacking || (room == Room::NotYet && self.sequences.is_congested()) {
+            std::thread::sleep(DISK_PAUSE);
+        }
+        Ok(room == Room::Made)
+    }
+
+    fn release(&mut self, sequence: usize) {
+        self.backend.expect(sequence, &[]);
+        self.sequences.release(sequence);
     }
 
     fn need(&self, job: &Job) -> Need {
@@ -150,6 +195,9 @@ impl<'a> Worker<'a> {
 
     /// Does one step, or a short part of a move. Only the backend's failure is an error.
     fn work(&mut self) -> Result<(), StepError> {
+        if !self.make_room()? {
+            return Ok(());
+        }
         let needs: Vec<_> = self.jobs.iter().map(|job| self.need(job)).collect();
         // Only the disk makes a move stand still, and then the others go on.
         if self.arrival.is_some()
@@ -174,16 +222,16 @@ impl<'a> Worker<'a> {
 
     /// Moves on with the arriving request's sequence, and says whether it has become a job.
     fn fill(&mut self) -> Result<bool, StepError> {
-        let Some(Arrival { waiting, claim, .. }) = &mut self.arrival else { return Ok(false) };
+        let Some(Arrival { job, claim }) = &mut self.arrival else { return Ok(false) };
         // The clock starts at the first copy, so that each turn makes one however long the look-up took.
         let (began, first_copy) = (Instant::now(), std::cell::OnceCell::new());
         let go_on = || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME;
-        let filled = self.sequences.fill(&mut *self.backend, claim, prompt(&waiting.request), &go_on)?;
+        let filled = self.sequences.fill(&mut *self.backend, claim, prompt(&job.request), &go_on)?;
         self.scheduler.record(Phase::Read, 0, began.elapsed());
-        if let Some(Arrival { waiting, started, claim }) = self.arrival.take_if(|_| filled) {
-            let mut job = Job::new(waiting, started, claim.sequence, self.backend.tokens(claim.sequence).len());
-            job.miss = claim.miss;
-            job.report_progress();
+        if let Some(Arrival { mut job, claim }) = self.arrival.take_if(|_| filled) {
+            self.backend.expect(job.sequence, &job.request.prompt);
+            job.miss = job.miss.or(claim.miss);
+            job.begin(self.backend.tokens(job.sequence).len());
             self.jobs.push(job);
         }
         Ok(filled)
@@ -268,10 +316,15 @@ impl<'a> Worker<'a> {
         let has_ended = |job: &mut Job| {
             job.outcome.is_some() || job.outlet.is_cancelled() || (crowded && job.request.tuning.is_some())
         };
-        for mut job in self.jobs.extract_if(.., has_ended) {
+        for job in self.suspended.extract_if(.., |job| job.outlet.is_cancelled()) {
+            let event = Event::Finished(job.summary(FinishReason::Cancelled, self.backend.counters()));
+            self.shared.lock().watch.note_end(&job, &event);
+            job.outlet.send(event);
+        }
+        for mut job in self.jobs.extract_if(.., has_ended).collect::<Vec<_>>() {
             let counters = self.backend.counters();
             self.shared.lock().counters = counters;
-            self.sequences.release(job.sequence);
+            self.release(job.sequence);
             let event = match job.outcome.take().unwrap_or(Ok(FinishReason::Cancelled)) {
                 Ok(reason) => Event::Finished(job.summary(reason, counters)),
                 Err(reason) => {

@@ -66,7 +66,7 @@ picture_tests! {
     qwen35_odd [text_with_pictures_matches_transformers, drafts_change_no_answer_after_a_picture]
 }
 picture_tests! {
-    pictures_safely, seeing!(matrix_instructions: false, pinning: false),
+    pictures_safely, seeing!(matrix_instructions: false, pin_limit_bytes: Some(0)),
     qwen35_odd [the_tower_matches_transformers]
 }
 
@@ -113,6 +113,13 @@ checks!(
 checks! {
     from_the_files_without_graphs, gpu!(cache: CacheSize::Experts(0), resident_budget_bytes: Some(0), graphs: false),
     granite [matches_transformers]
+}
+checks! {
+    in_every_place_and_in_micro_batches,
+    gpu!(hip(HIP_DISCRETE) => cache: CacheSize::Experts(5), resident_budget_bytes: Some(160 << 10),
+        pin_limit_bytes: Some(96 << 10), most_batch_rows: Some(24)),
+    qwen_odd [matches_transformers, drafts_match_transformers]
+    granite [sequences_share_steps]
 }
 checks! {
     the_card_gives_up_waiting, gpu!(cache: CacheSize::Experts(0), fetch_share: Some(0.0), patience: Duration::ZERO),

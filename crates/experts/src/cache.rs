@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::class::{Class, Standing};
+use crate::class::{Class, Standing, size_classes};
 use crate::forecast::Forecast;
 use crate::ranking::Ranking;
 
@@ -63,18 +63,9 @@ impl Cache {
     /// Cuts `range` into empty slots. Each size gets the same share of its experts, spread evenly through the range
     /// so that lending either end costs all sizes alike.
     pub fn new(layers: &[LayerShape], range: Range<u64>, adaptation: Adaptation) -> Cache {
-        let (mut classes, mut class_of, mut order) = (Vec::<Class>::new(), Vec::new(), Vec::new());
-        for layer in layers {
-            let bytes = layer.expert_bytes;
-            let class = classes.iter().position(|class| class.bytes == bytes).unwrap_or_else(|| {
-                classes.push(Class::new(bytes));
-                classes.len() - 1
-            });
-            for expert in 0..layer.experts {
-                order.push((expert, class_of.len() as ExpertId));
-                class_of.push(class as u16);
-            }
-        }
+        let (sizes, class_of) = size_classes(layers);
+        let mut classes: Vec<_> = sizes.into_iter().map(Class::new).collect();
+        let mut order: Vec<(usize, ExpertId)> = layers.iter().flat_map(|layer| 0..layer.experts).zip(0..).collect();
         order.sort_unstable();
         let mut offset = range.start;
         for (_, id) in order {
@@ -111,10 +102,10 @@ impl Cache {
         self.forecast.outlook().of(expert)
     }
 
-    /// [`Cache::heat`], for asking about many experts.
-    pub fn forecasts(&self) -> impl Fn(ExpertId) -> f32 {
-        let outlook = self.forecast.outlook();
-        move |expert| outlook.of(expert)
+    /// An expert's uses a token over the last subject and conversation. Unlike [`Cache::heat`], it tells the seldom
+    /// used apart.
+    pub fn steady_rate(&self, expert: ExpertId) -> f32 {
+        self.forecast.steady_rate(expert)
     }
 
     /// Starts from what an earlier run learned. Call it before the first update.

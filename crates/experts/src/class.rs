@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::cache::{ExpertId, Swap};
+use crate::cache::{ExpertId, LayerShape, Swap};
 use crate::forecast::Outlook;
 
 /// A class lists this many of its coldest holders at a time.
@@ -11,6 +11,17 @@ const VICTIMS: usize = 512;
 const SLOTS_AN_UPDATE: usize = 96;
 /// A listed holder is spared once it is warmer than the one this many places after it was.
 const SLACK: usize = 64;
+
+/// The sizes that experts have, and each expert's place among them.
+pub fn size_classes(layers: &[LayerShape]) -> (Vec<u64>, Vec<u16>) {
+    let (mut sizes, mut class_of) = (Vec::new(), Vec::new());
+    for layer in layers {
+        let class = sizes.iter().position(|&bytes| bytes == layer.expert_bytes).unwrap_or(sizes.len());
+        sizes.extend((class == sizes.len()).then_some(layer.expert_bytes));
+        class_of.extend(std::iter::repeat_n(class as u16, layer.experts));
+    }
+    (sizes, class_of)
+}
 
 /// A slot with its holder's forecast, packed to sort quickly. Forecasts are not negative, so their bits sort alike.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

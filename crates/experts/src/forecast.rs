@@ -138,6 +138,11 @@ impl Forecast {
         }
     }
 
+    pub fn steady_rate(&self, expert: ExpertId) -> f32 {
+        let rates = self.counts.scaled(expert as usize, &self.counts.to_rates());
+        (rates[LONGEST - 1] + rates[LONGEST]) / 2.0
+    }
+
     pub fn outlook(&self) -> Outlook<'_> {
         let factors = match &self.rule {
             Rule::Learned(mix) => {

@@ -1,19 +1,24 @@
-//! Which experts the card holds, and who computes a miss.
+//! Which experts the GPU holds, which are in RAM, and which stay on disk.
 //!
 //! The policy is plain data in and decisions out; the GPU backend moves the bytes. [`Cache`] forecasts each expert's
-//! uses and assigns the best to slots. A [`Keeper`] carries the cache's [`Ranking`] from one start to the next.
+//! uses and assigns the best to slots. The [`Directory`] knows where every copy is, and turns those decisions into
+//! moves. A [`Keeper`] carries the cache's [`Ranking`] from one start to the next.
 //! A [`Yielder`] says how much VRAM the cache should give to other programs.
 
 mod cache;
 mod class;
 mod counts;
+mod directory;
 mod forecast;
 mod keeper;
 mod mix;
+mod ram;
 mod ranking;
 mod yielding;
 
 pub use cache::{Adaptation, Cache, ExpertId, LayerShape, Swap};
+pub use directory::{Directory, Move, Place};
 pub use keeper::{Keeper, ProfileFile};
+pub use ram::{RamLayout, RamSlot};
 pub use ranking::{ModelKey, Ranking};
 pub use yielding::Yielder;

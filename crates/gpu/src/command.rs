@@ -28,6 +28,14 @@ pub enum Command {
     AwaitHost,
     /// In a prompt: the choices are made, and the host must list and launch the layer's jobs.
     PromptExperts(Box<PromptExperts>),
+    /// In a prompt: the next kernel reads this one of the program's inputs, which the host must send.
+    SendInput(usize),
+    /// In a prompt of several micro-batches: the residual is parked, and the next one takes its turn.
+    EndLayer,
+}
+
+pub fn launches(commands: &[Command]) -> impl Iterator<Item = &Launch> {
+    commands.iter().filter_map(|command| if let Command::Launch(launch) = command { Some(launch) } else { None })
 }
 
 impl Launch {

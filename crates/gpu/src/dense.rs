@@ -181,21 +181,24 @@ impl Dense {
         self.matrix(weights).data
     }
 
-    /// Also copies the token embedding to RAM, as the file is not mapped.
-    ///
-    /// The weights leave no new copy in the page cache. With `uncached`, none that is there is used either.
+    /// What [`Dense::upload`] passes the weights through.
+    pub fn staging(&self, card: &Card) -> Result<Pinned<u8>> {
+        let widest = self.placed.values().map(|placed| placed.matrix.row_bytes as usize).max().unwrap_or(0);
+        Pinned::new(&card.device, STAGING_BYTES.max(widest))
+    }
+
+    /// Also copies the token embedding to RAM, as the file is not mapped. The weights leave no new copy in the page
+    /// cache.
     pub fn upload(
         &self,
         file: &Gguf,
-        uncached: bool,
         card: &Card,
+        mut staging: Pinned<u8>,
         pool: &mut Pool,
         observer: &LoadObserver,
     ) -> Result<()> {
         let mut placed: Vec<_> = self.placed.values().collect();
         placed.sort_by_key(|placed| (placed.weights.shard, placed.weights.offset));
-        let widest = placed.iter().map(|placed| placed.matrix.row_bytes as usize).max().unwrap_or(0);
-        let mut staging = Pinned::<u8>::new(&card.device, STAGING_BYTES.max(widest))?;
         let total = placed.iter().map(|placed| placed.weights.rows as u64 * u64::from(placed.matrix.row_bytes)).sum();
         let meter = observer.begin(LoadStage::Dense, total);
         self.embeddings.iter().try_for_each(|table| file.hold(table.shard, table.offset, table.byte_len()))?;
@@ -204,7 +207,7 @@ impl Dense {
             let batch = staging.items().len() / row_bytes;
             for first in (0..placed.weights.rows).step_by(batch) {
                 let staged = &mut staging.items_mut()[..batch.min(placed.weights.rows - first) * row_bytes];
-                placed.stage(file, uncached, first, staged, pool)?;
+                placed.stage(file, first, staged, pool)?;
                 card.write(placed.matrix.data + (first * row_bytes) as u64, staged)?;
                 meter.advance(staged.len() as u64);
             }
@@ -215,7 +218,7 @@ impl Dense {
 
 impl Placed {
     /// Fills `staged` with the rows from `first` on.
-    fn stage(&self, file: &Gguf, uncached: bool, first: usize, staged: &mut [u8], pool: &mut Pool) -> Result<()> {
+    fn stage(&self, file: &Gguf, first: usize, staged: &mut [u8], pool: &mut Pool) -> Result<()> {
         let (from_bytes, to_bytes) = (self.weights.row_bytes(), self.matrix.row_bytes as usize);
         let rows_each = ((256 << 10) / to_bytes).max(1);
         let parts = staged.chunks_mut(rows_each * to_bytes).enumerate();
@@ -223,10 +226,7 @@ impl Placed {
             let mut rows = vec![0; part.len() / to_bytes * from_bytes];
             let offset = self.weights.offset + ((first + index * rows_each) * from_bytes) as u64;
             let read = Read { shard: self.weights.shard, offset, out: &mut rows };
-            match uncached {
-                true => file.read_one_uncached(read, &mut Vec::new())?,
-                false => file.read_for_load(read, &mut Vec::new())?,
-            }
+            file.read_for_load(read, &mut Vec::new())?;
             for (from, to) in rows.chunks_exact(from_bytes).zip(part.chunks_exact_mut(to_bytes)) {
                 self.form.rewrite_row(self.weights.format, self.weights.columns, from, to);
             }

@@ -35,12 +35,20 @@ pub enum Error {
     Unsupported(String),
     #[error("the card did not finish a step within {0} s; restart cuesta, and try --no-graphs if it happens again")]
     Hung(u64),
+    #[error("experts did not arrive within {0} s; check the disk that holds the model")]
+    Stalled(u64),
+    #[error("cannot start a thread: {0}")]
+    Thread(std::io::Error),
 }
 
 impl Error {
     /// Whether a driver that started has failed a call.
     pub fn is_card_failure(&self) -> bool {
         matches!(self, Error::Driver(cuesta_driver::Error::Call { call, .. }) if !call.ends_with("Init"))
+    }
+
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        matches!(self, Error::Driver(error) if error.is_out_of_memory())
     }
 
     /// Whether the vendor's driver is simply not installed.

@@ -1,5 +1,7 @@
 //! Stages what the host knows about a step, and the program's inputs, in pinned memory.
 
+use std::ops::Range;
+
 use cuesta_driver::{Device, Event};
 use cuesta_formats::Gguf;
 use cuesta_kernels::abi::{self, RowInfo, SpanInfo, Split, StepInfo};
@@ -11,12 +13,18 @@ use crate::command::Launch;
 use crate::error::Result;
 use crate::lower::Shape;
 use crate::options::DEADLINE;
+use crate::pages::Pages;
 use crate::parallel::in_parallel;
 use crate::pinned::Pinned;
 use crate::scratch::Scratch;
 
 /// Room for a prompt's inputs on their way to the card.
-pub const STAGED_ROWS: usize = 512;
+const STAGED_ROWS: usize = PARTS * PART_ROWS;
+/// The pool fills one part while the card reads another.
+const PARTS: usize = 8;
+const PART_ROWS: usize = 256;
+/// In one chunk.
+pub const MOST_BATCHES: usize = 64;
 
 /// A span, with the sequence so far.
 #[derive(Clone, Copy)]
@@ -37,13 +45,42 @@ impl Piece<'_> {
     }
 }
 
-pub fn shape_of(pieces: &[Piece<'_>]) -> Shape {
+/// Rows number `rows` of a step, as a step of their own.
+fn slice<'a>(pieces: &[Piece<'a>], rows: Range<usize>) -> Vec<Piece<'a>> {
+    let mut passed = 0;
+    let own = |piece: &Piece<'a>| {
+        let [from, to] = [rows.start, rows.end].map(|row| row.saturating_sub(passed).min(piece.rows()));
+        passed += piece.rows();
+        (from < to).then(|| Piece {
+            tokens: &piece.tokens[..piece.start + to],
+            start: piece.start + from,
+            outputs: to.saturating_sub(from.max(piece.rows() - piece.outputs)),
+            replay: if from == 0 { piece.replay } else { 0 },
+            ..*piece
+        })
+    };
+    pieces.iter().filter_map(own).collect()
+}
+
+/// The first of the fewest equal steps of at most `most_rows`, and the rest.
+pub fn split_first<'a>(pieces: &[Piece<'a>], most_rows: usize) -> (Vec<Piece<'a>>, Vec<Piece<'a>>) {
+    let total = rows_of(pieces);
+    let first = total.div_ceil(total.div_ceil(most_rows.max(1)));
+    (slice(pieces, 0..first), slice(pieces, first..total))
+}
+
+pub fn rows_of(pieces: &[Piece<'_>]) -> usize {
+    pieces.iter().map(Piece::rows).sum()
+}
+
+pub fn shape_of(pieces: &[Piece<'_>], pages: &Pages) -> Shape {
     Shape {
-        rows: pieces.iter().map(Piece::rows).sum(),
+        rows: rows_of(pieces),
         spans: pieces.len(),
         outputs: pieces.iter().map(|piece| piece.outputs).sum(),
         depth: pieces.iter().map(|piece| piece.tokens.len()).max().unwrap_or(0),
         draft_tokens: 0,
+        cold: pieces.iter().any(|piece| pages.cold_tokens(piece.sequence) > 0),
     }
 }
 
@@ -53,7 +90,8 @@ pub struct Inputs {
     values: Vec<Pinned<f32>>,
     /// The program's inputs without their copies, which the card makes for a prompt.
     single: Vec<Input>,
-    halves_read: [Event; 2],
+    /// For each input and part of its staging, the last kernel that read it; and how many parts have been sent.
+    parts_read: Vec<(Vec<Event>, usize)>,
 }
 
 fn without_copies(input: &Input) -> Input {
@@ -64,44 +102,51 @@ fn without_copies(input: &Input) -> Input {
     single
 }
 
+/// The floats of an input's staging, which takes a prompt's rows without their copies and a window's with them.
+pub fn staged_floats(input: &Input) -> usize {
+    (STAGED_ROWS * without_copies(input).out.width).max(MAX_WINDOW * input.out.width)
+}
+
 impl Inputs {
     pub fn new(device: &Device, program: &Program, most_rows: usize) -> Result<Inputs> {
-        let values = program.inputs.iter().map(|input| Pinned::new(device, STAGED_ROWS * input.out.width));
+        let values = program.inputs.iter().map(|input| Pinned::new(device, staged_floats(input)));
+        let events = |_| Ok(((0..PARTS).map(|_| device.untimed_event()).collect::<cuesta_driver::Result<_>>()?, 0));
         Ok(Inputs {
-            step: Pinned::new(device, 1)?,
+            step: Pinned::new(device, MOST_BATCHES)?,
             rows: Pinned::new(device, most_rows.max(MAX_WINDOW))?,
             values: values.collect::<Result<_>>()?,
             single: program.inputs.iter().map(without_copies).collect(),
-            halves_read: [device.untimed_event()?, device.untimed_event()?],
+            parts_read: program.inputs.iter().map(events).collect::<Result<_>>()?,
         })
     }
 
-    pub fn describe(&mut self, pieces: &[Piece<'_>], serial: u32, splits: impl Iterator<Item = Split>) {
-        let step = &mut self.step.items_mut()[0];
-        step.serial = serial;
-        step.splits.iter_mut().zip(splits).for_each(|(slot, split)| *slot = split);
-        let (mut row, mut output) = (0, 0);
-        for (span, piece) in step.spans.iter_mut().zip(pieces) {
-            let (sequence, start, end) = (piece.sequence as u32, piece.start as u32, piece.tokens.len() as u32);
-            let replay = piece.replay as u32;
-            *span = SpanInfo { sequence, first_row: row as u32, rows: end - start, position: start, replay };
-            for position in start..end {
-                self.rows.items_mut()[row] = RowInfo { sequence, position, span_position: start, span_end: end };
-                if (end - position) as usize <= piece.outputs {
-                    step.output_rows[output] = row as u32;
-                    output += 1;
+    /// Each micro-batch is described as a step of its own, and their rows follow one another.
+    pub fn describe(&mut self, batches: &[&[Piece<'_>]], serial: u32, splits: impl Iterator<Item = Split>) {
+        self.step.items_mut()[0].splits.iter_mut().zip(splits).for_each(|(slot, split)| *slot = split);
+        let mut rows = self.rows.items_mut();
+        for (step, pieces) in self.step.items_mut()[..batches.len()].iter_mut().zip(batches) {
+            let (mut row, mut output) = (0, 0);
+            step.serial = serial;
+            for (span, piece) in step.spans.iter_mut().zip(*pieces) {
+                let (sequence, start, end) = (piece.sequence as u32, piece.start as u32, piece.tokens.len() as u32);
+                let replay = piece.replay as u32;
+                *span = SpanInfo { sequence, first_row: row as u32, rows: end - start, position: start, replay };
+                for position in start..end {
+                    rows[row] = RowInfo { sequence, position, span_position: start, span_end: end };
+                    if (end - position) as usize <= piece.outputs {
+                        step.output_rows[output] = row as u32;
+                        output += 1;
+                    }
+                    row += 1;
                 }
-                row += 1;
             }
+            rows = &mut rows[row..];
         }
     }
 
     /// The copies that take the description of a step of `rows` to the card.
-    pub fn description_copies(&self, scratch: &Scratch, rows: usize) -> [(u64, u64, usize); 2] {
-        [
-            (self.step.address(0), scratch.step, size_of::<StepInfo>()),
-            (self.rows.address(0), scratch.rows, rows * size_of::<RowInfo>()),
-        ]
+    pub fn description_copies(&self, scratch: &Scratch, batches: usize, rows: usize) -> [(u64, u64, usize); 2] {
+        [self.step.copy_to(scratch.step, 0..batches), self.rows.copy_to(scratch.rows, 0..rows)]
     }
 
     /// Stages a piece's rows of each input that its step needs, from staged row `row` on.
@@ -120,43 +165,39 @@ impl Inputs {
         Ok(())
     }
 
-    /// Sends a prompt's rows of all inputs. The pool computes them, since the n-gram rows may have to come from the
-    /// disk, into one half of the staging memory while the card reads the other.
+    /// Sends a prompt's rows of one input to its buffer. The pool computes them, since n-gram rows may have to come from
+    /// the disk.
     pub fn send(
         &mut self,
-        (program, file): (&Program, &Gguf),
+        (index, to): (usize, abi::Activations),
         pieces: &[Piece<'_>],
-        scratch: &Scratch,
+        file: &Gguf,
         card: &Card,
         pool: &mut Pool,
     ) -> Result<()> {
-        const HALF: usize = STAGED_ROWS / 2;
-        const ROWS: usize = 4;
-        let turns =
-            pieces.iter().flat_map(|piece| (piece.start..piece.tokens.len()).step_by(HALF).map(move |at| (piece, at)));
-        let mut row = 0;
-        for (turn, (piece, first)) in turns.enumerate() {
-            let (end, staged) = (piece.tokens.len().min(first + HALF), turn % 2 * HALF);
-            self.halves_read[turn % 2].finish(DEADLINE)?;
-            let parts = self.single.iter().zip(&mut self.values).flat_map(|(input, values)| {
-                let parts = values.items_mut()[staged * input.out.width..].chunks_mut(ROWS * input.out.width);
-                (first..end).step_by(ROWS).zip(parts).map(move |(first, part)| (input, first, part))
-            });
-            in_parallel(pool, parts, |(input, first, part)| {
-                Ok(input.fill(file, &piece.tokens[..end.min(first + ROWS)], piece.pictures, first, part)?)
-            })?;
-            for ((values, to, row_bytes), single) in self.staged(program, scratch).zip(&self.single) {
+        const TASK_ROWS: usize = 4;
+        let (input, values, (parts_read, sent)) =
+            (&self.single[index], &mut self.values[index], &mut self.parts_read[index]);
+        let (width, mut row) = (input.out.width, 0);
+        for piece in pieces {
+            for first in (piece.start..piece.tokens.len()).step_by(PART_ROWS) {
+                let (end, part) = (piece.tokens.len().min(first + PART_ROWS), *sent % PARTS);
+                parts_read[part].finish(DEADLINE)?;
+                let tasks = values.items_mut()[part * PART_ROWS * width..].chunks_mut(TASK_ROWS * width);
+                in_parallel(pool, (first..end).step_by(TASK_ROWS).zip(tasks), |(first, out)| {
+                    Ok(input.fill(file, &piece.tokens[..end.min(first + TASK_ROWS)], piece.pictures, first, out)?)
+                })?;
                 let args = abi::RepeatArgs {
                     link: Default::default(),
-                    from: values.address(staged * single.out.width),
-                    to: to + (row * row_bytes) as u64,
-                    width: single.out.width as u32,
-                    copies: (row_bytes / size_of::<f32>() / single.out.width) as u32,
+                    from: values.address(part * PART_ROWS * width),
+                    to: to.values + (row * to.width as usize * size_of::<f32>()) as u64,
+                    width: width as u32,
+                    copies: to.width / width as u32,
                 };
-                card.launch(&Launch::new(abi::REPEAT_ROWS, [single.out.width.div_ceil(256), end - first, 1], args))?;
+                card.launch(&Launch::new(abi::REPEAT_ROWS, [width.div_ceil(256), end - first, 1], args))?;
+                card.stream.record(&parts_read[part])?;
+                (*sent, row) = (*sent + 1, row + end - first);
             }
-            card.stream.record(&self.halves_read[turn % 2])?;
-            row += end - first;
         }
         Ok(())
     }

@@ -1,21 +1,27 @@
 //! Where a program's parts lie in the card's fixed memory, and what it asks of the plan.
 
+use cuesta_formats::TABLE_BUFFER_BYTES;
 use cuesta_kernels::abi::{MAX_OUTPUTS, PAGE_TOKENS};
 use cuesta_model::{Experts, MAX_DRAFT_VOCABULARY, Op, Program, Source};
-use cuesta_plan::{ColdPages, Needs, RamNeeds};
+use cuesta_plan::{ColdPages, KvNeeds, MOST_ROWS, MOST_SCRATCH_BYTES, Needs, PromptNeeds, RamNeeds};
 
+use crate::card::Card;
 use crate::carve::{ALIGNMENT, Carver};
 use crate::dense::Dense;
-use crate::experts::{Layers, Partial};
-use crate::inputs::STAGED_ROWS;
+use crate::experts::Layers;
+use crate::inputs::{MOST_BATCHES, staged_floats};
 use crate::options::GpuOptions;
 use crate::pages::Pages;
 use crate::prompt::HOST_SHARE_ROWS;
-use crate::scratch::{Scratch, Widths};
+use crate::scratch::{Chunk, Scratch, Widths, parked_row_bytes};
 use crate::state::State;
 
 /// Each of the ring's two banks has two slots, and one more for this many tokens of a prompt.
 const ROWS_PER_BANK_SLOT: usize = 4;
+/// The RAM of the two processes' code and heaps, and of the driver.
+const PROGRAM_BYTES: u64 = 640 << 20;
+/// The conversation cache always has room for this many by default.
+const CHECKPOINTS: u64 = 6;
 
 pub struct Layout {
     pub dense: Dense,
@@ -44,23 +50,59 @@ fn indexer_page_bytes(program: &Program) -> u64 {
     (keys.sum::<usize>() * size_of::<u16>()) as u64
 }
 
-/// `None` if sequences of `pages` pages stay whole on the card.
-fn cold_pages(state: &State, options: &GpuOptions, pages: usize) -> Option<ColdPages> {
-    let hot = options.kv_resident?.div_ceil(PAGE_TOKENS as usize).max(1);
-    (hot < pages && state.cells_bytes > 0).then(|| ColdPages {
-        hot,
+/// `None` if pages cannot leave the card.
+fn cold_pages(program: &Program, state: &State, layers: &Layers, options: &GpuOptions) -> Option<ColdPages> {
+    let attention = program.ops.iter().filter_map(|op| if let Op::Attention(op) = op { Some(op) } else { None });
+    let mut attended = attention.map(|op| op.indexer.as_ref().map(|own| own.budget_blocks * own.block_tokens));
+    (!options.unified_memory && state.cells_bytes > 0).then(|| ColdPages {
+        most_hot: options.kv_resident.map_or(usize::MAX, |tokens| tokens.div_ceil(PAGE_TOKENS as usize).max(1)),
         keys_per_slot: state.page_bytes.checked_div(state.page_bytes - state.cells_bytes).map(|keys| keys as usize),
-        cells: state.cells_bytes * options.sequences as u64,
-        staged: state.layer_bytes * options.sequences as u64,
+        cells: state.cells_bytes,
+        staged: state.layer_bytes,
+        attended: attended.try_fold(0, |most, own| Some(own?.max(most))),
+        routed: layers.0.iter().filter(|layer| !layer.draft).map(|layer| (layer.used * layer.slab.bytes) as u64).sum(),
     })
 }
 
-fn ram_needs(program: &Program, layers: &Layers) -> RamNeeds {
-    let mut needs = RamNeeds { read_buffers: Partial::buffer_bytes(layers), ..RamNeeds::default() };
+/// `window_bytes` is the scratch that decoding keeps.
+fn prompt_needs(
+    program: &Program,
+    layout: (&Widths, &Layers),
+    context: usize,
+    window_bytes: u64,
+    options: &GpuOptions,
+) -> PromptNeeds {
+    let (widths, slot) = (layout.0, layout.1.largest_bytes() as u64);
+    let bytes = |rows, batch_rows| {
+        let mut carver = Carver::new(0);
+        Scratch::lay_out(program, widths, Some(Chunk { rows, batch_rows }), context, &mut carver);
+        carver.end()
+    };
+    let parked_row = widths.parked.map(|residual| parked_row_bytes(residual).iter().sum::<usize>() as u64);
+    let row = (bytes(2048, 2048) - bytes(1024, 1024)).div_ceil(1024);
+    let chunk_row = (bytes(4096, 1024) - bytes(2048, 1024)).div_ceil(2048) - parked_row.unwrap_or(0);
+    let padding = 2048 + ALIGNMENT * (3 * program.buffers.len() as u64 + 32);
+    PromptNeeds {
+        base: bytes(1024, 1024).saturating_sub(1024 * row) + padding + 4 * slot,
+        batch_row: row - chunk_row + 1,
+        chunk_row,
+        parked_row,
+        most_scratch: MOST_SCRATCH_BYTES.saturating_sub(window_bytes),
+        most_batch_rows: options
+            .most_batch_rows
+            .unwrap_or(MOST_ROWS)
+            .max(context.min(MOST_ROWS).div_ceil(MOST_BATCHES)),
+        ring_row: (2 * slot).div_ceil(ROWS_PER_BANK_SLOT as u64),
+        ring_most: 2 * slot * widths.experts as u64,
+    }
+}
+
+fn ram_needs(program: &Program, layers: &Layers, state: &State, table_in_ram: bool) -> RamNeeds {
+    let mut needs = RamNeeds { process: PROGRAM_BYTES + CHECKPOINTS * state.bytes() as u64, ..RamNeeds::default() };
     let widest = layers.0.iter().map(|layer| layer.width).max().unwrap_or(0);
     let mut floats = MAX_OUTPUTS as usize * program.logits.width + HOST_SHARE_ROWS * widest;
     for input in &program.inputs {
-        floats += STAGED_ROWS * input.out.width;
+        floats += staged_floats(input);
         match &input.source {
             // Several inputs may read the one table.
             Source::Embedding { table, .. } => needs.embedding = needs.embedding.max(table.byte_len() as u64),
@@ -68,7 +110,10 @@ fn ram_needs(program: &Program, layers: &Layers) -> RamNeeds {
             Source::Rotation { .. } => {}
         }
     }
-    RamNeeds { buffers: (floats * size_of::<f32>()) as u64, ..needs }
+    let rows = if needs.ngram_table > 0 && !table_in_ram { TABLE_BUFFER_BYTES as u64 } else { 0 };
+    let buffers =
+        rows + (floats * size_of::<f32>() + Card::STAGING_BYTES) as u64 + crate::experts::buffer_bytes(layers);
+    RamNeeds { buffers, ..needs }
 }
 
 impl Layout {
@@ -79,39 +124,26 @@ impl Layout {
         let dense_end = carver.end();
         let state = State::lay_out(program, sequences, &mut carver);
         let sequence_pages = context.div_ceil(PAGE_TOKENS as usize);
-        let cold = cold_pages(&state, options, sequence_pages);
+        let (widths, layers) = (Widths::of(program), Layers::new(program));
+        let cold = cold_pages(program, &state, &layers, options);
         let page_table = carver.array::<u64>(Pages::table_entries(sequences, sequence_pages, cold));
         let state_end = carver.end();
-        let (widths, layers) = (Widths::of(program), Layers::new(program));
         let window = Scratch::lay_out(program, &widths, None, context, &mut carver);
         let draft_capacity = program.draft.as_ref().map_or(0, |_| MAX_DRAFT_VOCABULARY.min(program.logits.width));
         let draft_vocabulary = carver.array::<u64>(draft_capacity);
         let residence = carver.array::<u64>(layers.expert_count());
 
-        let prompt = |rows| {
-            let mut carver = Carver::new(0);
-            Scratch::lay_out(program, &widths, Some(rows), context, &mut carver);
-            carver.end()
-        };
-        let prompt_row = (prompt(2048) - prompt(1024)).div_ceil(1024);
-        let padding = ALIGNMENT * (3 * program.buffers.len() as u64 + 32);
-        let slot = layers.largest_bytes() as u64;
+        let (page, page_tokens) = (state.page_bytes, PAGE_TOKENS as usize);
         let needs = Needs {
             dense: dense_end - start,
             state: state_end - dense_end,
             scratch: carver.end() - state_end,
-            page: state.page_bytes * sequences as u64,
-            indexer_page: indexer_page_bytes(program) * sequences as u64,
-            page_tokens: PAGE_TOKENS as usize,
-            cold,
-            prompt_base: prompt(1024).saturating_sub(1024 * prompt_row) + 1024 + padding + 4 * slot,
-            prompt_row,
-            ring_row: (2 * slot).div_ceil(ROWS_PER_BANK_SLOT as u64),
-            ring_most: 2 * slot * widths.experts as u64,
+            kv: KvNeeds { page, indexer_page: indexer_page_bytes(program), page_tokens, sequences, cold },
+            prompt: prompt_needs(program, (&widths, &layers), context, carver.end() - state_end, options),
             tower: 0,
             experts: layers.total_bytes() as u64,
             trained_context: program.context,
-            ram: ram_needs(program, &layers),
+            ram: ram_needs(program, &layers, &state, options.table_in_ram),
         };
         Layout {
             dense,

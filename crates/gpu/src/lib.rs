@@ -4,7 +4,8 @@
 //! sequence state in a fixed part, and an arena that the expert cache shares with keys, values and prompts' buffers.
 //!
 //! A step of up to eight rows is a *window*: one graph, during which the host computes the experts that the card
-//! lacks. A longer step is a *prompt*: launched kernel by kernel, with missing experts streamed to the card.
+//! lacks. A longer step is a *prompt*: launched kernel by kernel and layer by layer, with missing experts streamed to
+//! the card.
 
 mod arena;
 mod backend;
@@ -17,6 +18,7 @@ mod experts;
 mod inputs;
 mod layout;
 mod lower;
+mod machine;
 mod options;
 mod pages;
 mod parallel;
@@ -32,6 +34,7 @@ mod state;
 mod support;
 mod threads;
 mod tower;
+mod traffic;
 mod window;
 
 pub use backend::GpuBackend;

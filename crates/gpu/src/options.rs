@@ -26,12 +26,14 @@ pub struct GpuOptions {
     pub sequences: usize,
     /// By default the trained context, or the most that fits.
     pub context: Option<usize>,
-    /// The latest tokens of each sequence whose keys and values stay on the card; by default all do.
+    /// A ceiling on the tokens of each sequence whose keys and values stay on the card.
     pub kv_resident: Option<usize>,
     /// Tokens in a prompt chunk.
     pub rows: Option<usize>,
     /// A ceiling for a chunk whose size is left to the plan.
     pub most_rows: Option<usize>,
+    /// A ceiling for a chunk's micro-batches, which are otherwise as large as the scratch allows.
+    pub most_batch_rows: Option<usize>,
     /// Threads that compute missed experts.
     pub threads: usize,
     /// A ceiling on the whole card's used memory.
@@ -50,8 +52,8 @@ pub struct GpuOptions {
     pub table_in_ram: bool,
     /// A file that holds the experts in place of our own memory.
     pub shared_arena: Option<PathBuf>,
-    /// Whether the experts are pinned, so that the card can read them itself.
-    pub pinning: bool,
+    /// A ceiling on the experts that are pinned, which the card can read itself. By default the driver sets it.
+    pub pin_limit_bytes: Option<u64>,
     pub observer: LoadObserver,
     /// It must have been checked against the model's header.
     pub tower: Option<Arc<Tower>>,
@@ -89,6 +91,7 @@ impl Default for GpuOptions {
             kv_resident: None,
             rows: None,
             most_rows: None,
+            most_batch_rows: None,
             threads: crate::default_threads(),
             vram_limit_bytes: None,
             vram_reserve_bytes: 700 << 20,
@@ -98,7 +101,7 @@ impl Default for GpuOptions {
             resident_budget_bytes: None,
             table_in_ram: false,
             shared_arena: None,
-            pinning: true,
+            pin_limit_bytes: None,
             observer: LoadObserver::default(),
             tower: None,
             cache: CacheSize::Auto,

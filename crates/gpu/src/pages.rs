@@ -1,9 +1,10 @@
-//! Gives sequences their pages of keys and values, in slots at the low end of the arena.
+//! Gives sequences their pages of the KV cache, from one pool.
 //!
-//! A page has two parts: attention's cells, and the indexer's keys. With `--kv-resident` only a sequence's latest pages
-//! are *hot*, and fill a slot each. The others are *cold*: their cells lie in pinned RAM, where the same kernels read
-//! them, and their indexer keys share slots.
+//! A page has two parts: attention's keys and values, and the indexer's keys. A *hot* page fills a slot at the low end
+//! of the arena. A *cold* one has its first part in pinned RAM, where the same kernels read it, and its indexer keys in
+//! a slot that it shares. A sequence's cold pages are its oldest; the plan's policy says how many.
 
+mod moves;
 mod ram;
 mod stage;
 
@@ -16,7 +17,6 @@ use cuesta_plan::ColdPages;
 use self::ram::PageRam;
 pub use self::stage::Stage;
 use crate::card::Card;
-use crate::command::Launch;
 use crate::error::Result;
 use crate::layout::Layout;
 use crate::pinned::AddressTable;
@@ -61,6 +61,7 @@ impl Slots {
 pub struct Pages {
     /// As `page_of` in `pages.cuh` reads it. With cold pages, a [`Stage`]'s table follows.
     pub table: AddressTable,
+    pub ram: PageRam,
     arena: u64,
     page_bytes: u64,
     cells_bytes: u64,
@@ -68,10 +69,9 @@ pub struct Pages {
     cold: Option<ColdPages>,
     owned: Vec<Owned>,
     slots: Slots,
-    ram: PageRam,
 }
 
-fn pages_for(tokens: usize) -> usize {
+pub fn pages_for(tokens: usize) -> usize {
     tokens.div_ceil(PAGE_TOKENS as usize)
 }
 
@@ -80,19 +80,19 @@ impl Pages {
         2 * sequences * sequence_pages * if cold.is_some() { 2 } else { 1 }
     }
 
-    pub fn new(device: &Device, layout: &Layout, sequences: usize, arena: u64) -> Result<Pages> {
-        let (state, sequence_pages, cold) = (&layout.state, layout.sequence_pages, layout.needs.cold);
-        let most_cold = cold.map_or(0, |cold| sequences * (sequence_pages - cold.hot));
+    pub fn new(device: &Device, layout: &Layout, ram_pages: usize, arena: u64) -> Result<Pages> {
+        let (state, sequence_pages, kv) = (&layout.state, layout.sequence_pages, layout.needs.kv);
+        let entries = Pages::table_entries(kv.sequences, sequence_pages, kv.cold);
         Ok(Pages {
-            table: AddressTable::new(device, layout.page_table, Pages::table_entries(sequences, sequence_pages, cold))?,
+            table: AddressTable::new(device, layout.page_table, entries)?,
+            ram: PageRam::new(state.cells_bytes as usize, ram_pages),
             arena,
             page_bytes: state.page_bytes,
             cells_bytes: state.cells_bytes,
             sequence_pages,
-            cold,
-            owned: vec![Owned::default(); sequences],
+            cold: kv.cold,
+            owned: vec![Owned::default(); kv.sequences],
             slots: Slots::default(),
-            ram: PageRam::new(state.cells_bytes as usize, most_cold),
         })
     }
 
@@ -101,46 +101,21 @@ impl Pages {
         let (owned, wanted) = (&mut self.owned[sequence], pages_for(tokens));
         self.ram.give(owned.cold.drain(wanted.min(owned.cold.len())..));
         self.slots.give(owned.hot.drain((wanted - owned.cold.len()).min(owned.hot.len())..));
-        for page in owned.len()..wanted {
+        self.release_key_slots(sequence);
+        for page in self.owned[sequence].len()..wanted {
             self.owned[sequence].hot.push_back(self.slots.take());
             self.publish(sequence, page);
         }
-        self.release_key_slots(sequence);
     }
 
-    /// Takes the RAM and the slots that [`Pages::cool`] will need, and says whether it has anything to do.
-    pub fn prepare_to_cool(&mut self, device: &Device, sequence: usize, tokens: usize) -> Result<bool> {
-        let (wanted, owned) = (self.cold_pages_for(tokens), &mut self.owned[sequence]);
-        let Some(cold) = self.cold.filter(|_| wanted > owned.cold.len()) else { return Ok(false) };
-        self.ram.reserve(device, wanted - owned.cold.len())?;
-        owned.key_slots.resize_with(cold.key_slots(wanted), || self.slots.take());
-        Ok(true)
+    fn key_slots(&self, cold_pages: usize) -> usize {
+        self.cold.map_or(0, |cold| cold.key_slots(cold_pages))
     }
 
     /// Gives back the slots that hold no cold page's indexer keys.
-    pub fn release_key_slots(&mut self, sequence: usize) {
-        let owned = &mut self.owned[sequence];
-        self.slots.give(owned.key_slots.drain(self.cold.map_or(0, |cold| cold.key_slots(owned.cold.len()))..));
-    }
-
-    /// Makes cold all but the latest pages of `tokens` tokens, and waits. A page that is yet to be written starts cold.
-    pub fn cool(&mut self, card: &Card, sequence: usize, tokens: usize) -> Result<()> {
-        let (mut copies, mut emptied) = (Vec::new(), Vec::new());
-        let sizes = [self.cells_bytes, self.page_bytes - self.cells_bytes];
-        for page in self.owned[sequence].cold.len()..self.cold_pages_for(tokens) {
-            let slot = self.owned[sequence].hot.pop_front();
-            self.owned[sequence].cold.push(self.ram.take());
-            self.publish(sequence, page);
-            if let Some(slot) = slot {
-                let (from, to) = (self.slot_parts(slot), self.parts(sequence, page));
-                copies.extend((0..2).map(|part| (from[part], to[part], sizes[part] as usize)));
-                emptied.push(slot);
-            }
-        }
-        self.slots.give(emptied);
-        Launch::copies(&copies).iter().try_for_each(|launch| card.launch(launch))?;
-        // The expert cache may fill the emptied slots from another stream.
-        card.finish()
+    fn release_key_slots(&mut self, sequence: usize) {
+        let needed = self.key_slots(self.owned[sequence].cold.len());
+        self.slots.give(self.owned[sequence].key_slots.drain(needed..));
     }
 
     /// Copies a page's two parts, joined, after all the work that is queued.
@@ -165,9 +140,7 @@ impl Pages {
     /// Follows an arena that has moved with its contents.
     pub fn move_to(&mut self, arena: u64) {
         self.arena = arena;
-        for sequence in 0..self.owned.len() {
-            (0..self.owned[sequence].len()).for_each(|page| self.publish(sequence, page));
-        }
+        (0..self.owned.len()).for_each(|sequence| self.publish_all(sequence));
     }
 
     /// The address after the last slot in use.
@@ -177,15 +150,6 @@ impl Pages {
 
     pub fn cold_tokens(&self, sequence: usize) -> usize {
         self.owned[sequence].cold.len() * PAGE_TOKENS as usize
-    }
-
-    /// Pinned so far. It is kept for later conversations.
-    pub fn ram_bytes(&self) -> u64 {
-        self.ram.pinned_pages() as u64 * self.cells_bytes
-    }
-
-    fn cold_pages_for(&self, tokens: usize) -> usize {
-        self.cold.map_or(0, |cold| pages_for(tokens).saturating_sub(cold.hot))
     }
 
     fn slot_parts(&self, slot: u64) -> [u64; 2] {
@@ -207,5 +171,9 @@ impl Pages {
         for (part, address) in self.parts(sequence, page).into_iter().enumerate() {
             self.table.set((2 * sequence + part) * self.sequence_pages + page, address);
         }
+    }
+
+    fn publish_all(&mut self, sequence: usize) {
+        (0..self.owned[sequence].len()).for_each(|page| self.publish(sequence, page));
     }
 }

@@ -65,10 +65,6 @@ impl AddressTable {
         self.address + (index * size_of::<u64>()) as u64
     }
 
-    pub fn get(&self, index: usize) -> u64 {
-        self.host.items()[index]
-    }
-
     pub fn set(&mut self, index: usize, value: u64) {
         if std::mem::replace(&mut self.host.items_mut()[index], value) != value {
             let changed = self.changed.get_or_insert(index..index);

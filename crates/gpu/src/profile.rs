@@ -4,7 +4,7 @@ use cuesta_kernels::abi::{self, Stamps};
 use cuesta_model::ProfileEntry;
 
 use crate::card::Card;
-use crate::command::{Command, Launch};
+use crate::command::{Command, Launch, launches};
 use crate::error::Result;
 use crate::pinned::Pinned;
 
@@ -34,10 +34,6 @@ pub struct Profile {
     /// Kernels write the times here, since a write to the host would slow them.
     on_card: cuesta_driver::DeviceMemory,
     pub entries: Vec<ProfileEntry>,
-}
-
-fn launches(commands: &[Command]) -> impl Iterator<Item = &Launch> {
-    commands.iter().filter_map(|command| if let Command::Launch(launch) = command { Some(launch) } else { None })
 }
 
 impl Profile {

@@ -15,12 +15,11 @@ pub enum LoadStage {
     TryingTower,
     Table,
     Allocating,
+    Reserving,
+    Pinning,
     Dense,
     Experts,
-    Pinning,
     Cache,
-    /// With less RAM than experts, in place of `Experts` and `Pinning`.
-    Residents,
     /// The load has ended, well or not.
     Done,
 }
@@ -40,7 +39,7 @@ impl fmt::Display for LoadStage {
             LoadStage::Experts => "loading the experts",
             LoadStage::Pinning => "pinning the experts",
             LoadStage::Cache => "filling the expert cache",
-            LoadStage::Residents => "loading the hottest experts",
+            LoadStage::Reserving => "taking RAM for the experts",
             LoadStage::Done => "finishing the load",
         })
     }

@@ -4,6 +4,7 @@ use cuesta_kernels::abi::{self, Activations, ExpertJob, GroupScale, RowInfo, Ste
 use cuesta_model::{Buffer, HyperRead, MAX_WINDOW, Op, Program};
 
 use crate::carve::{ALIGNMENT, Carver};
+use crate::inputs::MOST_BATCHES;
 use crate::pages::Stage;
 use crate::sharing::{self, WORK_AREAS, Work};
 
@@ -37,6 +38,12 @@ pub struct Widths {
     pub expert_width: usize,
     pub hidden: usize,
     pub expert_layers: usize,
+    /// Whether a prompt's gates and ups fit in the rows that their experts' outputs will take.
+    pub gates_in_outputs: bool,
+    /// Whether some expert takes its hidden values as floats.
+    pub float_hidden: bool,
+    /// The buffer that a chunk of several micro-batches parks between layers, if it can have several.
+    pub parked: Option<Buffer>,
     /// Bytes of each work area.
     work: [usize; WORK_AREAS],
 }
@@ -92,6 +99,8 @@ impl Widths {
                         widths.coded[experts.input.index] |= !matrix.format.is_float();
                         raise(&mut widths.hidden, matrix.rows.next_multiple_of(32));
                     }
+                    let mut downs = experts.shared.iter().map(|shared| &shared.down).chain([&experts.down.first]);
+                    widths.float_hidden |= downs.any(|down| down.format.is_float());
                     raise(&mut widths.used, experts.used);
                     raise(&mut widths.experts, experts.router.width);
                     raise(&mut widths.expert_width, experts.out.width);
@@ -100,8 +109,12 @@ impl Widths {
                 _ => {}
             }
         }
-        // A use has its gate, which becomes its hidden values, with their codes; its up; and its output.
-        let each_use = (2 * widths.hidden + widths.expert_width) * size_of::<f32>() + widths.hidden * 5 / 4;
+        widths.parked = sharing::parked_buffer(program);
+        widths.gates_in_outputs = crate::layout::expert_ops(program).all(|op| op.out.width >= 2 * widths.hidden);
+        // A use has its output, its gate and up, and its hidden values as floats and as codes.
+        let floats = widths.expert_width + widths.hidden * if widths.gates_in_outputs { 1 } else { 3 };
+        let floats = floats - if widths.float_hidden { 0 } else { widths.hidden };
+        let each_use = floats * size_of::<f32>() + widths.hidden * 5 / 4;
         widths.work[Work::Experts as usize] = (widths.used + 1) * each_use;
         // Attention's own buffers leave about this much of the experts' memory free.
         widths.prompt_scores = widths.work[Work::Experts as usize] / 2 / size_of::<f32>();
@@ -120,6 +133,26 @@ impl Widths {
     }
 }
 
+/// A prompt chunk's tokens, and the most in one of its micro-batches.
+#[derive(Clone, Copy)]
+pub struct Chunk {
+    pub rows: usize,
+    pub batch_rows: usize,
+}
+
+/// Where a micro-batch's residual waits while the others go through a layer.
+#[derive(Clone, Copy)]
+pub struct Parked {
+    pub halves: u64,
+    pub scales: u64,
+}
+
+/// The bytes of one row's halves, and of its scales.
+pub fn parked_row_bytes(residual: Buffer) -> [usize; 2] {
+    [residual.width * size_of::<u16>(), residual.width.div_ceil(abi::PARKED_RUN as usize) * size_of::<f32>()]
+}
+
+#[derive(Clone)]
 pub struct Scratch {
     /// Whether it serves windows rather than prompts.
     pub window: bool,
@@ -141,14 +174,20 @@ pub struct Scratch {
     pub uses: u64,
     /// For a prompt that reads cold pages.
     pub stage: Option<Stage>,
+    /// For a prompt of several micro-batches.
+    pub parked: Option<Parked>,
     work: [u64; WORK_AREAS],
+}
+
+fn kept_inputs(program: &Program) -> impl Iterator<Item = Buffer> {
+    program.inputs.iter().filter(|input| sharing::is_kept(&input.source)).map(|input| input.out)
 }
 
 /// The program's buffers, and the work areas. A window's launches overlap, so only a prompt's share memory.
 fn lay_out_buffers(
     program: &Program,
     widths: &Widths,
-    prompt_rows: Option<usize>,
+    chunk: Option<Chunk>,
     carver: &mut Carver,
 ) -> (Vec<Activations>, [u64; WORK_AREAS]) {
     let aligned = |bytes: usize| bytes.next_multiple_of(ALIGNMENT as usize);
@@ -157,21 +196,30 @@ fn lay_out_buffers(
         let codes = if widths.coded[buffer.index] { buffer.width } else { 0 };
         [buffer.width * size_of::<f32>(), codes, codes / 32 * size_of::<GroupScale>()].map(aligned)
     };
-    let (rows, outputs) = prompt_rows.map_or((MAX_WINDOW, MAX_WINDOW), |rows| (rows, abi::MAX_OUTPUTS as usize));
-    let size = |buffer: &Buffer| if *buffer == program.logits { 0 } else { parts(buffer).iter().sum() };
+    let (rows, outputs) = chunk.map_or((MAX_WINDOW, MAX_WINDOW), |own| (own.batch_rows, abi::MAX_OUTPUTS as usize));
+    // These have rows of their own number, and memory of their own.
+    let mut apart = vec![(program.logits, carver.array::<f32>(outputs * program.logits.width))];
+    for (chunk, input) in chunk.into_iter().flat_map(|chunk| kept_inputs(program).map(move |input| (chunk, input))) {
+        apart.push((input, carver.array::<f32>(chunk.rows * input.width)));
+    }
+    let own_address = |buffer: &Buffer| apart.iter().find(|(own, _)| own == buffer).map(|&(_, address)| address);
+    let size = |buffer: &Buffer| if own_address(buffer).is_some() { 0 } else { parts(buffer).iter().sum() };
+    // A window's experts need their hidden values as floats.
+    let mut work = widths.work;
+    work[Work::Experts as usize] += chunk.map_or((widths.used + 1) * widths.hidden * size_of::<f32>(), |_| 0);
     let sizes: Vec<_> =
-        program.buffers.iter().map(size).chain(widths.work.map(|bytes| aligned(bytes + WORK_PADDING))).collect();
-    let offsets = match prompt_rows {
+        program.buffers.iter().map(size).chain(work.map(|bytes| aligned(bytes + WORK_PADDING))).collect();
+    let offsets = match chunk {
         Some(_) => sharing::offsets(program, &sizes),
         None => (0..sizes.len()).map(|index| sizes[..index].iter().sum()).collect(),
     };
     let end = offsets.iter().zip(&sizes).map(|(offset, size)| offset + size).max().unwrap_or(0);
-    let (start, logits) = (carver.bytes(rows * end), carver.array::<f32>(outputs * program.logits.width));
+    let start = carver.bytes(rows * end);
     let address = |offset: usize| start + (rows * offset) as u64;
     let activations = |buffer: &Buffer| {
         let (offset, [values, codes, _]) = (offsets[buffer.index], parts(buffer));
         Activations {
-            values: if *buffer == program.logits { logits } else { address(offset) },
+            values: own_address(buffer).unwrap_or(address(offset)),
             codes: if codes > 0 { address(offset + values) } else { 0 },
             scales: address(offset + values + codes),
             width: buffer.width as u32,
@@ -192,12 +240,13 @@ impl Scratch {
     pub fn lay_out(
         program: &Program,
         widths: &Widths,
-        prompt_rows: Option<usize>,
+        chunk: Option<Chunk>,
         context: usize,
         carver: &mut Carver,
     ) -> Scratch {
-        let (window, rows) = (prompt_rows.is_none(), prompt_rows.unwrap_or(MAX_WINDOW));
-        let (buffers, work) = lay_out_buffers(program, widths, prompt_rows, carver);
+        let (window, rows) = (chunk.is_none(), chunk.map_or(MAX_WINDOW, |chunk| chunk.batch_rows));
+        let all_rows = chunk.map_or(rows, |chunk| chunk.rows);
+        let (buffers, work) = lay_out_buffers(program, widths, chunk, carver);
         let score_count = context.checked_div(widths.block_tokens).map_or(0, |blocks| match blocks < 1 << 12 {
             true => score_floats(blocks.max(1)) << 8,
             false => LEAST_SCORES.max(score_floats(blocks) * MAX_WINDOW),
@@ -206,8 +255,8 @@ impl Scratch {
             window,
             buffers,
             expert_times: carver.array::<u64>(2 * widths.expert_layers),
-            step: carver.array::<StepInfo>(1),
-            rows: carver.array::<RowInfo>(rows),
+            step: carver.array::<StepInfo>(if window { 1 } else { MOST_BATCHES }),
+            rows: carver.array::<RowInfo>(all_rows),
             attention_partials: carver.array::<f32>(MAX_WINDOW * WINDOW_SPLITS * widths.attention_partials),
             scores: carver.array::<f32>(score_count),
             score_count,
@@ -222,7 +271,24 @@ impl Scratch {
             },
             uses: carver.array::<u32>(widths.prompt_uses(rows)),
             stage: None,
+            parked: widths.parked.filter(|_| rows < all_rows).map(|residual| {
+                let [halves, scales] = parked_row_bytes(residual).map(|bytes| carver.bytes(all_rows * bytes));
+                Parked { halves, scales }
+            }),
             work,
         }
+    }
+
+    /// As micro-batch number `index` sees it, which starts at this row of the chunk.
+    pub fn for_batch(&self, program: &Program, widths: &Widths, index: usize, first_row: usize) -> Scratch {
+        let (mut own, skip) = (self.clone(), |row_bytes: usize| (first_row * row_bytes) as u64);
+        own.step += (index * size_of::<StepInfo>()) as u64;
+        own.rows += skip(size_of::<RowInfo>());
+        kept_inputs(program).for_each(|input| own.buffers[input.index].values += skip(input.width * size_of::<f32>()));
+        if let Some((parked, residual)) = own.parked.as_mut().zip(widths.parked) {
+            let [halves, scales] = parked_row_bytes(residual).map(skip);
+            *parked = Parked { halves: parked.halves + halves, scales: parked.scales + scales };
+        }
+        own
     }
 }

@@ -1,6 +1,6 @@
 //! Lets a prompt's buffers share memory, where they are never needed at the same time.
 
-use cuesta_model::{Buffer, Op, Program};
+use cuesta_model::{Buffer, Op, Program, Source};
 
 /// The areas that operations need between their launches. They are numbered after the program's buffers.
 #[derive(Clone, Copy)]
@@ -65,18 +65,62 @@ fn stage_of(op: &Op, before: Option<&Op>, buffers: usize) -> Stage {
     }
 }
 
+/// Whether a prompt keeps an input for its whole chunk. The others, which few operations read, are sent for each.
+pub fn is_kept(source: &Source) -> bool {
+    matches!(source, Source::Rotation { .. })
+}
+
+fn sent_among(program: &Program, reads: &[usize]) -> Vec<usize> {
+    let inputs = program.inputs.iter().enumerate();
+    inputs.filter(|(_, input)| !is_kept(&input.source) && reads.contains(&input.out.index)).map(|(at, _)| at).collect()
+}
+
+/// The places in [`Program::inputs`] of those that a prompt must send just before this operation.
+pub fn sent_for(program: &Program, op: &Op) -> Vec<usize> {
+    sent_among(program, &stage_of(op, None, program.buffers.len()).reads)
+}
+
+/// One for each of the trunk's operations, then the draft layer's.
 fn stages(program: &Program) -> Vec<Stage> {
     let of_ops = |ops: &[Op]| -> Vec<_> {
         let before = |index: usize| ops.get(index.wrapping_sub(1));
         ops.iter().enumerate().map(|(index, op)| stage_of(op, before(index), program.buffers.len())).collect()
     };
-    let mut stages = vec![stage(&[], &program.inputs.iter().map(|input| input.out).collect::<Vec<_>>())];
-    stages.extend(of_ops(&program.ops));
+    let mut stages = of_ops(&program.ops);
     if let Some(draft) = &program.draft {
         stages.push(stage(&[draft.embedding, draft.streams], &[draft.joined, draft.out]));
         stages.extend(of_ops(&draft.ops));
     }
+    for stage in &mut stages {
+        let is_input = |index: &usize| program.inputs.iter().any(|input| input.out.index == *index);
+        stage.fills.extend(sent_among(program, &stage.reads).into_iter().map(|at| program.inputs[at].out.index));
+        stage.reads.retain(|index| !is_input(index));
+    }
     stages
+}
+
+/// The residual, if it is all that passes from one layer to the next, so that a chunk can go layer by layer. A layer
+/// ends with the write that follows its experts.
+pub fn parked_buffer(program: &Program) -> Option<Buffer> {
+    let stages = stages(program);
+    let ends = program.ops.iter().enumerate().filter(|(_, op)| matches!(op, Op::Experts(_))).map(|(at, _)| at + 1);
+    let mut residuals = ends.rev().skip(1).map(|end| {
+        let (Op::Add { residual, update, .. } | Op::HyperWrite { streams: residual, update, .. }) = &program.ops[end]
+        else {
+            return None;
+        };
+        // The next operation is no longer fused with the write.
+        let (next, mut filled) = (stage_of(&program.ops[end + 1], None, program.buffers.len()), vec![residual.index]);
+        filled.extend(program.inputs.iter().map(|input| input.out.index));
+        let is_alone = [&next].into_iter().chain(&stages[end + 2..]).all(|stage| {
+            let found = stage.reads.iter().all(|read| filled.contains(read));
+            filled.extend(stage.fills.iter().filter(|fill| !filled.contains(fill)).collect::<Vec<_>>());
+            found
+        });
+        (is_alone && update.width.is_multiple_of(4)).then_some(*residual)
+    });
+    let first = residuals.next()??;
+    residuals.all(|residual| residual == Some(first)).then_some(first)
 }
 
 /// Where each of the buffers and work areas, which have these `sizes`, starts.
@@ -84,7 +128,7 @@ pub fn offsets(program: &Program, sizes: &[usize]) -> Vec<usize> {
     place(&stages(program), sizes)
 }
 
-/// The largest comes first, and each takes the lowest place that none has which is needed with it.
+/// Greedy first-fit by size: buffers may overlap if they are never live together.
 fn place(stages: &[Stage], sizes: &[usize]) -> Vec<usize> {
     let count = sizes.len();
     let (mut together, mut needed) = (vec![false; count * count], Vec::new());

@@ -47,7 +47,7 @@ impl Sizing {
             return Err(Error::Unsupported(format!("--parallel is {sequences}, and the limit is {}", abi::MAX_SPANS)));
         }
         let own = vram.own.or(options.unified_memory.then_some(0));
-        let options = &GpuOptions { kv_resident: options.kv_resident.filter(|_| own.is_none()), ..options.clone() };
+        let options = &GpuOptions { unified_memory: own.is_some(), ..options.clone() };
         let Layout { mut needs, layers, widths, context, .. } =
             Layout::new(program, options, options.context.unwrap_or(program.context), 0);
         if let Some(layout) = TowerLayout::new(options) {
@@ -57,7 +57,7 @@ impl Sizing {
         }
         let free = options.vram_limit_bytes.unwrap_or(u64::MAX).min(vram.total).saturating_sub(vram.used);
         // The card maps pinned RAM with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
-        let overhead_bytes = needs.experts / 512 + needs.keys_and_values_in_ram(context) / 512 + (4 << 20);
+        let overhead_bytes = needs.experts / 512 + needs.kv.ram_bytes(needs.kv.pages(context)) / 512 + (4 << 20);
         let ceiling = if options.prompt_kernels { MOST_ROWS } else { MOST_ROWS_WITHOUT_PROMPT_KERNELS };
         let most_rows =
             ceiling.min((u16::MAX as usize - widths.experts) * abi::TILE_TOKENS as usize / (widths.used + 2));
@@ -69,7 +69,11 @@ impl Sizing {
                 CacheSize::Auto => None,
                 CacheSize::Experts(count) => Some(count.saturating_mul(layers.largest_bytes() as u64)),
             },
-            ram: RamWishes { budget: options.resident_budget_bytes, table_in_ram: options.table_in_ram },
+            ram: RamWishes {
+                budget: options.resident_budget_bytes,
+                table_in_ram: options.table_in_ram,
+                keeps_all: options.shared_arena.is_some(),
+            },
         };
         let own_vram = own.map(|own| own.saturating_sub(vram.used + overhead_bytes));
         let vram = free.saturating_sub(options.vram_reserve_bytes + overhead_bytes);

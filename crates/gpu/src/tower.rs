@@ -14,10 +14,10 @@ use tracing::warn;
 
 use self::launches::{Buffers, Kernels, Lowering};
 use self::weights::{Packing, pad};
-use crate::backend::Machine;
 use crate::carve::Carver;
 use crate::command::Command;
 use crate::error::{Error, Result};
+use crate::machine::{CardState, Machine};
 use crate::options::{DEADLINE, GpuOptions};
 use crate::pinned::Pinned;
 
@@ -78,10 +78,12 @@ impl Encoder {
     /// `None` without a tower.
     pub fn new(machine: &mut Machine) -> Result<Option<Encoder>> {
         let Some(layout) = TowerLayout::new(&machine.options) else { return Ok(None) };
-        let (device, bytes) = (&machine.card.device, layout.packing.bytes());
+        let (device, bytes) = (&machine.gpu.card.device, layout.packing.bytes());
         let refused =
             |error: &Error| warn!("pictures will be slower, as the tower's weights cannot be pinned: {error}");
-        let pinned = machine.options.pinning.then(|| Pinned::new(device, bytes).inspect_err(refused).ok()).flatten();
+        let pinned = (machine.options.pin_limit_bytes != Some(0))
+            .then(|| Pinned::new(device, bytes).inspect_err(refused).ok())
+            .flatten();
         let mut weights = pinned.map_or_else(|| HostBytes::Pageable(vec![0; bytes]), HostBytes::Pinned);
         let out = match &mut weights {
             HostBytes::Pinned(pinned) => pinned.items_mut(),
@@ -95,11 +97,11 @@ impl Encoder {
     /// The embeddings of a picture that the tower has checked. The next step gives the memory back to the cache.
     pub fn run(&self, machine: &mut Machine, picture: &ResizedPicture) -> Result<Vec<f32>> {
         let (TowerLayout { tower, kernels, packing }, grid) = (&self.layout, picture.grid);
-        let start = machine.arena.end - self.layout.borrowed_bytes(grid.tokens());
-        assert!(start >= machine.pages.end(), "the plan leaves room for the largest picture");
-        machine.residence.restrict(machine.pages.end()..start)?;
+        let start = machine.gpu.arena.end - self.layout.borrowed_bytes(grid.tokens());
+        machine.lend(start)?;
         let (buffers, _) = self.layout.buffers(grid.tokens(), start);
-        let Machine { card, residence, profile, .. } = machine;
+        let CardState { card, residence, profile, .. } = &mut machine.gpu;
+        let copies = &residence.transfers.uploads;
 
         let frequencies = tower.frequencies();
         let places = 0..grid.rows.max(grid.columns) * tower.merge;
@@ -113,11 +115,11 @@ impl Encoder {
         };
         for (index, (stage, bytes)) in packing.stages.iter().enumerate() {
             let (Slot { filled, drained }, slot) = (&self.slots[index % 2], buffers.slots[index % 2]);
-            residence.copies.wait(drained)?;
+            copies.wait(drained)?;
             // SAFETY: the slot has room for any of its stages. The weights never change, and the backend waits for
             // this stream before it drops them.
-            unsafe { card.queue_write(&residence.copies, slot, &weights[bytes.clone()])? };
-            residence.copies.record(filled)?;
+            unsafe { card.queue_write(copies, slot, &weights[bytes.clone()])? };
+            copies.record(filled)?;
             card.stream.wait(filled)?;
             let lowering = Lowering { tower, kernels: *kernels, buffers: &buffers, grid, slot, launches: Vec::new() };
             let mut commands: Vec<_> = lowering.lower(*stage).into_iter().map(Command::Launch).collect();

@@ -8,12 +8,12 @@ use cuesta_kernels::abi;
 use cuesta_model::MAX_WINDOW;
 use tracing::warn;
 
-use crate::backend::Machine;
-use crate::command::{Command, Launch};
+use crate::command::{Command, Launch, launches};
 use crate::error::{Error, Result};
 use crate::inputs::{Piece, shape_of};
 use crate::layout::Layout;
 use crate::lower::{Shape, lower};
+use crate::machine::Machine;
 use crate::options::DEADLINE;
 use crate::pinned::Pinned;
 
@@ -27,6 +27,8 @@ const LEAST_DEPTH: usize = 2048;
 struct Prepared {
     commands: Vec<Command>,
     graph: Option<Graph>,
+    /// Of the dense weights that it reads.
+    weight_bytes: u64,
     last_serial: u32,
 }
 
@@ -44,9 +46,9 @@ pub struct Windows {
 
 impl Windows {
     pub fn new(machine: &Machine) -> Result<Windows> {
-        let widths = &machine.layout.widths;
-        let choices = Pinned::new(&machine.card.device, widths.expert_layers * MAX_WINDOW * widths.used)?;
-        let times = Pinned::new(&machine.card.device, widths.expert_layers)?;
+        let widths = &machine.gpu.layout.widths;
+        let choices = Pinned::new(&machine.gpu.card.device, widths.expert_layers * MAX_WINDOW * widths.used)?;
+        let times = Pinned::new(&machine.gpu.card.device, widths.expert_layers)?;
         Ok(Windows { prepared: HashMap::new(), choices, times, rows: 0, graphs: machine.options.graphs, timeouts: 0 })
     }
 
@@ -55,25 +57,25 @@ impl Windows {
         self.prepared.clear();
     }
 
-    /// Leaves the logits at the start of `machine.logits`. `draft_tokens` is as in [`Shape`].
+    /// Leaves the logits at the start of `machine.gpu.logits`. `draft_tokens` is as in [`Shape`].
     pub fn run(&mut self, machine: &mut Machine, pieces: &mut [Piece<'_>], draft_tokens: usize) -> Result<()> {
         if machine.may_miss() {
             machine.pool.wake();
         }
-        let shape = shape_of(pieces);
-        let depth = shape.depth.next_power_of_two().max(LEAST_DEPTH).min(machine.layout.context);
+        let shape = shape_of(pieces, &machine.gpu.pages);
+        let depth = shape.depth.next_power_of_two().max(LEAST_DEPTH).min(machine.gpu.layout.context);
         let shape = Shape { depth, draft_tokens, ..shape };
-        machine.residence.take_back(machine.pages.end(), &machine.store)?;
+        machine.take_back()?;
         if draft_tokens == 0 {
-            machine.residence.advance(&machine.store)?;
+            machine.gpu.residence.advance(&mut machine.host)?;
         }
         machine.push_tables()?;
         let mut row = 0;
         for piece in pieces.iter() {
-            machine.inputs.fill(&machine.program, &machine.file, piece, row, shape)?;
+            machine.gpu.inputs.fill(&machine.program, &machine.file, piece, row, shape)?;
             row += piece.rows();
         }
-        machine.describe(pieces);
+        machine.describe(&[pieces]);
         self.prepare(machine, shape)?;
 
         let prepared = &self.prepared[&shape];
@@ -89,14 +91,15 @@ impl Windows {
                 warn!("the CPU took over {:?} for a layer's experts; {after}", machine.options.patience);
                 // A window leaves the state as it was, but for the tokens that it has now replayed.
                 pieces.iter_mut().for_each(|piece| piece.replay = 0);
-                machine.describe(pieces);
+                machine.describe(&[pieces]);
                 run_in_turns(machine, &prepared.commands, shape)?;
             }
             Some(_) => {}
         }
-        if let Some(profile) = &mut machine.profile {
+        if let Some(profile) = &mut machine.gpu.profile {
             profile.collect(&prepared.commands);
         }
+        machine.count_pass(if draft_tokens == 0 { pieces } else { &[] }, prepared.weight_bytes);
         self.count_choices(machine, shape);
         self.rows = if draft_tokens == 0 { shape.rows } else { 0 };
         Ok(())
@@ -111,11 +114,11 @@ impl Windows {
 
     fn prepare(&mut self, machine: &mut Machine, shape: Shape) -> Result<()> {
         if let Some(prepared) = self.prepared.get_mut(&shape) {
-            prepared.last_serial = machine.serial;
+            prepared.last_serial = machine.gpu.serial;
             return Ok(());
         }
         if self.prepared.len() >= MOST_GRAPHS {
-            machine.card.finish()?;
+            machine.gpu.card.finish()?;
             let oldest = self.prepared.values().map(|prepared| prepared.last_serial).min();
             self.prepared.retain(|_, prepared| Some(prepared.last_serial) != oldest);
         }
@@ -129,23 +132,25 @@ impl Windows {
                 None
             }
         };
-        self.prepared.insert(shape, Prepared { commands, graph, last_serial: machine.serial });
-        machine.counters.peak_vram_bytes = machine.counters.peak_vram_bytes.max(machine.card.used_bytes()?);
+        let weight_bytes = launches(&commands).map(|launch| launch.weight_bytes).sum();
+        self.prepared.insert(shape, Prepared { commands, graph, weight_bytes, last_serial: machine.gpu.serial });
+        machine.counters.peak_vram_bytes = machine.counters.peak_vram_bytes.max(machine.gpu.card.used_bytes()?);
         Ok(())
     }
 
     fn commands(&self, machine: &Machine, shape: Shape) -> Vec<Command> {
-        let (scratch, widths, logits) = (&machine.layout.window, &machine.layout.widths, machine.program.logits);
-        let mut inputs = machine.inputs.description_copies(scratch, shape.rows).to_vec();
-        let staged = machine.inputs.staged(&machine.program, scratch);
+        let (scratch, widths, logits) =
+            (&machine.gpu.layout.window, &machine.gpu.layout.widths, machine.program.logits);
+        let mut inputs = machine.gpu.inputs.description_copies(scratch, 1, shape.rows).to_vec();
+        let staged = machine.gpu.inputs.staged(&machine.program, scratch);
         inputs.extend(staged.map(|(values, to, row_bytes)| (values.address(0), to, shape.rows * row_bytes)));
         let (width, outputs) =
             if shape.draft_tokens > 0 { (shape.draft_tokens, 1) } else { (logits.width, shape.outputs) };
         let send = abi::LogitsArgs {
             link: Default::default(),
             logits: scratch.buffers[logits.index].values,
-            copy: machine.logits.address(0),
-            peaks: machine.peaks.address(0),
+            copy: machine.gpu.logits.address(0),
+            peaks: machine.gpu.peaks.address(0),
             width: width as u32,
         };
         let results = [
@@ -155,7 +160,7 @@ impl Windows {
         let signal = abi::SignalArgs {
             link: Default::default(),
             step: scratch.step,
-            finished: machine.mailbox.addresses().finished,
+            finished: machine.gpu.mailbox.addresses().finished,
         };
 
         let mut commands: Vec<_> = Launch::copies(&inputs).into_iter().map(Command::Launch).collect();
@@ -165,7 +170,7 @@ impl Windows {
             commands.push(Command::Launch(Launch::new(abi::SEND_LOGITS, grid, send)));
         }
         commands.extend(Launch::copies(&results).into_iter().map(Command::Launch));
-        if let Some(profile) = &machine.profile {
+        if let Some(profile) = &machine.gpu.profile {
             commands = profile.with_stamps(commands);
         }
         commands.push(Command::Launch(Launch::new(abi::SIGNAL_FINISHED, [1, 1, 1], signal)));
@@ -174,26 +179,31 @@ impl Windows {
 
     fn count_choices(&self, machine: &mut Machine, shape: Shape) {
         let (rows, draft) = (shape.rows, shape.draft_tokens > 0);
-        let stride = rows * machine.layout.widths.used;
+        let stride = rows * machine.gpu.layout.widths.used;
         let mut places = [0; 3];
-        let layers = machine.layout.layers.0.iter().zip(self.choices.items().chunks(stride.max(1))).enumerate();
+        let layers = machine.gpu.layout.layers.0.iter().zip(self.choices.items().chunks(stride.max(1))).enumerate();
         for (index, (layer, choices)) in layers.filter(|(_, (layer, _))| layer.draft == draft) {
-            let (choices, mut fetched) = (&choices[..rows * layer.used], 0);
+            let (choices, mut distinct) = (&choices[..rows * layer.used], [0; 3]);
             for (at, choice) in choices.iter().enumerate() {
-                machine.residence.cache.record(layer.first_id as u32 + (choice & 0xffff), 1);
+                machine.host.directory.cache.record(layer.first_id as u32 + (choice & 0xffff), 1);
                 places[(choice >> 16) as usize] += 1;
-                fetched += usize::from(choice >> 16 == abi::PLACE_FETCHED && !choices[..at].contains(choice));
+                distinct[(choice >> 16) as usize] += usize::from(!choices[..at].contains(choice));
             }
+            let [cached, fetched, on_cpu] =
+                [abi::PLACE_CACHE, abi::PLACE_FETCHED, abi::PLACE_HOST].map(|place| distinct[place as usize]);
+            machine.counters.vram_bytes += (cached * layer.slab.bytes + layer.shared_bytes) as u64;
+            machine.counters.link_bytes += (fetched * layer.slab.bytes) as u64;
+            machine.counters.ram_bytes += ((fetched + on_cpu) * layer.slab.bytes) as u64;
             // Without a graph, the time would include the host's turn.
             if fetched > 0 && self.graphs {
                 let [began, ended] = self.times.items()[index];
-                machine.splitter.observe_bus(index, fetched, ended.saturating_sub(began));
+                machine.gpu.splitter.observe_bus(index, fetched, ended.saturating_sub(began));
             }
         }
         if draft {
             return;
         }
-        machine.residence.cache.advance(rows);
+        machine.host.directory.cache.advance(rows);
         machine.counters.experts_cached += places[abi::PLACE_CACHE as usize];
         machine.counters.experts_fetched += places[abi::PLACE_FETCHED as usize];
         machine.counters.experts_on_cpu += places[abi::PLACE_HOST as usize];
@@ -201,15 +211,19 @@ impl Windows {
 }
 
 fn capture(machine: &Machine, commands: &[Command]) -> Result<Graph> {
-    machine.card.stream.begin_capture()?;
+    machine.gpu.card.stream.begin_capture()?;
     // Kernels read the step's description before they wait, so none starts during a copy.
     let mut after_copy = true;
     let launched = commands.iter().try_for_each(|command| {
         let Command::Launch(launch) = command else { return Ok(()) };
         let early = !std::mem::replace(&mut after_copy, launch.kernel == abi::COPY_SEGMENTS.index);
-        if early && machine.options.overlap { machine.card.launch_early(launch) } else { machine.card.launch(launch) }
+        if early && machine.options.overlap {
+            machine.gpu.card.launch_early(launch)
+        } else {
+            machine.gpu.card.launch(launch)
+        }
     });
-    let graph = machine.card.stream.end_capture();
+    let graph = machine.gpu.card.stream.end_capture();
     launched.and(graph.map_err(Error::from))
 }
 
@@ -217,21 +231,21 @@ fn capture(machine: &Machine, commands: &[Command]) -> Result<Graph> {
 fn run_graph(machine: &mut Machine, graph: &Graph, shape: Shape) -> Result<bool> {
     // Asking the driver would delay the next answer, so it is asked only when the step is overdue.
     const OVERDUE: Duration = Duration::from_millis(20);
-    machine.mailbox.clear_hints();
-    machine.card.stream.launch_graph(graph)?;
+    machine.gpu.mailbox.clear_hints();
+    machine.gpu.card.stream.launch_graph(graph)?;
     let start = Instant::now();
     for turn in 1u64.. {
         machine.serve(shape.rows);
-        if let Some(timed_out) = machine.mailbox.finished(machine.serial) {
-            machine.mailbox.discard_request();
+        if let Some(timed_out) = machine.gpu.mailbox.finished(machine.gpu.serial) {
+            machine.gpu.mailbox.discard_request();
             return Ok(timed_out);
         }
-        machine.mailbox.follow_hints(&machine.store, &mut machine.pool, shape.rows);
+        machine.gpu.mailbox.follow_hints(&machine.host, &mut machine.pool, shape.rows);
         if !machine.pool.keep_reading() {
             std::hint::spin_loop();
         }
         if turn % 256 == 0 && start.elapsed() > OVERDUE {
-            machine.card.stream.is_idle()?;
+            machine.gpu.card.stream.is_idle()?;
             if start.elapsed() > DEADLINE {
                 break;
             }
@@ -245,12 +259,13 @@ fn run_graph(machine: &mut Machine, graph: &Graph, shape: Shape) -> Result<bool>
 fn run_in_turns(machine: &mut Machine, commands: &[Command], shape: Shape) -> Result<()> {
     for command in commands {
         match command {
-            Command::Launch(launch) => machine.card.launch(launch)?,
-            _ => {
-                machine.card.finish()?;
+            Command::Launch(launch) => machine.gpu.card.launch(launch)?,
+            Command::AwaitHost => {
+                machine.gpu.card.finish()?;
                 machine.serve(shape.rows);
             }
+            Command::PromptExperts(_) | Command::SendInput(_) | Command::EndLayer => unreachable!("of a prompt"),
         }
     }
-    machine.card.finish()
+    machine.gpu.card.finish()
 }

@@ -1,27 +1,14 @@
 //! Keys and values stored as integers, against the CPU's rounding of them; and kept in RAM, against the card's own.
-//!
-//! The card is the emulator, unless `CUESTA_TEST_CARD` is set.
 
-use std::path::Path;
-use std::sync::Arc;
+mod common;
 
+use common::*;
 use cuesta_cpu::{CpuBackend, CpuOptions, Precision};
-use cuesta_formats::Gguf;
-use cuesta_gpu::{Card, GpuBackend, GpuOptions, Vendor};
-use cuesta_model::{Backend, Checkpoint, KvType, ModelError, ModelOptions, PAGE_TOKENS, Program, Span};
+use cuesta_gpu::{GpuBackend, GpuOptions, Sizing};
+use cuesta_model::{Backend, Checkpoint, KvType, ModelError, PAGE_TOKENS, Span, StepError};
 use half::f16;
 
 const CONTEXT: usize = 256;
-const WITH_DRAFTS: &str = "qwen-odd.gguf";
-
-fn open(fixture: &str, kv: KvType) -> (Arc<Gguf>, Result<Program, ModelError>) {
-    let fixtures = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures");
-    let read = |name: &str| Gguf::open(&fixtures.join(name)).unwrap();
-    let sidecar = (fixture == WITH_DRAFTS).then(|| read(&format!("drafts/mtp-{fixture}")));
-    let file = sidecar.map_or_else(|| read(fixture), |sidecar| read(fixture).with_sidecar(&sidecar));
-    let program = cuesta_model::build(file.header(), &ModelOptions { kv, ..ModelOptions::default() });
-    (Arc::new(file), program)
-}
 
 /// Of a prompt that fills more than a tile of cells, then of a window and of a single token.
 fn logits(mut backend: impl Backend) -> Vec<f32> {
@@ -35,23 +22,6 @@ fn on_cpu(fixture: &str, kv: KvType) -> Vec<f32> {
     let (file, program) = open(fixture, kv);
     let options = CpuOptions { threads: 1, precision: Precision::Tuned, sequences: 1, context: CONTEXT, rows: CONTEXT };
     logits(CpuBackend::new(file, program.unwrap(), options).unwrap())
-}
-
-fn card() -> Card {
-    let library = std::env::var_os("CUESTA_TEST_CARD").is_none().then(cuesta_emulator::library_path);
-    Card::open(Vendor::Nvidia, library, None).unwrap()
-}
-
-/// The emulator's HIP cards also see pinned memory at other addresses than the host does.
-fn card_whose_arena_moves() -> Card {
-    let (library, ordinal) = (cuesta_emulator::hip_library_path(), cuesta_emulator::HIP_DISCRETE);
-    let emulated = || Card::open(Vendor::Amd, Some(library), Some(ordinal)).unwrap();
-    if std::env::var_os("CUESTA_TEST_CARD").is_some() { card() } else { emulated() }
-}
-
-fn load(card: Card, fixture: &str, kv: KvType, options: GpuOptions) -> GpuBackend {
-    let (file, program) = open(fixture, kv);
-    GpuBackend::new(card, file, program.unwrap(), GpuOptions { threads: 1, ..options }).unwrap()
 }
 
 fn on_card(fixture: &str, kv: KvType) -> Vec<f32> {
@@ -78,20 +48,6 @@ fn the_card_rounds_as_the_processor_does() {
         assert!(cost > last_cost && error <= if kv == KvType::Int8 { 2.0 * noise } else { 0.7 * cost }, "{kv:?}");
         last_cost = cost;
     }
-}
-
-fn bits(logits: &[f32]) -> Vec<u32> {
-    logits.iter().map(|logit| logit.to_bits()).collect()
-}
-
-/// The bits of the last logits of a step that gives each `(sequence, length)` more tokens.
-fn advance(backend: &mut GpuBackend, lengths: &[(usize, usize)]) -> Vec<u32> {
-    let tokens = |&(sequence, length): &(usize, usize)| -> Vec<u32> {
-        (backend.tokens(sequence).len()..).take(length).map(|at| (at * at / 7 + sequence) as u32 % 251).collect()
-    };
-    let tokens: Vec<_> = lengths.iter().map(tokens).collect();
-    let spans = lengths.iter().zip(&tokens).map(|(&(sequence, _), tokens)| Span { sequence, tokens, outputs: 1 });
-    bits(backend.step(&spans.collect::<Vec<_>>()).unwrap())
 }
 
 /// Starts a conversation with random pages and a blank state, far sooner than the emulator would read it.
@@ -142,6 +98,56 @@ fn pages_in_ram_give_the_same_bits() {
     assert!(all == 1.0 && some < 0.2, "{all} {some}");
     assert!(expected.iter().flatten().all(|&bits| f32::from_bits(bits).is_finite()));
     assert_eq!(found.iter().zip(&expected).position(|(found, expected)| found != expected), None);
+}
+
+/// Two conversations that grow and shrink in a pool, and each step's share of keys and values on the card.
+fn share_a_pool(backend: &mut GpuBackend) -> (Vec<Vec<u32>>, Vec<f64>) {
+    let (mut rows, mut shares) = (Vec::new(), Vec::new());
+    let mut step = |backend: &mut GpuBackend, lengths: &[(usize, usize)]| {
+        let before = backend.counters();
+        rows.push(advance(backend, lengths));
+        shares.push(backend.counters().since(before).kv_share_on_card());
+    };
+    invent(backend, 0, 30 * PAGE_TOKENS - 1);
+    step(backend, &[(0, 1)]);
+    invent(backend, 1, 30 * PAGE_TOKENS - 20);
+    step(backend, &[(0, 2), (1, 40)]);
+    assert!(backend.truncate(1, 0));
+    step(backend, &[(0, 1)]);
+    (rows, shares)
+}
+
+#[test]
+fn pages_move_to_ram_and_back_by_themselves_with_the_same_bits() {
+    let (context, rows, most_batch_rows) = (Some(32 * PAGE_TOKENS), Some(64), Some(16));
+    let roomy =
+        GpuOptions { sequences: 2, context, rows, most_batch_rows, vram_reserve_bytes: 0, ..Default::default() };
+    // The card has room for the experts, a chunk and 52 pages.
+    let (small_card, (_, program)) = (card(), open(WITH_DRAFTS, KvType::Fp16));
+    let vram = small_card.vram().unwrap();
+    let Sizing { needs, overhead_bytes, .. } = Sizing::new(&program.unwrap(), &roomy, vram).unwrap();
+    let bytes = vram.used + overhead_bytes + needs.fixed() + needs.experts + 52 * needs.kv.page;
+    let small =
+        GpuOptions { vram_limit_bytes: Some(bytes + needs.borrowed(64)), fetch_share: Some(1.0), ..roomy.clone() };
+    let (found, shares) = share_a_pool(&mut load(small_card, WITH_DRAFTS, KvType::Fp16, small));
+    let (expected, all) = share_a_pool(&mut load(card(), WITH_DRAFTS, KvType::Fp16, roomy));
+    assert!(all == [1.0; 3] && shares[0] == 1.0 && shares[1] < 0.9 && shares[2] == 1.0, "{all:?} {shares:?}");
+    assert_eq!(found.iter().zip(&expected).position(|(found, expected)| found != expected), None);
+}
+
+#[test]
+fn a_pool_that_is_full_refuses_a_step_and_changes_nothing() {
+    let (_, program) = open("granite.gguf", KvType::Fp16);
+    let options = GpuOptions { sequences: 3, context: Some(1024), kv_resident: Some(1), ..Default::default() };
+    let needs = Sizing::new(&program.unwrap(), &options, card().vram().unwrap()).unwrap().needs;
+    let ram_bytes = Some(needs.ram.buffers + needs.ram.embedding + 2 * needs.experts);
+    let backend = &mut load(card(), "granite.gguf", KvType::Fp16, GpuOptions { ram_bytes, ..options });
+    assert_eq!((backend.limits().context, backend.limits().pool), (1024, 1024));
+    invent(backend, 0, 1000);
+    let refused = backend.step(&[Span { sequence: 1, tokens: &[5], outputs: 1 }]).map(drop);
+    assert!(matches!(refused, Err(StepError::Refused(_))) && backend.tokens(1).is_empty(), "{refused:?}");
+    assert!(backend.truncate(0, 700));
+    advance(backend, &[(0, 1), (1, 1)]);
 }
 
 #[test]

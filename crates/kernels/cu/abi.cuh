@@ -56,6 +56,8 @@ constexpr u32 ALIGNED_Q6_K = 114;
 constexpr u32 PLACE_CACHE = 0;
 constexpr u32 PLACE_FETCHED = 1;
 constexpr u32 PLACE_HOST = 2;
+// Added to an expert's address in the residence table, if that address is in pinned RAM.
+constexpr u32 IN_RAM = 1;
 
 struct SpanInfo {
     u32 sequence;
@@ -200,6 +202,22 @@ struct AddArgs {
     u32 update_width;
 };
 
+// Between layers, a long prompt's residual is kept as f16, with a scale for each run of this many values.
+constexpr u32 PARKED_RUN = 128;
+
+struct ParkArgs {
+    Link link;
+    // Parking adds the update first, as `add_update` does.
+    f32 *residual;
+    const f32 *update;
+    const f32 *gains;
+    u16 *halves;
+    f32 *scales;
+    f32 scale;
+    u32 width;
+    u32 update_width;
+};
+
 struct NormArgs {
     Link link;
     f32 *input;
@@ -289,8 +307,11 @@ struct TileArgs {
 struct ActivateArgs {
     Link link;
     UseList uses;
-    Activations gate;
+    // A use's gate and up are `stride` floats after the last one's.
+    const f32 *gate;
     const f32 *up;
+    Activations hidden;
+    u32 stride;
     u32 columns;
     u32 count;
 };
@@ -497,10 +518,8 @@ struct RouteArgs {
     // The next layer's router applied to the same input, or null.
     const f32 *next_logits;
     const f32 *input;
-    // The cached copy of each of the layer's experts, or 0. The next layer's follow.
+    // For each of the layer's experts: its cached copy, or else its pinned one, or else 0. The next layer's follow.
     const u64 *residence;
-    // The layer's experts in mapped host memory, or null.
-    const u8 *host_experts;
     // When the routing ended, and when the card had computed its experts.
     u64 *times;
     u32 *choices;
@@ -508,7 +527,6 @@ struct RouteArgs {
     ExpertJob *jobs;
     Mailbox *mailbox;
     f32 *mailbox_input;
-    u32 expert_bytes;
     u32 experts;
     u32 used;
     u32 width;

@@ -63,10 +63,12 @@ DEVICE void write_shares(const RouteArgs &a, u32 token, u32 expert) {
     if (lane_id() < a.used) a.shares[token * a.used + lane_id()] = weight / total;
 }
 
+DEVICE bool is_cached(u64 entry) { return entry && !(entry & IN_RAM); }
+
 // Tells the host of the uncached experts that the next layer's router chooses for this layer's input, for it to read
 // ahead. No fence orders the words, so the host may see old ones, which costs only time.
 DEVICE void post_hints(const RouteArgs &a, const u64 *residence, u32 expert) {
-    bool missed = wave_id() < a.tokens && lane_id() < a.used && !residence[expert];
+    bool missed = wave_id() < a.tokens && lane_id() < a.used && !is_cached(residence[expert]);
     u32 all = ballot(missed), place = popcount(all & ((1u << lane_id()) - 1));
     if (wave_id() >= a.tokens) return;
     u32 *hints = a.mailbox->hints + wave_id() * MAX_HINTS;
@@ -86,7 +88,7 @@ KERNEL(choose_experts, 256, RouteArgs) {
 // For a window: one block, a thread for each choice. The first choice of an expert becomes the job for all of them.
 // A second block, if there is one, chooses for the next layer.
 KERNEL(route_window, MAX_CHOICES, RouteArgs) {
-    SHARED u32 experts[MAX_CHOICES], places[MAX_CHOICES], missing[MAX_CHOICES / 32];
+    SHARED u32 experts[MAX_CHOICES], places[MAX_CHOICES], missing[MAX_CHOICES / 32], pinned[MAX_CHOICES / 32];
     SHARED u64 residence[MAX_EXPERTS];
     // For each expert and token, one more than its rank, or 0.
     SHARED Pack<u8, WINDOW> ranks[MAX_EXPERTS];
@@ -112,7 +114,7 @@ KERNEL(route_window, MAX_CHOICES, RouteArgs) {
     barrier();
 
     u32 expert = experts[min_u32(own, count - 1)], leader = own, uses = 0;
-    u8 *weights = (u8 *)residence[expert];
+    u64 entry = residence[expert];
     Pack<u8, WINDOW> own_ranks = ranks[expert];
 #pragma unroll
     for (u32 token = 0; token < WINDOW; token++) {
@@ -121,23 +123,24 @@ KERNEL(route_window, MAX_CHOICES, RouteArgs) {
         a.jobs[own].uses[uses++] = token * (a.used + 1) + own_ranks.at[token] - 1;
     }
     bool leads = own < count && leader == own;
-    u32 missed = ballot(leads && !weights);
-    if (lane_id() == 0) missing[wave_id()] = popcount(missed);
+    u32 missed = ballot(leads && !is_cached(entry)), reachable = ballot(leads && entry & IN_RAM);
+    if (lane_id() == 0) missing[wave_id()] = popcount(missed), pinned[wave_id()] = popcount(reachable);
     barrier();
 
-    u32 misses = 0, ordinal = popcount(missed & ((1u << lane_id()) - 1));
+    // The card takes its share of all the misses from those that are pinned.
+    u32 misses = 0, fetchable = 0, ordinal = popcount(reachable & ((1u << lane_id()) - 1));
 #pragma unroll
     for (u32 wave = 0; wave < MAX_CHOICES / 32; wave++) {
-        misses += missing[wave];
-        if (wave < wave_id()) ordinal += missing[wave];
+        misses += missing[wave], fetchable += pinned[wave];
+        if (wave < wave_id()) ordinal += pinned[wave];
     }
     i32 wanted = ((i32)misses * split.share + split.bias) / 256;
-    u32 fetched = a.host_experts && wanted > 0 ? min_u32(wanted, misses) : 0;
-    u32 place = weights ? PLACE_CACHE : ordinal < fetched ? PLACE_FETCHED : PLACE_HOST;
+    u32 fetched = wanted > 0 ? min_u32(wanted, fetchable) : 0;
+    u32 place = is_cached(entry) ? PLACE_CACHE : entry && ordinal < fetched ? PLACE_FETCHED : PLACE_HOST;
     places[own] = place;
     if (own < count) {
         ExpertJob &job = a.jobs[own];
-        job.weights = place == PLACE_FETCHED ? a.host_experts + (u64)expert * a.expert_bytes : weights;
+        job.weights = (const u8 *)(entry & ~(u64)IN_RAM);
         job.fetched = place == PLACE_FETCHED;
         job.count = leads && place != PLACE_HOST ? uses : 0;
     }

@@ -67,6 +67,46 @@ KERNEL(add_update, 256, AddArgs) {
     value = mul_add(gain, a.update[(u64)row * a.update_width + column % a.update_width], value);
 }
 
+// Where a run's largest value lies among the f16s, which leaves 29 binades for the smaller ones.
+constexpr f32 PARKED_PEAK = 32768.0f;
+
+DEVICE f32 &parked_scale(const ParkArgs &a, u32 column) {
+    return a.scales[block_y() * div_ceil(a.width, PARKED_RUN) + column / PARKED_RUN];
+}
+
+// Ends a layer for one micro-batch of a long prompt. A thread takes four values, and so a wave one run.
+KERNEL(park_residual, 256, ParkArgs) {
+    await_previous(a.link);
+    u32 own = (block_x() * 256 + thread_id()) * 4, column = min_u32(own, a.width - 4), row = block_y();
+    f32 gain = a.gains ? a.gains[row * (a.width / a.update_width) + column / a.update_width] : a.scale, largest = 0;
+    Floats values = load<Floats>(a.residual + (u64)row * a.width + column);
+    Floats update = load<Floats>(a.update + (u64)row * a.update_width + column % a.update_width);
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) {
+        values.at[i] = mul_add(gain, update.at[i], values.at[i]);
+        largest = max_f32(largest, abs_f32(values.at[i]));
+    }
+    f32 scale = max_f32(wave_max(largest) / PARKED_PEAK, 1e-30f), factor = 1.0f / scale;
+    if (own >= a.width) return;
+    Pack<u16, 4> halves;
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) halves.at[i] = to_half(values.at[i] * factor);
+    store(a.halves + (u64)row * a.width + column, halves);
+    if (lane_id() == 0) parked_scale(a, column) = scale;
+}
+
+KERNEL(unpark_residual, 256, ParkArgs) {
+    await_previous(a.link);
+    u32 column = (block_x() * 256 + thread_id()) * 4;
+    if (column >= a.width) return;
+    Pack<u16, 4> halves = load<Pack<u16, 4>>(a.halves + (u64)block_y() * a.width + column);
+    f32 scale = parked_scale(a, column);
+    Floats values;
+#pragma unroll
+    for (u32 i = 0; i < 4; i++) values.at[i] = from_half(halves.at[i]) * scale;
+    store(a.residual + (u64)block_y() * a.width + column, values);
+}
+
 // One block a row. A thread keeps its first few values, so that most rows wait for the memory only once.
 KERNEL(rms_norm, 1024, NormArgs) {
     constexpr u32 KEPT = 3;

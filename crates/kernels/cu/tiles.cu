@@ -13,18 +13,18 @@ KERNEL(multiply_tiles_two_scales, 256, TileArgs) { multiply_quantised<TWO_SCALES
 RESIDENT_BLOCKS(multiply_float_tiles, 2, 2)
 KERNEL(multiply_float_tiles, 256, TileArgs) { multiply_floats(a); }
 
-// hidden = silu(gate) * up, in the gate's place or else quantised. A thread takes eight values; grid x counts blocks.
+// hidden = silu(gate) * up, as floats or else quantised. A thread takes eight values; grid x counts blocks.
 KERNEL(activate_experts, 256, ActivateArgs) {
     await_previous(a.link);
     u32 lanes = div_ceil(a.columns, 32) * 4, own = block_x() * 256 + thread_id(), column = own % lanes * 8;
     u32 use = use_at(a.uses, min_u32(own / lanes, a.count - 1));
     bool active = own / lanes < a.count && column < a.columns;
-    u64 at = (u64)use * a.gate.width + min_u32(column, a.columns - 8);
+    u64 at = (u64)use * a.stride + min_u32(column, a.columns - 8);
     f32 values[8], up[8];
-    load_floats(a.gate.values + at, values);
+    load_floats(a.gate + at, values);
     load_floats(a.up + at, up);
 #pragma unroll
     for (u32 i = 0; i < 8; i++) values[i] = silu(values[i]) * up[i];
-    if (a.gate.codes) write_eight_codes(a.gate, use, column, values, active);
-    else write_eight(a.gate, use, column, values, active);
+    if (a.hidden.codes) write_eight_codes(a.hidden, use, column, values, active);
+    else write_eight(a.hidden, use, column, values, active);
 }

@@ -29,6 +29,9 @@ pub struct Limits {
     pub sequences: usize,
     /// Tokens in one sequence.
     pub context: usize,
+    /// Tokens in all sequences together, each counted in whole pages. It is at least `context`, and `usize::MAX`
+    /// where memory is taken as it is used.
+    pub pool: usize,
     /// Tokens in one step, over all spans.
     pub rows: usize,
     /// Rows of logits from one step; at least [`MAX_WINDOW`].
@@ -140,6 +143,10 @@ pub trait Backend: Send {
 
     /// The tokens that a sequence has read.
     fn tokens(&self, sequence: usize) -> &[u32];
+
+    /// Announces a prompt that begins with the sequence's tokens and is about to be read, so that what it needs from the
+    /// disk is read ahead. No tokens withdraw it.
+    fn expect(&mut self, _sequence: usize, _prompt: &[u32]) {}
 
     /// Appends each span to its sequence, no sequence twice, and returns the rows of logits in span order.
     fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError>;

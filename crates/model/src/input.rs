@@ -6,17 +6,14 @@ use crate::{Input, Pictures, Source, StepError};
 
 impl Input {
     /// Says that `sequence` will soon fill `tokens[first..]`, in order, and returns at once. Rows that lie on a disk are
-    /// then read in the background, a bounded distance ahead of [`Input::fill`]. It replaces the sequence's last call.
+    /// then read in the background, a bounded distance ahead of [`Input::fill`]. It replaces the sequence's last call,
+    /// which no tokens withdraw.
     pub fn read_ahead(&self, file: &Gguf, sequence: usize, tokens: &[u32], first: usize) {
         if let Source::Ngrams(ngrams) = &self.source {
-            file.announce_rows(sequence, || ngrams.announcement(tokens, first));
-        }
-    }
-
-    /// Stops reading ahead for a sequence, and frees the copy of its tokens.
-    pub fn cancel_read_ahead(&self, file: &Gguf, sequence: usize) {
-        if let Source::Ngrams(_) = &self.source {
-            file.cancel_rows(sequence);
+            match first < tokens.len() {
+                true => file.announce_rows(sequence, || ngrams.announcement(tokens, first)),
+                false => file.cancel_rows(sequence),
+            }
         }
     }
 

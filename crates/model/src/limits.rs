@@ -94,7 +94,7 @@ mod tests {
 
     #[test]
     fn each_limit_is_named() {
-        let limits = Limits { sequences: 2, context: 10, rows: 4, outputs: 2, vocabulary: 7 };
+        let limits = Limits { sequences: 2, context: 10, pool: 512, rows: 4, outputs: 2, vocabulary: 7 };
         let span = |sequence, tokens, outputs| Span { sequence, tokens, outputs };
         let check = |spans: &[Span<'_>]| limits.check(spans, |sequence| [0, 8][sequence]).map_err(|e| e.to_string());
         assert_eq!(check(&[span(0, &[6, 0], 1), span(1, &[1, 2], 1)]), Ok(()));

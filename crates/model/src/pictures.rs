@@ -176,7 +176,7 @@ mod tests {
 
     #[test]
     fn a_step_takes_only_the_picture_that_was_added_there() {
-        let limits = Limits { sequences: 1, context: 20, rows: 8, outputs: 8, vocabulary: 7 };
+        let limits = Limits { sequences: 1, context: 20, pool: 256, rows: 8, outputs: 8, vocabulary: 7 };
         let (mut pictures, grid) = (Pictures::default(), Grid { rows: 2, columns: 2 });
         pictures.add(&ResizedPicture { start: 3, ids: ids(2, 2, 1), grid, rgb: Vec::new() }, vec![0.0; 8]);
         let takes = |pictures: &Pictures, held, tokens: &[u32]| {

@@ -5,18 +5,20 @@
 //!
 //! The card holds a fixed part and an arena. The arena is the expert cache, and lends from one end to keys and values
 //! as conversations grow, and from the other to a prompt's buffers while it is read.
-//! RAM holds all the experts if it can, and otherwise as many as its budget allows. Beside a card that shares
-//! it, RAM holds only those that the card can lack.
+//! RAM holds first the experts that the card lacks, then the KV cache's cold pages, then copies of the card's experts.
+//! Beside a card that shares it, RAM holds only the experts that the card can lack.
 
-mod cold;
+mod kv;
 mod parts;
+mod prompt;
 mod ram;
 mod unified;
 
 use std::fmt;
 
-pub use cold::ColdPages;
+pub use kv::{ColdPages, KvNeeds, KvRoom};
 pub use parts::Parts;
+pub use prompt::{MOST_SCRATCH_BYTES, PromptNeeds};
 pub use ram::{Limit, RamNeeds, RamWishes, Residents};
 
 /// Prompt chunks are never planned smaller than this, unless the user asks.
@@ -25,6 +27,9 @@ const LEAST_ROWS: usize = 64;
 pub const MOST_ROWS: usize = 32_768;
 /// A context that was not asked for is cut down to fit, but not below this.
 const LEAST_CONTEXT: usize = 4096;
+/// Pages go to RAM before a chunk of this size loses its room.
+const WORTHWHILE_ROWS: usize = 2048;
+const MOST_PAGES: usize = 1 << 28;
 
 /// What a model asks of the card, in bytes unless named otherwise.
 #[derive(Clone, Debug)]
@@ -34,19 +39,8 @@ pub struct Needs {
     pub state: u64,
     /// Buffers for decoding.
     pub scratch: u64,
-    /// One page of keys and values, for every sequence.
-    pub page: u64,
-    /// The part of a page that holds the indexer's keys.
-    pub indexer_page: u64,
-    pub page_tokens: usize,
-    /// `None` if every page stays on the card.
-    pub cold: Option<ColdPages>,
-    /// A prompt's buffers take `prompt_base` and `prompt_row` for each token of the chunk.
-    pub prompt_base: u64,
-    pub prompt_row: u64,
-    /// The ring that experts stream through adds `ring_row` for each token, up to `ring_most`.
-    pub ring_row: u64,
-    pub ring_most: u64,
+    pub kv: KvNeeds,
+    pub prompt: PromptNeeds,
     /// What the vision tower borrows for the largest picture, in the place of a prompt's buffers.
     pub tower: u64,
     pub experts: u64,
@@ -78,8 +72,13 @@ pub struct Wishes {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Plan {
     pub context: usize,
+    /// Pages that all the sequences can hold together, at least one context's; and how many of them RAM has room for.
+    pub pool_pages: usize,
+    pub ram_pages: usize,
     /// Tokens in a prompt chunk. Deep in a conversation, where the arena is short, chunks are smaller.
     pub rows: usize,
+    /// Whether a prompt needs a ring. It does not if the card holds every expert beside all else.
+    pub ring: bool,
     pub arena_bytes: u64,
     /// The part of the arena that has expert slots, and where it starts.
     pub cache_bytes: u64,
@@ -101,7 +100,7 @@ pub enum Refusal {
     )]
     Context { context: usize, needed: u64, usable: u64, fitting: usize },
     #[error(
-        "--ple-io ram needs {} of RAM with no expert in it, and {} is free; use --ple-io mmap or direct",
+        "--ple-io ram needs {} of RAM with no expert in it, and {} is free; use --ple-io auto",
         Size(*needed), Size(*usable)
     )]
     Table { needed: u64, usable: u64 },
@@ -111,7 +110,8 @@ pub enum Refusal {
     )]
     Ram { needed: u64, usable: u64 },
     #[error(
-        "--kv-resident needs {} of RAM with no expert in it, and {} is free; raise it, or lower --max-context",
+        "the keys and values that leave the card need {} of RAM with no expert in it, and {} is free; lower \
+         --max-context, or raise --kv-resident if it is set",
         Size(*needed), Size(*usable)
     )]
     ColdPages { needed: u64, usable: u64 },
@@ -131,41 +131,32 @@ impl Needs {
         self.dense + self.state + self.scratch
     }
 
-    /// Those on the card.
-    pub fn keys_and_values(&self, context: usize) -> u64 {
-        let pages = context.div_ceil(self.page_tokens);
-        self.cold.map_or((pages as u64).saturating_mul(self.page), |cold| cold.vram(pages, self.page))
-    }
-
-    pub fn keys_and_values_in_ram(&self, context: usize) -> u64 {
-        self.cold.map_or(0, |cold| cold.ram(context.div_ceil(self.page_tokens)))
-    }
-
-    /// The most tokens, in whole pages, whose keys and values take no more of the card than `bytes`.
-    fn context_within(&self, bytes: u64) -> usize {
-        let with = |pages: usize, bit: u32| Some(pages | 1 << bit);
-        let fits = |pages: &usize| self.keys_and_values(pages * self.page_tokens) <= bytes;
-        (0..32).rev().fold(0, |pages, bit| with(pages, bit).filter(fits).unwrap_or(pages)) * self.page_tokens
-    }
-
-    pub fn prompt(&self, rows: usize) -> u64 {
-        self.prompt_base + rows as u64 * self.prompt_row + self.ring(rows)
-    }
-
     /// The most that is borrowed at once, with prompt chunks of `rows`.
     pub fn borrowed(&self, rows: usize) -> u64 {
-        self.prompt(rows).max(self.tower)
+        self.prompt.bytes(rows).max(self.tower)
     }
 
-    fn ring(&self, rows: usize) -> u64 {
-        self.ring_most.min(rows as u64 * self.ring_row)
+    fn without_ring(&self) -> Needs {
+        Needs { prompt: self.prompt.without_ring(), ..self.clone() }
+    }
+}
+
+impl Plan {
+    /// What the KV cache shares with others while the arena has this size.
+    pub fn kv_room(&self, needs: &Needs, arena: u64) -> KvRoom {
+        let prompt = self.narrowed(needs).borrowed(self.rows.min(WORTHWHILE_ROWS));
+        KvRoom { arena, cache: self.cache_bytes, prompt, ram_pages: self.ram_pages }
     }
 
-    /// The most tokens whose buffers fit in `bytes`.
-    pub fn rows_within(&self, bytes: u64) -> usize {
-        let room = bytes.saturating_sub(self.prompt_base);
-        (room / (self.prompt_row + self.ring_row)).max(room.saturating_sub(self.ring_most) / self.prompt_row) as usize
+    fn narrowed(&self, needs: &Needs) -> Needs {
+        if self.ring { needs.clone() } else { needs.without_ring() }
     }
+}
+
+/// The largest number up to `most` that fits, or 0. All below one that fits must fit.
+fn largest(most: usize, fits: impl Fn(usize) -> bool) -> usize {
+    let with = |found: usize, bit: u32| Some(found | 1 << bit).filter(|&number| number <= most && fits(number));
+    (0..usize::BITS).rev().fold(0, |found, bit| with(found, bit).unwrap_or(found))
 }
 
 impl Wishes {
@@ -183,40 +174,75 @@ pub fn plan(needs: &Needs, room: Room, wishes: Wishes) -> Result<Plan, Refusal> 
     if let Some(own) = room.own_vram {
         return unified::plan(needs, room, own, wishes);
     }
-    let plan = plan_card(needs, room.vram, wishes)?;
-    let cold = needs.keys_and_values_in_ram(plan.context);
-    Ok(Plan { residents: ram::plan(needs.experts, cold, &needs.ram, room.ram, wishes.ram)?, ..plan })
+    // What the card holds while a long prompt is read, if the pages have not left it.
+    let pages = needs.kv.pages(wishes.context.unwrap_or(needs.trained_context)) as u64;
+    let cached = room
+        .vram
+        .saturating_sub(needs.fixed() + needs.borrowed(MOST_ROWS))
+        .saturating_sub(pages.saturating_mul(needs.kv.page));
+    let ram = ram::Budget::new(needs.experts, &needs.ram, room.ram, wishes.ram);
+    let kv_ram = ram.for_kv(needs.experts.saturating_sub(cached)).map(|bytes| needs.kv.ram_pages(bytes));
+    let plan = plan_card(needs, room.vram, kv_ram, wishes)?;
+    Ok(Plan { residents: ram.residents(needs.kv.ram_bytes(plan.ram_pages))?, ..plan })
 }
 
-/// All but the residents.
-fn plan_card(needs: &Needs, vram: u64, wishes: Wishes) -> Result<Plan, Refusal> {
+/// All but the residents. `kv_ram` is the pages that RAM offers to the pool, and to its first context.
+fn plan_card(needs: &Needs, vram: u64, kv_ram: [usize; 2], wishes: Wishes) -> Result<Plan, Refusal> {
+    let (kv, [for_pool, for_one]) = (&needs.kv, kv_ram);
     let base = needs.fixed() + needs.borrowed(wishes.least_rows());
-    let needed = |context| base.saturating_add(needs.keys_and_values(context));
-    let fitting = needs.context_within(vram.saturating_sub(base));
-    let least_context = wishes.least_context(needs);
+    let needed = |pool, context, ram_pages: usize| {
+        base.saturating_add(kv.least_vram(pool, context, ram_pages.max(kv.above_ceiling(pool, context))))
+    };
+    let longest = |ram_pages| {
+        largest(MOST_PAGES, |pages| needed(pages, pages * kv.page_tokens, ram_pages) <= vram) * kv.page_tokens
+    };
+    let (least_context, fitting) = (wishes.least_context(needs), longest(for_one));
     let context = wishes.context.unwrap_or(needs.trained_context.min(fitting).max(least_context));
-    if needed(context) > vram {
+    // A context that was asked for takes the RAM that it needs from the experts.
+    let (one, usable) = (kv.pages(context), vram);
+    if needed(one, context, one) > vram {
         return Err(match fitting {
-            0 => Refusal::Model { needed: needed(least_context), usable: vram },
-            _ => Refusal::Context { context, needed: needed(context), usable: vram, fitting },
+            0 => Refusal::Model { needed: needed(kv.pages(least_context), least_context, for_one), usable },
+            _ => Refusal::Context { context, needed: needed(one, context, one), usable, fitting },
         });
     }
+    let least_ram = |pool: usize| {
+        let on_card = largest(pool, |hot| needed(pool, context, pool - hot) <= vram);
+        (pool - on_card).max(kv.above_ceiling(pool, context))
+    };
 
     let spare = vram - needs.fixed();
     // A chunk that borrowed the whole cache would have every expert uploaded again after it.
-    let auto_rows = needs.rows_within(spare / 4 * 3).max(LEAST_ROWS).min(wishes.most_rows.unwrap_or(MOST_ROWS));
-    let rows = wishes.rows.unwrap_or(auto_rows).min(needs.rows_within(spare)).min(context.max(LEAST_ROWS));
+    let auto_rows = needs.prompt.rows_within(spare / 4 * 3).max(LEAST_ROWS).min(wishes.most_rows.unwrap_or(MOST_ROWS));
+    let rows = wishes.rows.unwrap_or(auto_rows).min(needs.prompt.rows_within(spare)).min(context.max(LEAST_ROWS));
     let cache_bytes = wishes.cache_bytes.unwrap_or(u64::MAX).min(needs.experts).min(spare);
-    let arena_bytes = (cache_bytes + needs.keys_and_values(context) + needs.borrowed(rows)).min(spare);
-    Ok(Plan {
+    // Further conversations are better parked, or kept waiting, than left with no experts.
+    let most_ram = least_ram(one).max(for_one.min(one)).max(for_pool);
+    let fits = |pool| {
+        kv.above_ceiling(pool, context) <= most_ram
+            && needed(pool, context, most_ram) <= vram - cache_bytes.min(spare / 2)
+    };
+    let pool_pages = largest(kv.sequences * one, fits).max(one);
+
+    let wanted = |needs: &Needs| (cache_bytes + needs.borrowed(rows)).saturating_add(kv.most_vram(pool_pages, context));
+    let ring = cache_bytes < needs.experts || wanted(&needs.without_ring()) > spare;
+    let needs = &if ring { needs.clone() } else { needs.without_ring() };
+    let arena_bytes = wanted(needs).min(spare);
+    let mut plan = Plan {
         context,
+        pool_pages,
+        ram_pages: most_ram,
         rows,
+        ring,
         arena_bytes,
         cache_bytes,
         // Room that the cache does not need goes to prompts first, since every request has one.
         cache_offset: (arena_bytes - cache_bytes).saturating_sub(needs.borrowed(rows)),
         residents: Residents::All,
-    })
+    };
+    let cold = kv.cold_pages(&kv.filling(pool_pages, context), plan.kv_room(needs, arena_bytes));
+    plan.ram_pages = cold.iter().sum::<usize>().max(least_ram(pool_pages));
+    Ok(plan)
 }
 
 #[cfg(test)]
@@ -230,19 +256,29 @@ mod tests {
             dense: 3 * GIB,
             state: GIB / 8,
             scratch: GIB / 8,
-            page: 6 << 20,
-            indexer_page: 1 << 20,
-            page_tokens: 256,
-            cold: None,
-            prompt_base: 64 << 20,
-            prompt_row: 512 << 10,
-            ring_row: 700 << 10,
+            kv: KvNeeds { page: 6 << 20, indexer_page: 192 << 10, page_tokens: 256, sequences: 1, cold: None },
+            prompt: PromptNeeds {
+                base: 64 << 20,
+                batch_row: 192 << 10,
+                chunk_row: 512,
+                parked_row: Some(20 << 10),
+                most_scratch: MOST_SCRATCH_BYTES,
+                most_batch_rows: MOST_ROWS,
+                ring_row: 700 << 10,
+                ring_most: GIB,
+            },
             tower: 0,
-            ring_most: GIB,
             experts: 32 * GIB,
             trained_context: 262_144,
             ram: RamNeeds::default(),
         }
+    }
+
+    /// With pages that may lie in RAM, and attention to 2,048 tokens.
+    pub fn sparse() -> Needs {
+        let (cells, staged, attended, routed) = (5952 << 10, 496 << 10, Some(2048), 660 << 20);
+        let cold = Some(ColdPages { most_hot: usize::MAX, keys_per_slot: Some(32), cells, staged, attended, routed });
+        Needs { kv: KvNeeds { cold, ..needs().kv }, ..needs() }
     }
 
     fn room(vram: u64) -> Room {
@@ -255,7 +291,7 @@ mod tests {
         for vram in (7..30).map(|gib| gib * GIB) {
             let room = Room { vram, ram: None, own_vram: None };
             let [with, without] = [&seeing, &needs()].map(|needs| plan(needs, room, Wishes::default()).unwrap());
-            assert!(with.arena_bytes >= seeing.keys_and_values(with.context) + GIB);
+            assert!(with.arena_bytes >= with.pool_pages as u64 * seeing.kv.page + GIB);
             assert_eq!((with.cache_bytes, with.vram_parts(&seeing).total()), (without.cache_bytes, vram));
             assert_eq!(with.ram_parts(&seeing, RamWishes::default()).get("tower"), GIB);
         }
@@ -276,16 +312,39 @@ mod tests {
     }
 
     #[test]
-    fn cold_pages_move_a_context_to_ram_and_come_before_the_experts() {
-        let cold = ColdPages { hot: 128, keys_per_slot: Some(6), cells: 5 << 20, staged: 1 << 19 };
-        let (needs, wishes) = (Needs { cold: Some(cold), ..needs() }, Wishes::default());
-        let on = |ram_gib| plan(&needs, Room { ram: Some(ram_gib * GIB), ..room(6 * GIB) }, wishes);
-        let [roomy, short] = [64, 36].map(|ram_gib| on(ram_gib).unwrap());
+    fn a_ceiling_on_hot_pages_moves_a_context_to_ram_before_the_experts() {
+        let cold = sparse().kv.cold.map(|cold| ColdPages { most_hot: 128, attended: None, ..cold });
+        let (needs, wishes) = (Needs { kv: KvNeeds { cold, ..needs().kv }, ..needs() }, Wishes::default());
+        let on = |ram_gib| plan(&needs, Room { ram: Some(ram_gib * GIB), ..room(8 * GIB) }, wishes);
+        let [roomy, short] = [64, 30].map(|ram_gib| on(ram_gib).unwrap());
         let (card, ram) = (roomy.vram_parts(&needs), roomy.ram_parts(&needs, wishes.ram));
-        assert_eq!((roomy.context, card.total(), card.get("indexer")), (262_144, 6 * GIB, GIB));
-        assert_eq!((ram.get("kv"), roomy.residents), (896 * cold.cells, Residents::All));
-        assert_eq!(short.ram_parts(&needs, wishes.ram).total(), 33 * GIB);
+        assert_eq!((roomy.context, card.total(), card.get("indexer")), (262_144, 8 * GIB, 192 << 20));
+        assert_eq!((ram.get("kv"), roomy.residents), (needs.kv.ram_bytes(896), Residents::All));
+        assert_eq!((short.ram_pages, short.ram_parts(&needs, wishes.ram).total()), (896, 29 * GIB));
         assert!(matches!(on(4), Err(Refusal::ColdPages { .. })));
+    }
+
+    #[test]
+    fn deep_pages_go_to_ram_that_the_experts_can_spare_and_no_other() {
+        let (needs, wishes) = (sparse(), Wishes::default());
+        let on = |ram_gib| plan(&needs, Room { ram: Some(ram_gib * GIB), ..room(11 * GIB) }, wishes).unwrap();
+        assert!(on(64).residents == Residents::All && on(64).vram_parts(&needs).get("expert_cache") > 4 * GIB);
+        assert_eq!((on(24).ram_pages, on(24).context), (0, 262_144));
+        let pages: Vec<_> = (24..64).map(|ram_gib| on(ram_gib).ram_pages).collect();
+        assert!(pages.windows(2).all(|pair| (pair[0]..pair[0] + 200).contains(&pair[1])), "{pages:?}");
+    }
+
+    #[test]
+    fn more_sequences_never_shorten_the_context() {
+        for (vram, ram) in [(6, 24), (11, 24), (11, 64), (23, 96), (80, 24)] {
+            let with = |sequences| {
+                let needs = Needs { kv: KvNeeds { sequences, ..sparse().kv }, ..sparse() };
+                plan(&needs, Room { ram: Some(ram * GIB), ..room(vram * GIB) }, Wishes::default()).unwrap()
+            };
+            let (one, four) = (with(1), with(4));
+            assert!(one.context - four.context <= 2048 && four.pool_pages >= four.context / 256, "{vram} {ram}");
+            assert_eq!(four.pool_pages > 2 * one.pool_pages, vram + ram > 64, "{vram} {ram}");
+        }
     }
 
     #[test]
@@ -301,7 +360,7 @@ mod tests {
                 let plan = plan(&needs, room(vram), Wishes { rows, cache_bytes, ..Wishes::default() }).unwrap();
                 assert!(needs.fixed() + plan.arena_bytes <= vram);
                 assert!(plan.cache_offset + plan.cache_bytes <= plan.arena_bytes);
-                assert!(needs.rows_within(plan.arena_bytes - needs.keys_and_values(plan.context)) >= 16);
+                assert!(plan.deepest_rows(&needs) >= 16);
                 assert_eq!(plan.vram_parts(&needs).total(), needs.fixed() + plan.arena_bytes);
             }
         }
@@ -311,8 +370,8 @@ mod tests {
     fn automatic_chunks_grow_with_the_cache_up_to_their_ceiling() {
         let rows =
             |gib, most_rows| plan(&needs(), room(gib * GIB), Wishes { most_rows, ..Wishes::default() }).unwrap().rows;
-        assert!((8192..MOST_ROWS).contains(&rows(12, None)));
+        assert!((4096..MOST_ROWS).contains(&rows(6, None)));
         assert_eq!([rows(32, None), rows(32, Some(4096)), rows(32, Some(16))], [MOST_ROWS, 4096, 16]);
-        assert_eq!(rows(12, Some(MOST_ROWS)), rows(12, None));
+        assert_eq!(rows(6, Some(MOST_ROWS)), rows(6, None));
     }
 }

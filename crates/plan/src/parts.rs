@@ -1,4 +1,4 @@
-//! A plan's bytes by name, as they stand while the last chunk of a prompt that fills the context is read.
+//! A plan's bytes by name, as they stand while the last chunk of a prompt that fills the KV cache is read.
 
 use crate::{Needs, Plan, RamWishes, Residents};
 
@@ -18,41 +18,58 @@ impl Parts {
 }
 
 impl Plan {
-    /// Tokens in a chunk when every sequence is at the end of the context.
+    /// The card's part of a full pool, with the room that a prompt stages cold pages in.
+    fn deepest_kv_bytes(&self, needs: &Needs) -> u64 {
+        let (kv, room) = (&needs.kv, self.kv_room(needs, self.arena_bytes));
+        let pages = kv.filling(self.pool_pages, self.context);
+        let cold = kv.cold_pages(&pages, room);
+        let stage = kv.cold.filter(|_| cold[0] > 0).map_or(0, |own| pages[0] as u64 * own.staged);
+        let slots = kv.slots(&pages, &cold) as u64 * kv.page;
+        if self.narrowed(needs).prompt.rows_within(self.arena_bytes.saturating_sub(slots + stage)) > 0 {
+            slots + stage
+        } else {
+            slots
+        }
+    }
+
+    /// Tokens in a chunk when the pool is full.
     pub fn deepest_rows(&self, needs: &Needs) -> usize {
-        self.rows.min(needs.rows_within(self.arena_bytes - needs.keys_and_values(self.context)))
+        self.rows.min(self.narrowed(needs).prompt.rows_within(self.arena_bytes - self.deepest_kv_bytes(needs)))
     }
 
     pub fn vram_parts(&self, needs: &Needs) -> Parts {
-        let (pages, rows) = (needs.keys_and_values(self.context), self.deepest_rows(needs));
-        let indexer = self.context.div_ceil(needs.page_tokens) as u64 * needs.indexer_page;
-        let lent_from = self.arena_bytes - needs.borrowed(rows);
+        let (pages, rows, prompt) =
+            (self.deepest_kv_bytes(needs), self.deepest_rows(needs), self.narrowed(needs).prompt);
+        let (indexer, room) = (self.pool_pages as u64 * needs.kv.indexer_page, self.arena_bytes - pages);
+        let chunk = prompt.bytes_within(rows, room);
+        let lent_from = self.arena_bytes - chunk.max(needs.tower.min(room));
         let cache = lent_from.min(self.cache_offset + self.cache_bytes).saturating_sub(pages.max(self.cache_offset));
         Parts(vec![
             ("dense", needs.dense),
             ("state", needs.state),
             ("kv", pages - indexer),
             ("indexer", indexer),
-            ("scratch", needs.scratch + needs.prompt(rows) - needs.ring(rows)),
-            ("ring", needs.ring(rows)),
-            ("tower", needs.borrowed(rows) - needs.prompt(rows)),
+            ("scratch", needs.scratch + chunk - prompt.ring(rows)),
+            ("ring", prompt.ring(rows)),
+            ("tower", self.arena_bytes - lent_from - chunk),
             ("expert_cache", cache),
             ("idle", lent_from - pages - cache),
         ])
     }
 
     pub fn ram_parts(&self, needs: &Needs, wishes: RamWishes) -> Parts {
-        let (experts, read_buffers) = match self.residents {
-            Residents::All => (needs.experts, 0),
-            Residents::Hottest { bytes, .. } => (bytes, needs.ram.read_buffers),
+        let experts = match self.residents {
+            Residents::All => needs.experts,
+            Residents::Hottest { bytes, .. } => bytes,
         };
         Parts(vec![
             ("experts", experts),
-            ("kv", needs.keys_and_values_in_ram(self.context)),
+            ("kv", needs.kv.ram_bytes(self.ram_pages)),
             ("ngram_table", if wishes.table_in_ram { needs.ram.ngram_table } else { 0 }),
             ("embedding", needs.ram.embedding),
             ("tower", needs.ram.tower),
-            ("buffers", needs.ram.buffers + read_buffers),
+            ("buffers", needs.ram.buffers),
+            ("process", needs.ram.process),
         ])
     }
 }

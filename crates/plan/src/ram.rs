@@ -1,18 +1,18 @@
-//! How many of the experts RAM holds.
+//! How RAM is divided between the experts and the KV cache's cold pages.
 
 use crate::Refusal;
 
-/// RAM that the experts leave for the system, the buffers, the page cache and checkpoints.
-const RESERVE_BYTES: u64 = 3 << 30;
+/// RAM that stays free for the system and other programs.
+const FREE_BYTES: u64 = 1 << 30;
 
 /// What a model asks of RAM besides its experts, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RamNeeds {
-    /// Pinned buffers for inputs and logits.
+    /// Inputs, logits, cached n-gram rows, and what experts pass through on their way.
     pub buffers: u64,
-    /// What experts that are read from the files pass through.
-    pub read_buffers: u64,
-    /// The token embedding, which is mapped from its file.
+    /// The program, the driver and the latest checkpoints.
+    pub process: u64,
+    /// The token embedding.
     pub embedding: u64,
     pub ngram_table: u64,
     /// The vision tower's weights, which are pinned.
@@ -24,6 +24,8 @@ pub struct RamWishes {
     /// A ceiling for the experts' bytes.
     pub budget: Option<u64>,
     pub table_in_ram: bool,
+    /// Whether copies of the card's experts come before cold pages, as a shared arena needs them all.
+    pub keeps_all: bool,
 }
 
 /// The experts that RAM holds.
@@ -46,38 +48,70 @@ pub enum Limit {
     Card,
 }
 
-/// What is kept from the experts, but for the n-gram table and the read buffers.
-pub(crate) fn reserve(experts: u64, needs: &RamNeeds) -> u64 {
-    RESERVE_BYTES.min(experts).max(needs.buffers + needs.embedding) + needs.tower
+impl RamNeeds {
+    /// What a load cannot do without.
+    fn least(&self) -> u64 {
+        self.buffers + self.embedding + self.tower
+    }
+
+    /// What is kept from the experts, but for the n-gram table. A small model needs no margin beyond its own size.
+    pub(crate) fn reserve(&self, experts: u64) -> u64 {
+        self.least() + (self.process + FREE_BYTES).min(experts)
+    }
 }
 
-/// `cold` is the keys and values that the card leaves to RAM.
-pub(crate) fn plan(
+pub(crate) struct Budget {
     experts: u64,
-    cold: u64,
-    needs: &RamNeeds,
-    ram: Option<u64>,
+    usable: u64,
+    least: u64,
+    table: u64,
+    /// For experts and cold pages together.
+    room: u64,
     wishes: RamWishes,
-) -> Result<Residents, Refusal> {
-    let (usable, budget) = (ram.unwrap_or(u64::MAX), wishes.budget.unwrap_or(u64::MAX));
-    let table = if wishes.table_in_ram { needs.ngram_table } else { 0 };
-    let own = needs.buffers + needs.embedding + needs.tower;
-    let room = usable.saturating_sub(cold).saturating_sub(table + reserve(experts, needs));
-    if experts <= room.min(budget) {
-        return Ok(Residents::All);
+}
+
+impl Budget {
+    pub fn new(experts: u64, needs: &RamNeeds, ram: Option<u64>, wishes: RamWishes) -> Budget {
+        let (usable, table) = (ram.unwrap_or(u64::MAX), if wishes.table_in_ram { needs.ngram_table } else { 0 });
+        let room = usable.saturating_sub(table + needs.reserve(experts));
+        Budget { experts, usable, least: needs.least(), table, room, wishes }
     }
-    let needed = own + needs.read_buffers;
-    if needed > usable {
-        return Err(Refusal::Ram { needed, usable });
+
+    fn wanted(&self) -> u64 {
+        self.experts.min(self.wishes.budget.unwrap_or(u64::MAX))
     }
-    if needed + table > usable {
-        return Err(Refusal::Table { needed: needed + table, usable });
+
+    /// Of what the experts leave, the conversation cache takes two fifths.
+    fn spare(&self) -> u64 {
+        self.room.saturating_sub(self.wanted()) / 5 * 3
     }
-    if cold > usable - needed - table {
-        return Err(Refusal::ColdPages { needed: cold.saturating_add(needed + table), usable });
+
+    /// The bytes on offer for cold pages; and for one context's, which may also displace copies of the card's experts.
+    /// To displace the `lacking` ones would gain nothing.
+    pub fn for_kv(&self, lacking: u64) -> [u64; 2] {
+        let copies = if self.wishes.keeps_all { 0 } else { self.room.min(self.wanted()).saturating_sub(lacking) };
+        [self.spare(), self.spare() + copies]
     }
-    let room = room.saturating_sub(needs.read_buffers);
-    Ok(Residents::Hottest { bytes: room.min(budget), limit: if budget <= room { Limit::Budget } else { Limit::Ram } })
+
+    /// `cold` is the bytes of the cold pages.
+    pub fn residents(&self, cold: u64) -> Result<Residents, Refusal> {
+        let Budget { least, table, usable, .. } = *self;
+        if least > usable {
+            return Err(Refusal::Ram { needed: least, usable });
+        }
+        if least + table > usable {
+            return Err(Refusal::Table { needed: least + table, usable });
+        }
+        if cold > usable - least - table {
+            return Err(Refusal::ColdPages { needed: cold.saturating_add(least + table), usable });
+        }
+        let bytes = self.room.min(self.wanted()).saturating_sub(cold.saturating_sub(self.spare()));
+        let bytes = if self.wishes.keeps_all { self.room.saturating_sub(cold).min(self.wanted()) } else { bytes };
+        Ok(match bytes {
+            _ if bytes == self.experts => Residents::All,
+            _ => Residents::Hottest { bytes, limit: if bytes == self.wanted() { Limit::Budget } else { Limit::Ram } },
+        })
+    }
 }
 
 #[cfg(test)]
@@ -86,16 +120,11 @@ mod tests {
 
     const GIB: u64 = 1 << 30;
     const NEEDS: RamNeeds =
-        RamNeeds { buffers: GIB / 8, read_buffers: GIB, embedding: GIB / 4, ngram_table: 27 * GIB, tower: 0 };
+        RamNeeds { buffers: GIB / 4, process: 3 * GIB / 2, embedding: GIB / 4, ngram_table: 27 * GIB, tower: 0 };
 
     fn residents(ram_gib: u64, budget_gib: Option<u64>, table_in_ram: bool) -> Result<Residents, Refusal> {
-        plan(
-            32 * GIB,
-            0,
-            &NEEDS,
-            Some(ram_gib * GIB),
-            RamWishes { budget: budget_gib.map(|gib| gib * GIB), table_in_ram },
-        )
+        let wishes = RamWishes { budget: budget_gib.map(|gib| gib * GIB), table_in_ram, keeps_all: false };
+        Budget::new(32 * GIB, &NEEDS, Some(ram_gib * GIB), wishes).residents(0)
     }
 
     #[test]
@@ -104,15 +133,15 @@ mod tests {
         assert_eq!(residents(35, None, false), Ok(Residents::All));
         assert_eq!(residents(64, Some(40), false), Ok(Residents::All));
         assert_eq!(residents(64, Some(16), false), hottest(16, Limit::Budget));
-        assert_eq!(residents(32, None, false), hottest(28, Limit::Ram));
-        assert_eq!(residents(16, Some(40), false), hottest(12, Limit::Ram));
-        assert_eq!(residents(48, None, true), hottest(17, Limit::Ram));
-        assert_eq!(plan(32 * GIB, 0, &NEEDS, None, RamWishes::default()), Ok(Residents::All));
+        assert_eq!(residents(32, None, false), hottest(29, Limit::Ram));
+        assert_eq!(residents(16, Some(40), false), hottest(13, Limit::Ram));
+        assert_eq!(residents(48, None, true), hottest(18, Limit::Ram));
+        assert_eq!(Budget::new(32 * GIB, &NEEDS, None, RamWishes::default()).residents(0), Ok(Residents::All));
     }
 
     #[test]
     fn ram_too_small_for_the_buffers_or_the_table_is_refused() {
-        assert!(matches!(residents(1, None, false), Err(Refusal::Ram { .. })));
+        assert!(matches!(residents(0, None, false), Err(Refusal::Ram { .. })));
         assert!(matches!(residents(24, None, true), Err(Refusal::Table { .. })));
     }
 }

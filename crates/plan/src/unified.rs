@@ -1,10 +1,8 @@
 //! A card that shares the RAM. Its cache is the experts' one copy, and RAM holds only as many as the card can lack.
 
-use crate::ram::{self, Limit};
-use crate::{Needs, Plan, Refusal, Residents, Room, Wishes, plan_card};
+use crate::ram::Limit;
+use crate::{Needs, Plan, Refusal, Residents, Room, WORTHWHILE_ROWS, Wishes, plan_card};
 
-/// A chunk of this size may borrow from the cache, though what it evicts is read from the files again.
-const WORTHWHILE_ROWS: usize = 2048;
 /// The conversation cache takes up to this much RAM.
 const MOST_CHECKPOINT_BYTES: u64 = 8 << 30;
 
@@ -12,19 +10,21 @@ const MOST_CHECKPOINT_BYTES: u64 = 8 << 30;
 pub(crate) fn plan(needs: &Needs, room: Room, own: u64, wishes: Wishes) -> Result<Plan, Refusal> {
     let usable = room.ram.unwrap_or(u64::MAX);
     let table = if wishes.ram.table_in_ram { needs.ram.ngram_table } else { 0 };
-    let least = table + ram::reserve(needs.experts, &needs.ram) + needs.ram.read_buffers;
+    let least = table + needs.ram.reserve(needs.experts);
     // What the card takes cannot be paged out, so checkpoints get their share first.
     let checkpoints = (usable.saturating_sub(least + needs.fixed() + needs.experts) / 5 * 2).min(MOST_CHECKPOINT_BYTES);
     let shared = usable.saturating_sub(least + checkpoints.min(needs.experts));
     let vram = room.vram.min(own.saturating_add(shared));
-    let mut plan = plan_card(needs, vram, wishes).map_err(|refusal| match refusal {
+    let mut plan = plan_card(needs, vram, [0; 2], wishes).map_err(|refusal| match refusal {
         Refusal::Model { needed, .. } if vram < room.vram => Refusal::Ram { needed: needed - own + least, usable },
         refusal => refusal,
     })?;
     if plan.cache_bytes == needs.experts {
-        let beside = (vram - needs.fixed() - needs.experts).saturating_sub(needs.keys_and_values(plan.context));
-        let most_rows = Some(needs.rows_within(beside).max(WORTHWHILE_ROWS).min(plan.rows));
-        plan = plan_card(needs, vram, Wishes { context: Some(plan.context), most_rows, ..wishes })?;
+        // A worthwhile chunk may borrow from the cache, though what it evicts must go to RAM or be read again.
+        let kv = needs.kv.all_hot(plan.pool_pages, plan.context);
+        let beside = (vram - needs.fixed() - needs.experts).saturating_sub(kv);
+        let most_rows = Some(needs.prompt.without_ring().rows_within(beside).max(WORTHWHILE_ROWS).min(plan.rows));
+        plan = plan_card(needs, vram, [0; 2], Wishes { context: Some(plan.context), most_rows, ..wishes })?;
     }
 
     let parts = plan.vram_parts(needs);
@@ -56,7 +56,7 @@ mod tests {
             let plan = plan(vram, own, ram).unwrap();
             let (card, host) = (plan.vram_parts(&needs), plan.ram_parts(&needs, Default::default()));
             assert!(card.total() <= vram * GIB, "{vram} {own} {ram}");
-            assert!(card.total().saturating_sub(own * GIB) + host.total() <= (ram - 3) * GIB, "{vram} {own} {ram}");
+            assert!(card.total().saturating_sub(own * GIB) + host.total() <= (ram - 1) * GIB, "{vram} {own} {ram}");
             assert!(card.get("expert_cache") + host.get("experts") <= needs.experts, "{vram} {own} {ram}");
         }
     }
@@ -67,6 +67,7 @@ mod tests {
         for whole in [plan(200, 0, 56), plan(48, 48, 8)].map(Result::unwrap) {
             assert_eq!((whole.vram_parts(&needs).get("expert_cache"), whole.residents), (needs.experts, none));
             assert!(whole.context == 262_144 && whole.rows > WORTHWHILE_ROWS);
+            assert_eq!(whole.vram_parts(&needs).get("ring"), 0);
         }
         let part = plan(24, 0, 100).unwrap();
         let bytes = needs.experts - part.vram_parts(&needs).get("expert_cache");
@@ -77,7 +78,7 @@ mod tests {
     #[test]
     fn a_refusal_names_the_memory_that_is_short() {
         assert!(matches!(plan(2, 0, 100), Err(Refusal::Model { .. })));
-        let Err(Refusal::Ram { needed, .. }) = plan(200, 0, 5) else { panic!("5 GiB is too little") };
+        let Err(Refusal::Ram { needed, .. }) = plan(200, 0, 4) else { panic!("4 GiB is too little") };
         assert!(plan(200, 0, needed.div_ceil(GIB)).is_ok());
     }
 }

@@ -48,6 +48,7 @@ pub fn checks() -> Vec<Check> {
         Check::new("selection at 1M keys", |tester| depth::selection(tester, 1 << 20..=1 << 20)),
         // So short that the processor computes some of its experts.
         model("two layers", FlashNext(&[DeltaNet, DeltaNet], bf16), fp16, &[Tokens, Prompt(&[39])]),
+        Check::new("layer by layer, from every place", facilities::hierarchy),
         model("draft layer", FlashNext(&[DeltaNet, Draft], bf16), fp16, &[SHORT, Drafts]),
         Check::new("vision tower", pictures::tower),
         Check::new("the card's clock", facilities::clock),

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use cuesta_formats::Format;
-use cuesta_gpu::{Error, GpuOptions};
+use cuesta_gpu::{Error, GpuOptions, Sizing};
 use cuesta_model::{Backend, KvType};
 use cuesta_synthetic::{Layer, Miniature};
 
@@ -34,12 +34,21 @@ pub fn over_allocation(tester: &mut Tester<'_>) -> Result<(), Failure> {
 
 /// Without graphs and pinned experts. If this passes and the rest fails, the kernels are not at fault.
 pub fn without_graphs(tester: &mut Tester<'_>) -> Result<(), Failure> {
-    let options = GpuOptions { graphs: false, pinning: false, ..Case::options() };
+    let options = GpuOptions { graphs: false, pin_limit_bytes: Some(0), ..Case::options() };
     Case::new(Miniature::Granite(Format::Q8_0), KvType::Fp16)?.compare(
         tester,
         &options,
         &[Phase::Tokens, Phase::Windows],
     )
+}
+
+/// A prompt in two micro-batches, with experts on the card, in pinned and in plain RAM, and in the model's file.
+pub fn hierarchy(tester: &mut Tester<'_>) -> Result<(), Failure> {
+    let case = Case::new(Miniature::FlashNext(&[Layer::DeltaNet, Layer::SparseAttention], Format::Bf16), KvType::Fp16)?;
+    let all = Sizing::new(&case.program, &Case::options(), tester.card.vram()?)?.needs.experts;
+    let (resident_budget_bytes, pin_limit_bytes) = (Some(all / 3 * 2), Some(all / 3));
+    let options = GpuOptions { most_batch_rows: Some(24), resident_budget_bytes, pin_limit_bytes, ..Case::options() };
+    case.compare(tester, &options, &[Phase::Prompt(&[41]), Phase::Continuation])
 }
 
 /// Kernels read a clock to end their waits for the host, and for profiles.

@@ -75,7 +75,7 @@ fn refusal(error: SlotError) -> Refusal {
         SlotError::TooLong { .. } | SlotError::Read(_) => {
             return Refusal::invalid("filename", format!("cannot be restored: {error}"));
         }
-        SlotError::Busy(_) => Cause::Conflict,
+        SlotError::Busy(_) | SlotError::Full => Cause::Conflict,
         SlotError::Stopped(_) => Cause::Unavailable,
         SlotError::Write(_) | SlotError::Step(_) => Cause::Failed,
     };

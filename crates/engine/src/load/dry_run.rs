@@ -2,7 +2,7 @@
 
 use cuesta_formats::{Header, TableIo};
 use cuesta_gpu::{Sizing, Vram};
-use cuesta_model::{KvType, MAX_WINDOW, Program};
+use cuesta_model::{KvType, MAX_WINDOW, PAGE_TOKENS, Program};
 use cuesta_plan::{Limit, Parts, Plan, Refusal, Residents, Room, Size, Wishes};
 use tracing::warn;
 
@@ -11,8 +11,6 @@ use super::{Device, LoadError, LoadOptions, Precision, choose_card, context_warn
 
 /// What CUDA's context with our kernels took of an H100. It stands in where no card is asked.
 const DRIVER_BYTES: u64 = 527 << 20;
-/// What `--kv-resident` is offered with: most conversations then stay whole on the card.
-const OFFERED_KV_RESIDENT: usize = 32_768;
 
 #[derive(Debug)]
 pub struct DryRun {
@@ -127,15 +125,10 @@ fn remedies(refusal: &Refusal, program: &Program, options: &LoadOptions, vram: V
             sizing.is_ok_and(|sizing| sizing.plan().is_ok()).then(|| format!("--kv {name}"))
         },
     ));
-    if matches!(refusal, Refusal::Context { .. }) {
-        let flags = format!("--kv-resident {OFFERED_KV_RESIDENT}");
-        found.push(with(flags, &|options| options.memory.kv_resident = Some(OFFERED_KV_RESIDENT)));
-    }
-    if let (Refusal::ColdPages { .. }, Some(hot)) = (refusal, options.memory.kv_resident) {
+    if let Refusal::ColdPages { .. } = refusal {
         found.push(with("--kv-resident 0".into(), &|options| options.memory.kv_resident = None));
         let halves = std::iter::successors(options.max_context.or(Some(program.context)), |context| Some(context / 2));
-        let mut shorter = halves.take_while(|&context| context > hot / 2);
-        found.push(shorter.find_map(|context| {
+        found.push(halves.take_while(|&context| context >= PAGE_TOKENS).find_map(|context| {
             with(format!("--max-context {context}"), &|options| options.max_context = Some(context))
         }));
     }
@@ -167,7 +160,7 @@ fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions
     let share = |bytes: u64| format!("{}, {}% of the experts", Size(bytes), bytes * 100 / needs.experts.max(1));
     let context = match options.max_context {
         Some(_) => "--max-context",
-        None if plan.context < program.context => "the most that fits the card",
+        None if plan.context < program.context => "the most that fits the card and the spare RAM",
         None => "the model's own",
     };
     let chunk = match (sizing.wishes.rows, sizing.wishes.most_rows) {
@@ -186,34 +179,41 @@ fn routes(plan: &Plan, sizing: &Sizing, program: &Program, options: &LoadOptions
         Some(bytes) if bytes == plan.cache_bytes => "--expert-cache",
         _ => "the VRAM that is left; keys, values and prompts borrow from it",
     };
-    let (experts, misses) = match plan.residents {
+    let experts = match plan.residents {
         Residents::All => {
             let place = memory.shared_arena.as_ref().map_or("RAM".into(), |path| path.display().to_string());
-            let misses = match (memory.no_pinning, options.card.pcie_frac) {
-                (true, _) => route("misses", "computed by the processor", "--no-pinning"),
-                (_, Some(share)) => route("misses", format!("{share} of them fetched by the card"), "--pcie-frac"),
-                _ => route("misses", "shared by the processor and the card", "by their measured costs"),
-            };
-            (route("experts", format!("all in {place}"), "they fit"), misses)
+            route("experts", format!("all in {place}"), "they fit")
         }
-        Residents::Hottest { bytes, limit: Limit::Card } => (
-            route("experts", format!("{} in RAM, the most that the card can lack", Size(bytes)), "it shares the RAM"),
-            route("misses", "computed by the processor", "there is no bus to fetch them over"),
-        ),
+        Residents::Hottest { bytes, limit: Limit::Card } => {
+            route("experts", format!("{} in RAM, the most that the card can lack", Size(bytes)), "it shares the RAM")
+        }
         Residents::Hottest { bytes, limit } => {
+            let rest = match needs.experts.saturating_sub(bytes + plan.cache_bytes) {
+                0 => "the card holds the rest".into(),
+                rest => format!("the coldest {} from the files", Size(rest)),
+            };
             let reason = if limit == Limit::Budget { "--resident-budget-gib" } else { "RAM is too short for all" };
-            let experts = route("experts", format!("{}, in RAM; the rest from the files", share(bytes)), reason);
-            (experts, route("misses", "computed by the processor", "the card fetches only with all experts in RAM"))
+            route("experts", format!("{}, in RAM; {rest}", share(bytes)), reason)
         }
     };
-    let kv = match needs.cold.filter(|_| needs.keys_and_values_in_ram(plan.context) > 0) {
-        Some(cold) => {
-            let hot = cold.hot * needs.page_tokens;
-            route("kv", format!("the latest {hot} tokens on the card, and older ones in RAM"), "--kv-resident")
+    let misses = match (memory.no_pinning, options.card.pcie_frac) {
+        _ if sizing.room.own_vram.is_some() => {
+            route("misses", "computed by the processor", "there is no bus to fetch them over")
         }
-        None if memory.kv_resident.is_none() => route("kv", "all on the card", "no --kv-resident"),
-        None if sizing.room.own_vram.is_some() => route("kv", "all on the card", "it shares the RAM"),
-        None => route("kv", "all on the card", "--kv-resident covers the context"),
+        (true, _) => route("misses", "computed by the processor", "--no-pinning"),
+        (_, Some(share)) => route("misses", format!("{share} of them fetched by the card"), "--pcie-frac"),
+        _ => route("misses", "shared by the processor and the card", "by their measured costs"),
+    };
+    let pool = format!("a pool of {} tokens", plan.pool_pages * PAGE_TOKENS);
+    let kv = match (plan.ram_pages * PAGE_TOKENS, memory.kv_resident) {
+        (0, _) if sizing.room.own_vram.is_some() => {
+            route("kv", format!("{pool}, all on the card"), "it shares the RAM")
+        }
+        (0, _) => route("kv", format!("{pool}, all on the card"), "moving them to RAM would gain nothing"),
+        (cold, ceiling) => {
+            let reason = ceiling.map_or("where experts would save more, or the card is full", |_| "--kv-resident");
+            route("kv", format!("{pool}, of which up to {cold} move to RAM"), reason)
+        }
     };
     let mut routes = vec![
         route("context", format!("{} tokens", plan.context), context),

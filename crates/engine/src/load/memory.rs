@@ -22,7 +22,7 @@ pub struct MemoryOptions {
     pub unified: bool,
     /// A ceiling on the experts that RAM holds.
     pub resident_budget_bytes: Option<u64>,
-    /// The latest tokens of a conversation whose keys and values stay on the card; by default all do.
+    /// A ceiling on the tokens of a conversation whose keys and values stay on the card.
     pub kv_resident: Option<usize>,
     pub table_io: TableIo,
     /// A file that holds the experts from one start to the next.
@@ -55,10 +55,11 @@ impl LoadOptions {
         let program = takes_any.then(|| cuesta_model::build(file.header(), &self.model));
         let taken = program.and_then(Result::ok).map_or(0, |program| {
             let table = if copies_table { table_bytes(&program) } else { 0 };
+            // Cold pages that no ceiling forces out take only what the conversation cache leaves.
             let any_card = Vram { used: 0, total: u64::MAX, own: None };
-            let sizing = Sizing::new(&program, &gpu_options(self, None), any_card);
-            let context = self.max_context.unwrap_or(program.context);
-            table + sizing.map_or(0, |sizing| sizing.needs.keys_and_values_in_ram(context))
+            let sizing = Sizing::new(&program, &gpu_options(self, None), any_card).ok();
+            table
+                + sizing.and_then(|sizing| Some(sizing.needs.kv.ram_bytes(sizing.plan().ok()?.ram_pages))).unwrap_or(0)
         });
         self.memory.usable_ram().unwrap_or(0).saturating_sub(taken)
     }

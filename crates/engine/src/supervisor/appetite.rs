@@ -48,6 +48,7 @@ impl Appetite {
         let limits = Limits {
             sequences: options.parallel.unwrap_or(1),
             context: on_processor.context,
+            pool: usize::MAX,
             rows: MAX_WINDOW,
             outputs: MAX_WINDOW,
             vocabulary: cuesta_model::build(header, &options.model)?.logits.width,

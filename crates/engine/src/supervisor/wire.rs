@@ -118,6 +118,7 @@ pub(super) enum Reply {
 pub(super) enum SlotFailure {
     Unknown { slot: usize, last: usize },
     Busy(usize),
+    Full,
     Unsupported,
     TooLong { tokens: usize, context: usize },
     Write(String),
@@ -131,6 +132,7 @@ impl From<SlotError> for SlotFailure {
         match error {
             SlotError::Unknown { slot, last } => Self::Unknown { slot, last },
             SlotError::Busy(slot) => Self::Busy(slot),
+            SlotError::Full => Self::Full,
             SlotError::Unsupported => Self::Unsupported,
             SlotError::TooLong { tokens, context } => Self::TooLong { tokens, context },
             SlotError::Write(error) => Self::Write(error.to_string()),
@@ -146,6 +148,7 @@ impl From<SlotFailure> for SlotError {
         match failure {
             SlotFailure::Unknown { slot, last } => Self::Unknown { slot, last },
             SlotFailure::Busy(slot) => Self::Busy(slot),
+            SlotFailure::Full => Self::Full,
             SlotFailure::Unsupported => Self::Unsupported,
             SlotFailure::TooLong { tokens, context } => Self::TooLong { tokens, context },
             SlotFailure::Write(cause) => Self::Write(io::Error::other(cause)),

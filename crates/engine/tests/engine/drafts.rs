@@ -26,7 +26,8 @@ struct Chain {
 
 impl Chain {
     fn new(vocabulary: usize, error: f32) -> Box<Chain> {
-        let limits = Limits { sequences: 3, context: 50_000, rows: 32, outputs: MAX_WINDOW, vocabulary };
+        let limits =
+            Limits { sequences: 3, context: 50_000, pool: usize::MAX, rows: 32, outputs: MAX_WINDOW, vocabulary };
         let (tokens, floors, pending) = (vec![Vec::new(); 3], vec![0; 3], vec![Vec::new(); 3]);
         let random = fastrand::Rng::with_seed(1);
         Box::new(Chain { limits, tokens, floors, pending, scored: Vec::new(), logits: Vec::new(), error, random })

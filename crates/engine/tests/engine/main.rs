@@ -76,6 +76,29 @@ fn requests_are_decoded_together() {
 }
 
 #[test]
+fn a_full_pool_parks_idle_conversations_and_keeps_requests_waiting_but_fails_none() {
+    let shape = Shape { sequences: 4, context: 2048, pool: 2048, ..Shape::SMALL };
+    for cache in [in_ram(1 << 30), CacheOptions { checkpoints: 0, ..CacheOptions::default() }] {
+        let (engine, probe) = start_cached(shape, &cache);
+        let first = text(1, 1500);
+        answer(&engine, &first, 4);
+        answer(&engine, &text(2, 1500), 4);
+        assert_eq!(answer(&engine, &first, 4).cached_tokens > 1400, cache.checkpoints > 0);
+
+        // They start together, and outgrow the pool.
+        let (hold, prompts) = (probe.hold(), [3, 4, 5].map(|seed| text(seed, 40)));
+        let running = prompts.each_ref().map(|prompt| engine.submit(Request::new(prompt.clone(), 1200)).unwrap());
+        drop(hold);
+        for (generation, prompt) in running.into_iter().zip(&prompts) {
+            let (tokens, summary) = generation.finish().unwrap();
+            assert_eq!(tokens.iter().map(|token| token.id).collect::<Vec<_>>(), expected(prompt, 1200));
+            assert_eq!(summary.cached_tokens + summary.read_tokens, prompt.len());
+        }
+        assert!(probe.lock().steps.contains(&vec![1; 3]));
+    }
+}
+
+#[test]
 fn forced_tokens_are_fed_in_windows() {
     let (engine, probe) = start(1);
     let forced = text(2, 10);

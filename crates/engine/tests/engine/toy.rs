@@ -53,6 +53,7 @@ pub fn text(seed: u64, length: usize) -> Vec<u32> {
 pub struct Shape {
     pub sequences: usize,
     pub context: usize,
+    pub pool: usize,
     pub rows: usize,
     /// Zero for a model with no recurrent state.
     pub checkpoint_bytes: usize,
@@ -62,8 +63,15 @@ pub struct Shape {
 }
 
 impl Shape {
-    pub const SMALL: Shape =
-        Shape { sequences: 1, context: 1 << 30, rows: 32, checkpoint_bytes: 4096, cell_bytes: 24, identity: 0 };
+    pub const SMALL: Shape = Shape {
+        sequences: 1,
+        context: 1 << 30,
+        pool: usize::MAX,
+        rows: 32,
+        checkpoint_bytes: 4096,
+        cell_bytes: 24,
+        identity: 0,
+    };
     /// Qwen3.8-Flash-Next on a card, with a byte for each KiB.
     pub const FULL: Shape = Shape { rows: 8192, checkpoint_bytes: 115_200, ..Shape::SMALL };
 }
@@ -145,8 +153,8 @@ impl Backend for Toy {
     }
 
     fn limits(&self) -> Limits {
-        let Shape { sequences, context, rows, .. } = self.shape;
-        Limits { sequences, context, rows, outputs: MAX_WINDOW, vocabulary: VOCABULARY }
+        let Shape { sequences, context, pool, rows, .. } = self.shape;
+        Limits { sequences, context, pool, rows, outputs: MAX_WINDOW, vocabulary: VOCABULARY }
     }
 
     fn tokens(&self, sequence: usize) -> &[u32] {
@@ -183,6 +191,8 @@ impl Backend for Toy {
                 self.logits.extend(row);
             }
         }
+        let pages = self.sequences.iter().map(|own| own.tokens.len().next_multiple_of(PAGE_TOKENS));
+        assert!(pages.sum::<usize>() <= self.shape.pool, "the pool is overfull");
         Ok(&self.logits)
     }
 

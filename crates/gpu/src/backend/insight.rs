@@ -2,21 +2,21 @@
 
 use cuesta_model::{ExpertState, Insight, MemoryUse, Tier};
 
-use super::Machine;
+use crate::machine::{CardState, Machine};
 
 pub fn of(machine: &Machine) -> Insight {
-    let Machine { layout, arena, pages, store, residence, .. } = machine;
+    let (CardState { layout, arena, pages, .. }, directory) = (&machine.gpu, &machine.host.directory);
     let (mut on_card, mut in_ram, mut in_files) = (0, 0, 0);
     let mut experts = Vec::new();
     for layer in &layout.layers.0 {
         let bytes = layer.slab.bytes as u64;
         let state = |id: usize| {
-            let (cached, held) = (residence.table.get(id) != 0, store.is_in_ram(id));
+            let (cached, held) = (directory.on_gpu(id as u32).is_some(), directory.in_ram(id as u32).is_some());
             on_card += bytes * u64::from(cached);
             in_ram += bytes * u64::from(held);
             in_files += bytes * u64::from(!cached && !held);
             let below = if held { Tier::Ram } else { Tier::File };
-            ExpertState { tier: if cached { Tier::Card } else { below }, heat: residence.cache.heat(id as u32) }
+            ExpertState { tier: if cached { Tier::Card } else { below }, heat: directory.cache.heat(id as u32) }
         };
         experts.push((layer.first_id..layer.first_id + layer.experts).map(state).collect());
     }
@@ -28,7 +28,9 @@ pub fn of(machine: &Machine) -> Insight {
         ("Room for prompts and context", (arena.end - pages.end()).saturating_sub(on_card)),
     ];
     let mut ram = vec![("Experts", in_ram)];
-    ram.extend(layout.needs.cold.map(|_| ("Keys and values", pages.ram_bytes())));
+    ram.extend(
+        (machine.plan.ram_pages > 0).then(|| ("Keys and values", layout.needs.kv.ram_bytes(pages.ram.pinned_pages()))),
+    );
     let memories = [("VRAM", card), ("RAM", ram), ("Disk", vec![("Experts", in_files)])];
     Insight { memories: memories.map(|(name, parts)| MemoryUse { name, parts }).into(), experts }
 }

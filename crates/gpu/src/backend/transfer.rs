@@ -15,7 +15,7 @@ const _: () = assert!(PAGE_TOKENS == abi::PAGE_TOKENS as usize);
 
 impl GpuBackend {
     pub(super) fn describe_state(&self) -> StateLayout {
-        let state = &self.machine.layout.state;
+        let state = &self.machine.gpu.layout.state;
         let settings = [u64::from(self.machine.options.hyper_q8), state.page_bytes];
         let details = settings.into_iter().chain(state.parts(0).map(|part| part.1 as u64));
         StateLayout {
@@ -29,8 +29,8 @@ impl GpuBackend {
     pub(super) fn export_page(&mut self, sequence: usize, range: Range<usize>) -> Result<Vec<u8>, StepError> {
         self.limits.check_sequence(sequence)?;
         self.limits.check_page(&range, self.sequences[sequence].tokens.len())?;
-        let mut bytes = vec![0; self.machine.layout.state.page_bytes as usize];
-        self.machine.pages.read(&self.machine.card, sequence, range.start / PAGE_TOKENS, &mut bytes)?;
+        let mut bytes = vec![0; self.machine.gpu.layout.state.page_bytes as usize];
+        self.machine.gpu.pages.read(&self.machine.gpu.card, sequence, range.start / PAGE_TOKENS, &mut bytes)?;
         Ok(bytes)
     }
 
@@ -43,16 +43,16 @@ impl GpuBackend {
     ) -> Result<(), StepError> {
         self.limits.check_sequence(sequence)?;
         self.limits.check_import(self.sequences[sequence].tokens.len(), start, tokens)?;
-        if bytes.len() as u64 != self.machine.layout.state.page_bytes {
+        if bytes.len() as u64 != self.machine.gpu.layout.state.page_bytes {
             return Err(StepError::Refused("the page was made by another model or device".into()));
         }
-        self.cool(sequence, start + tokens.len())?;
-        let (own, end) = (&mut self.sequences[sequence], start + tokens.len());
+        let (held, end) = (self.sequences[sequence].tokens.len(), start + tokens.len());
+        self.grow(&[(sequence, end.max(held))])?;
+        let own = &mut self.sequences[sequence];
         own.tokens.truncate(start);
         own.append(tokens);
         self.cut(sequence, end, end);
-        self.secure(0).inspect_err(|_| self.cut(sequence, start, start))?;
-        self.machine.residence.take_back(self.machine.pages.end(), &self.machine.store)?;
-        Ok(self.machine.pages.write(&self.machine.card, sequence, start / PAGE_TOKENS, bytes)?)
+        self.machine.take_back()?;
+        Ok(self.machine.gpu.pages.write(&self.machine.gpu.card, sequence, start / PAGE_TOKENS, bytes)?)
     }
 }

@@ -41,19 +41,19 @@ impl GpuBackend {
         let (tuning, options, defaults) = (tuner.switches.or(tuning), &mut machine.options, Adaptation::default());
         let threads = tuning.pool_workers.unwrap_or_else(crate::default_threads);
         if threads != options.threads {
-            let splitter = tuner.splitters.remove(&threads).unwrap_or_else(|| machine.splitter.clone());
-            tuner.splitters.insert(options.threads, std::mem::replace(&mut machine.splitter, splitter));
+            let splitter = tuner.splitters.remove(&threads).unwrap_or_else(|| machine.gpu.splitter.clone());
+            tuner.splitters.insert(options.threads, std::mem::replace(&mut machine.gpu.splitter, splitter));
             (machine.pool, options.threads) = (Pool::new(threads), threads);
         }
-        (machine.splitter.fixed_share, options.fetch_share) = (tuning.pcie_frac, tuning.pcie_frac);
+        (machine.gpu.splitter.fixed_share, options.fetch_share) = (tuning.pcie_frac, tuning.pcie_frac);
         if (options.read_ahead, options.overlap) != (!tuning.no_read_ahead, !tuning.no_overlap) {
             (options.read_ahead, options.overlap) = (!tuning.no_read_ahead, !tuning.no_overlap);
-            machine.card.finish()?;
+            machine.gpu.card.finish()?;
             windows.forget();
         }
         options.adaptation.every = tuning.adapt_every.unwrap_or(defaults.every);
         options.adaptation.max_swaps = tuning.adapt_swaps.unwrap_or(defaults.max_swaps);
-        machine.residence.set_pace(options.adaptation.every, options.adaptation.max_swaps);
+        machine.gpu.residence.set_pace(options.adaptation.every, options.adaptation.max_swaps, &mut machine.host);
         Ok(())
     }
 }

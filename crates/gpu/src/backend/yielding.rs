@@ -12,7 +12,7 @@ use tracing::{info, warn};
 use super::GpuBackend;
 use crate::arena::Arena;
 use crate::error::{Error, Result};
-use crate::options::{DEADLINE, GpuOptions};
+use crate::options::GpuOptions;
 
 /// How often the card's free memory is read.
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -76,7 +76,7 @@ impl GpuBackend {
 
     /// A driver that pages VRAM to RAM gives no error: decoding only gets several times slower.
     fn warn_if_full(&mut self, reason: &str) {
-        if self.yielding.warns && self.machine.card.vram().is_ok_and(|vram| vram.used + FULL_BYTES > vram.total) {
+        if self.yielding.warns && self.machine.gpu.card.vram().is_ok_and(|vram| vram.used + FULL_BYTES > vram.total) {
             warn!(
                 "the card is full, and the expert cache keeps its size as {reason}. The system may page VRAM, which \
                  makes answers far slower; close other programs, or raise --vram-reserve-mib"
@@ -87,7 +87,7 @@ impl GpuBackend {
 
     /// On Linux, AMD's driver fails the desktop's allocations on a full card, which can end the session.
     fn warn_for_desktop(&mut self) {
-        let card = &self.machine.card;
+        let card = &self.machine.gpu.card;
         let guards = self.yielding.guards_desktop.get_or_insert_with(|| desktop::runs_on(card.device.info()));
         if *guards && card.vram().is_ok_and(|vram| vram.used + DESKTOP_BYTES > vram.total) {
             warn!(
@@ -108,16 +108,15 @@ impl GpuBackend {
         self.hold(wanted, false)
     }
 
-    /// Makes sure that the arena holds the pages in use, and `borrowed` bytes or a small prompt chunk above them.
+    /// Makes sure that the arena holds `pages` bytes of pages, and `borrowed` bytes or a small prompt chunk above them.
     /// It takes VRAM out of the reserve if need be, and refuses if even that is too little.
-    pub(super) fn secure(&mut self, borrowed: u64) -> Result<()> {
+    pub(super) fn secure(&mut self, pages: u64, borrowed: u64) -> Result<()> {
         let arena = &self.yielding.arena;
-        let beside_pages = self.machine.pages.end() - self.machine.arena.start + borrowed;
-        let least = self.least_bytes(LEAST_ROWS).max(beside_pages).min(arena.whole);
+        let least = self.least_bytes(pages, LEAST_ROWS).max(pages + borrowed).min(arena.whole);
         if least <= arena.bytes() {
             return Ok(());
         }
-        let (wanted, room) = (arena.size_between(self.least_bytes(KEPT_ROWS).max(least), 0), self.room()?);
+        let (wanted, room) = (arena.size_between(self.least_bytes(pages, KEPT_ROWS).max(least), 0), self.room()?);
         if let Some(bytes) = [wanted, arena.size_between(least, 0)].into_iter().find(|&bytes| bytes <= room) {
             self.resize_arena(bytes)?;
         }
@@ -134,19 +133,19 @@ impl GpuBackend {
     pub(super) fn vram_use(&self) -> Result<VramUse> {
         let (machine, Yielding { arena, policy, .. }) = (&self.machine, &self.yielding);
         let (used, total_bytes) = self.used_and_total()?;
-        let experts = 0..machine.layout.layers.expert_count();
+        let experts = 0..machine.gpu.layout.layers.expert_count();
         Ok(VramUse {
             total_bytes,
             free_bytes: total_bytes.saturating_sub(used),
             reserve_bytes: policy.reserve(),
             yielded_bytes: arena.whole - arena.bytes(),
-            expert_cache_bytes: machine.residence.bytes_from(machine.pages.end()),
-            cached_experts: experts.filter(|&id| machine.residence.table.get(id) != 0).count(),
+            expert_cache_bytes: machine.gpu.residence.bytes_from(machine.gpu.pages.end()),
+            cached_experts: experts.filter(|&id| machine.host.directory.on_gpu(id as u32).is_some()).count(),
         })
     }
 
     fn used_and_total(&self) -> Result<(u64, u64)> {
-        let vram = self.machine.card.vram()?;
+        let vram = self.machine.gpu.card.vram()?;
         Ok((vram.used, vram.total.min(self.machine.options.vram_limit_bytes.unwrap_or(u64::MAX))))
     }
 
@@ -156,20 +155,20 @@ impl GpuBackend {
         Ok((self.yielding.arena.bytes() + total).saturating_sub(used))
     }
 
-    /// For the pages in use, one more for drafts, and a prompt chunk.
-    fn least_bytes(&self, rows: usize) -> u64 {
-        let (machine, needs) = (&self.machine, &self.machine.layout.needs);
-        let bytes = machine.pages.end() - machine.arena.start + needs.page + needs.prompt(rows.min(self.limits.rows));
+    /// For `pages` bytes of pages, one more for each sequence's drafts, and a prompt chunk.
+    fn least_bytes(&self, pages: u64, rows: usize) -> u64 {
+        let needs = &self.machine.gpu.layout.needs;
+        let bytes = pages + needs.kv.sequences as u64 * needs.kv.page + needs.prompt.bytes(rows.min(self.limits.rows));
         bytes.min(self.yielding.arena.whole)
     }
 
     fn hold(&mut self, wanted: u64, idle: bool) -> Result<()> {
         let (arena, held) = (&self.yielding.arena, self.yielding.arena.bytes());
-        let bytes = arena.size_between(self.least_bytes(KEPT_ROWS).min(held), wanted);
+        let bytes = arena.size_between(self.least_bytes(self.page_bytes(), KEPT_ROWS).min(held), wanted);
         if wanted == held || bytes == held {
             return Ok(());
         }
-        let cache = |backend: &Self| Size(backend.machine.residence.bytes_from(backend.machine.pages.end()));
+        let cache = |backend: &Self| Size(backend.machine.gpu.residence.bytes_from(backend.machine.gpu.pages.end()));
         let before = cache(self);
         self.resize_arena(bytes)?;
         let (now, after) = (self.yielding.arena.bytes(), cache(self));
@@ -182,7 +181,7 @@ impl GpuBackend {
         if !idle {
             return Ok(());
         }
-        match self.machine.residence.refill(self.machine.pages.end(), &self.machine.store) {
+        match self.machine.gpu.residence.refill(self.machine.gpu.pages.end(), &mut self.machine.host) {
             // The next step reports it.
             Err(Error::File(_)) => Ok(()),
             filled => filled,
@@ -192,19 +191,21 @@ impl GpuBackend {
     /// Another program may take the memory first, so the arena may end up smaller.
     fn resize_arena(&mut self, bytes: u64) -> Result<()> {
         let (could_miss, held) = (self.machine.may_miss(), self.yielding.arena.bytes());
-        self.machine.card.finish()?;
-        self.machine.residence.copies.finish(DEADLINE)?;
+        self.machine.finish()?;
         if self.yielding.arena.moves() {
             self.move_arena(bytes)?;
         } else {
-            self.machine.residence.end_at(self.machine.arena.start + bytes.min(held))?;
-            match self.yielding.arena.resize(&self.machine.card, bytes) {
+            self.machine
+                .gpu
+                .residence
+                .end_at(self.machine.gpu.arena.start + bytes.min(held), &mut self.machine.host)?;
+            match self.yielding.arena.resize(&self.machine.gpu.card, bytes) {
                 Err(error) if error.is_out_of_memory() && bytes > held => {}
                 resized => resized?,
             }
         }
-        self.machine.arena = self.yielding.arena.range();
-        self.machine.residence.end_at(self.machine.arena.end)?;
+        self.machine.gpu.arena = self.yielding.arena.range();
+        self.machine.gpu.residence.end_at(self.machine.gpu.arena.end, &mut self.machine.host)?;
         if self.machine.may_miss() != could_miss {
             // Graphs give hints only if experts can be missed.
             self.windows.forget();
@@ -214,9 +215,9 @@ impl GpuBackend {
 
     /// Keys and values wait in RAM meanwhile. The next step fills the cache again.
     fn move_arena(&mut self, bytes: u64) -> Result<()> {
-        let (held, least) = (self.yielding.arena.bytes(), self.least_bytes(LEAST_ROWS));
+        let (held, least) = (self.yielding.arena.bytes(), self.least_bytes(self.page_bytes(), LEAST_ROWS));
         let GpuBackend { machine, yielding: Yielding { arena, off, .. }, .. } = self;
-        let (mut pages, used) = (Vec::new(), held.min(machine.pages.end() - machine.arena.start) as usize);
+        let (mut pages, used) = (Vec::new(), held.min(machine.gpu.pages.end() - machine.gpu.arena.start) as usize);
         if pages.try_reserve_exact(used).is_err() {
             warn!(
                 "no more VRAM is given to other programs, as RAM lacks {} to move keys and values",
@@ -225,16 +226,18 @@ impl GpuBackend {
             *off = Some("RAM was too short");
             return Ok(());
         }
+        machine.gpu.residence.restrict(0..0, &mut machine.host)?;
         pages.resize(used, 0);
         if used > 0 {
-            machine.card.read(&mut pages, machine.arena.start)?;
+            machine.gpu.card.read(&mut pages, machine.gpu.arena.start)?;
         }
-        arena.resize(&machine.card, bytes).or_else(|_| arena.resize(&machine.card, least.min(held)))?;
+        arena.resize(&machine.gpu.card, bytes).or_else(|_| arena.resize(&machine.gpu.card, least.min(held)))?;
         let start = arena.range().start;
         if used > 0 {
-            machine.card.write(start, &pages)?;
+            machine.gpu.card.write(start, &pages)?;
         }
-        machine.pages.move_to(start);
-        machine.residence.move_by(start.wrapping_sub(machine.arena.start))
+        machine.gpu.pages.move_to(start);
+        machine.gpu.residence.move_by(start.wrapping_sub(machine.gpu.arena.start));
+        Ok(())
     }
 }

@@ -1,6 +1,6 @@
 //! The shape of each layer's experts. Outside the files an expert is one slab: gate, up, down.
 
-use cuesta_experts::ExpertId;
+use cuesta_experts::{ExpertId, LayerShape};
 use cuesta_kernels::abi::{self, ExpertLayout};
 use cuesta_model::{ExpertWeights, Op, Program, Weights};
 
@@ -37,6 +37,8 @@ pub struct Layer {
     /// The matrix that gives its routing from its input, if one does.
     pub router: Option<Weights>,
     pub slab: Slab,
+    /// Of its shared expert.
+    pub shared_bytes: usize,
     pub experts: usize,
     pub used: usize,
     pub width: usize,
@@ -71,6 +73,7 @@ impl Layers {
                     .map(|product| product.weights.clone()),
                 parts: [op.gate.clone(), op.up.clone(), op.down.clone()],
                 slab: Slab::new([&op.gate.first, &op.up.first, &op.down.first]),
+                shared_bytes: op.shared.as_ref().map_or(0, |own| Slab::new([&own.gate, &own.up, &own.down]).bytes),
                 experts: op.router.width,
                 used: op.used,
                 width: op.out.width,
@@ -88,6 +91,20 @@ impl Layers {
 
     pub fn total_bytes(&self) -> usize {
         self.0.last().map_or(0, |layer| layer.offset + layer.experts * layer.slab.bytes)
+    }
+
+    pub fn shapes(&self) -> Vec<LayerShape> {
+        let shape =
+            |own: &Layer| LayerShape { experts: own.experts, used: own.used, expert_bytes: own.slab.bytes as u64 };
+        self.0.iter().map(shape).collect()
+    }
+
+    pub fn slab_bytes(&self, id: ExpertId) -> usize {
+        self.0[self.find(id).0].slab.bytes
+    }
+
+    pub fn largest_slab_bytes(&self) -> usize {
+        self.0.iter().map(|layer| layer.slab.bytes).max().unwrap_or(0)
     }
 
     /// Of the trunk's experts.

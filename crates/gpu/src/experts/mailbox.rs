@@ -9,7 +9,9 @@ use cuesta_kernels::abi;
 use cuesta_model::MAX_WINDOW;
 use cuesta_simd::{ExpertJob, Multiplier, Pool, Precision, Use};
 
-use super::{Residence, Splitter, Store};
+use super::host::ROUND;
+use super::layers::Layer;
+use super::{HostExperts, Splitter};
 use crate::error::{Error, Result};
 use crate::pinned::Pinned;
 use crate::scratch::Widths;
@@ -98,7 +100,7 @@ impl Mailbox {
     }
 
     /// Has the pool read the latest layer's hinted experts, if they are new or a job has interrupted it.
-    pub fn follow_hints(&mut self, store: &Store, pool: &mut Pool, tokens: usize) {
+    pub fn follow_hints(&mut self, host: &HostExperts, pool: &mut Pool, tokens: usize) {
         let layer = (0..tokens).map(|token| self.hint(token * HINTS).load(Ordering::Relaxed) >> 16).max().unwrap_or(0);
         self.hints.clear();
         for index in (0..HINTS).flat_map(|rank| (0..tokens).map(move |token| token * HINTS + rank)) {
@@ -109,27 +111,20 @@ impl Mailbox {
         }
         if self.hints != self.hinted && !self.hints.is_empty() {
             std::mem::swap(&mut self.hints, &mut self.hinted);
-            let held = self.hinted.iter().filter_map(|hint| store.matrices(layer as usize, *hint as usize & 0xffff));
+            let held = self.hinted.iter().filter_map(|hint| host.matrices(layer as usize, *hint as usize & 0xffff));
             pool.read_ahead(held.flatten());
         }
     }
 
     /// Answers the card's request, if there is a new one.
-    pub fn serve(
-        &mut self,
-        store: &mut Store,
-        residence: &Residence,
-        pool: &mut Pool,
-        splitter: &mut Splitter,
-        tokens: usize,
-    ) {
+    pub fn serve(&mut self, host: &mut HostExperts, pool: &mut Pool, splitter: &mut Splitter, tokens: usize) {
         let ticket = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
         if ticket == self.answered {
             return;
         }
         let began = Instant::now();
         let layer = (ticket % (1 << LAYER_BITS)) as usize;
-        let (used, width) = (store.layers.0[layer].used, store.layers.0[layer].width);
+        let Layer { used, width, first_id, .. } = host.layers.0[layer];
         self.chosen.clear();
         for index in 0..tokens * used {
             let choice = self.word(std::mem::offset_of!(abi::Mailbox, choices) + 4 * index).load(Ordering::Relaxed);
@@ -144,13 +139,14 @@ impl Mailbox {
         self.experts.clear();
         self.experts.extend(runs.clone().map(|run| run[0].0 as usize));
         let mut uses = &self.uses[..];
-        for round in self.experts.chunks(store.round()) {
-            self.fault = self.fault.take().or_else(|| store.bring(layer, round, &|id| residence.worth(id)).err());
+        let all_in_ram = self.experts.iter().all(|&expert| host.directory.in_ram((first_id + expert) as u32).is_some());
+        for round in self.experts.chunks(if all_in_ram { usize::MAX } else { ROUND }) {
+            self.fault = self.fault.take().or_else(|| host.bring(layer, round).err());
             if self.fault.is_some() {
                 break;
             }
             let jobs = round.iter().zip(&mut runs).map(|(&expert, run)| {
-                let [gate, up, down] = store.brought(layer, expert);
+                let [gate, up, down] = host.matrices(layer, expert).expect("the expert was brought");
                 let own;
                 (own, uses) = uses.split_at(run.len());
                 ExpertJob { gate, up, down, uses: own }
@@ -162,6 +158,9 @@ impl Mailbox {
         self.word(std::mem::offset_of!(abi::Mailbox, reply)).store(ticket, Ordering::Release);
         (self.answered, self.passed) = (ticket, layer as u32);
         self.hinted.clear();
-        splitter.observe_cpu(layer, self.experts.len(), began.elapsed().as_nanos() as u64);
+        // The disk's time says nothing of the CPU's.
+        if all_in_ram {
+            splitter.observe_cpu(layer, self.experts.len(), began.elapsed().as_nanos() as u64);
+        }
     }
 }

@@ -1,18 +1,26 @@
-//! The routed experts: their copy on the host, the part that the card holds, and the host's share of a step.
+//! The routed experts: their copies on the host, their way over the link, the part that the GPU holds, and the CPU's
+//! share of a step.
 
+mod host;
 mod layers;
 mod mailbox;
-mod partial;
+mod movers;
+mod pins;
+mod ram;
 mod residence;
-mod shelf;
-mod slabs;
+mod shared_arena;
 mod split;
-mod store;
+mod transfers;
 
+pub use host::HostExperts;
 pub use layers::{Layers, Slab};
 pub use mailbox::{Addresses, Mailbox};
-pub use partial::Partial;
 pub use residence::Residence;
-pub use slabs::arena_bytes;
+pub use shared_arena::arena_bytes;
 pub use split::Splitter;
-pub use store::Store;
+pub use transfers::{Batch, Transfers};
+
+/// The RAM that experts pass through on their way to the GPU and from the files, at most.
+pub fn buffer_bytes(layers: &Layers) -> u64 {
+    ((movers::MOST_BUFFERS + host::ROUND) * layers.largest_slab_bytes()) as u64
+}

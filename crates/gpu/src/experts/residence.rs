@@ -1,143 +1,174 @@
-//! Carries out the cache's decisions beside decoding: an expert leaves the table at once, and enters it when its copy
-//! has landed, so no step waits for an upload.
+//! Keeps one GPU's expert cache as the directory wants it, beside decoding. An expert enters the GPU's table when its
+//! copy has landed, so no step waits for a move.
 
-use std::collections::VecDeque;
 use std::ops::Range;
+use std::time::{Duration, Instant};
 
-use cuesta_driver::{Device, Event, Stream};
-use cuesta_experts::{Cache, ExpertId, Keeper, LayerShape};
+use cuesta_driver::Device;
+use cuesta_experts::{ExpertId, Move, Place};
+use cuesta_kernels::abi;
+use tracing::warn;
 
-use super::{Layers, Store};
-use crate::error::Result;
-use crate::options::{DEADLINE, GpuOptions};
+use super::{Batch, HostExperts, Transfers};
+use crate::error::{Error, Result};
+use crate::options::GpuOptions;
 use crate::pinned::AddressTable;
-use crate::progress::{LoadObserver, LoadStage};
+use crate::progress::LoadStage;
 
-/// Uploads are queued in batches, a few at a time: a long queue would block the host in the driver.
+/// Moves are queued in batches, a few at a time: a long queue would block the host in the driver.
 const BATCH: usize = 32;
-const BATCHES_IN_FLIGHT: usize = 4;
-
-type Upload = (ExpertId, u64);
+const MOST_MOVING: usize = 4 * BATCH;
+/// Steps between two rankings of RAM's contents.
+const REVIEW_STEPS: usize = 256;
+/// The upkeep beside one step, in copies. More would take the RAM's bandwidth from the step.
+const UPKEEP_PER_STEP: usize = 8;
+/// How long upkeep may keep a new request waiting.
+const IDLE_UPKEEP: Duration = Duration::from_millis(5);
 
 pub struct Residence {
-    /// Each expert's address on the card, or 0.
+    /// For each expert: its address on the GPU, or else in pinned RAM with `IN_RAM` added, or else 0.
     pub table: AddressTable,
-    pub cache: Cache,
-    /// For copies that run beside kernels.
-    pub copies: Stream,
+    pub transfers: Transfers,
     pub uploads: u64,
-    device: Device,
-    keeper: Option<Keeper>,
-    /// Where the policy wants each expert, whether or not it has landed.
-    assigned: Vec<u64>,
-    waiting: VecDeque<Upload>,
-    in_flight: VecDeque<(Event, Vec<Upload>)>,
+    moving: Vec<(Batch, Vec<Move>)>,
+    /// The one batch of upkeep that may be under way.
+    upkeep: Option<(Batch, Vec<Move>)>,
     usable: Range<u64>,
-    /// All the slots. The cache counts its offsets from their start.
+    /// All the slots. The directory counts its offsets from their start.
     slots: Range<u64>,
     /// Where those end that have not been given to other programs.
     end: u64,
     /// Whether slots have come back that the next update must fill.
     regained: bool,
     adapt_every: usize,
-    windows: usize,
+    steps_since_update: usize,
+    steps_since_review: usize,
+    /// Whether the last read for the cache failed, which is logged once.
+    failing: bool,
 }
 
 impl Residence {
-    pub fn new(device: &Device, table: u64, layers: &Layers, slots: Range<u64>, options: &GpuOptions) -> Result<Self> {
-        let shape = |layer: &super::layers::Layer| LayerShape {
-            experts: layer.experts,
-            used: layer.used,
-            expert_bytes: layer.slab.bytes as u64,
-        };
-        let shapes: Vec<_> = layers.0.iter().map(shape).collect();
-        let mut cache = Cache::new(&shapes, 0..slots.end - slots.start, options.adaptation);
+    pub fn new(
+        device: &Device,
+        table: u64,
+        host: &HostExperts,
+        slots: Range<u64>,
+        options: &GpuOptions,
+    ) -> Result<Self> {
         Ok(Residence {
-            keeper: options.expert_profile.as_ref().and_then(|file| Keeper::start(file, &shapes, &mut cache)),
-            table: AddressTable::new(device, table, layers.expert_count())?,
-            cache,
-            copies: device.stream()?,
+            table: AddressTable::new(device, table, host.layers.expert_count())?,
+            transfers: Transfers::new(device, host, options.threads)?,
             uploads: 0,
-            device: device.clone(),
-            assigned: vec![0; layers.expert_count()],
-            waiting: VecDeque::new(),
-            in_flight: VecDeque::new(),
+            moving: Vec::new(),
+            upkeep: None,
             end: slots.end,
             usable: slots.clone(),
             slots,
-            regained: true,
+            regained: false,
             adapt_every: options.adaptation.every,
-            windows: 0,
+            steps_since_update: 0,
+            steps_since_review: 0,
+            failing: false,
         })
     }
 
     /// The first fill, which is reported.
-    pub fn load(&mut self, store: &Store, observer: &LoadObserver) -> Result<()> {
-        self.advance(store)?;
-        let bytes = |&(id, _): &Upload| store.layers.0[store.layers.find(id).0].slab.bytes as u64;
-        let queued = self.in_flight.iter().flat_map(|(_, batch)| batch).chain(&self.waiting);
-        let meter = observer.begin(LoadStage::Cache, queued.map(bytes).sum());
-        self.drain(store, |batch| meter.advance(batch.iter().map(bytes).sum()))?;
-        self.uploads = 0;
+    pub fn load(&mut self, host: &mut HostExperts, options: &GpuOptions) -> Result<()> {
+        let layers = host.layers.clone();
+        let bytes = |expert| layers.slab_bytes(expert) as u64;
+        let meter = options.observer.begin(LoadStage::Cache, host.directory.awaited().map(bytes).sum());
+        self.settle(host, |moves| meter.advance(moves.iter().map(|landed| bytes(landed.expert)).sum()))?;
+        (self.uploads, self.transfers.link_bytes, self.transfers.ram_bytes) = (0, 0, 0);
+        (host.file_reads, host.disk_bytes) = (0, 0);
         Ok(())
     }
 
-    /// Fills the empty slots and waits until all have landed.
-    fn fill(&mut self, store: &Store) -> Result<()> {
-        // No update is made while the last one's copies are on their way.
-        self.drain(store, |_| {})?;
-        self.advance(store)?;
-        self.drain(store, |_| {})
+    /// The address of an expert's copy on the GPU.
+    pub fn address(&self, host: &HostExperts, expert: ExpertId) -> Option<u64> {
+        host.directory.on_gpu(expert).map(|offset| self.slots.start + offset)
     }
 
-    /// An expert's claim to RAM where that is short: its forecast, or less than any if the card holds it.
-    pub fn worth(&self, id: usize) -> f32 {
-        if self.assigned[id] == 0 { self.cache.forecasts()(id as ExpertId) } else { -1.0 }
+    /// Brings the table's host copy up to date. No kernel may be reading it.
+    pub fn publish(&mut self, host: &mut HostExperts) {
+        for expert in host.directory.take_changed() {
+            let pinned = || self.transfers.pins.find(host.directory.ram().range(host.directory.in_ram(expert)?).start);
+            let entry = self.address(host, expert).or_else(|| Some(pinned()?.1 + u64::from(abi::IN_RAM)));
+            self.table.set(expert as usize, entry.unwrap_or(0));
+        }
     }
 
-    fn drain(&mut self, store: &Store, landed: impl Fn(&[Upload])) -> Result<()> {
-        self.send(store)?;
-        while let Some((event, batch)) = self.in_flight.front() {
-            event.finish(DEADLINE)?;
-            landed(batch);
-            self.admit_first();
-            self.send(store)?;
+    /// Called before each step of the trunk, with no kernel running.
+    pub fn advance(&mut self, host: &mut HostExperts) -> Result<()> {
+        self.collect(host)?;
+        host.note_step();
+        self.steps_since_update += 1;
+        let due = self.regained || (self.adapt_every > 0 && self.steps_since_update >= self.adapt_every);
+        if due && host.directory.update() {
+            (self.steps_since_update, self.regained) = (0, false);
+        }
+        self.send(host, true)?;
+        self.steps_since_review += 1;
+        if self.steps_since_review >= REVIEW_STEPS {
+            self.review(host);
+        }
+        self.send_upkeep(host, UPKEEP_PER_STEP)
+    }
+
+    /// Whether [`Residence::tidy`] may have something to do.
+    pub fn is_untidy(&self, host: &HostExperts) -> bool {
+        self.steps_since_review > 0 || host.directory.needs_upkeep()
+    }
+
+    /// Puts RAM in order for a moment, while no request runs.
+    pub fn tidy(&mut self, host: &mut HostExperts) -> Result<()> {
+        let began = Instant::now();
+        if self.steps_since_review > 0 {
+            self.review(host);
+        }
+        while host.directory.needs_upkeep() && began.elapsed() < IDLE_UPKEEP {
+            self.send_upkeep(host, 2 * BATCH)?;
+            self.drain(host)?;
         }
         Ok(())
     }
 
+    fn review(&mut self, host: &mut HostExperts) {
+        self.steps_since_review = 0;
+        host.directory.review();
+    }
+
     /// Uses every slot from `start` on. Those that a prompt had borrowed are filled first: decoding would miss more
     /// experts than that moves, and share the RAM's bandwidth with the copies.
-    pub fn take_back(&mut self, start: u64, store: &Store) -> Result<()> {
-        let lent = self.usable.end < self.end;
-        self.restrict(start..self.end)?;
-        if lent { self.fill(store) } else { Ok(()) }
+    pub fn take_back(&mut self, start: u64, host: &mut HostExperts) -> Result<()> {
+        if self.usable.end < self.end { self.refill(start, host) } else { self.restrict(start..self.end, host) }
     }
 
     /// The same, and fills every empty slot.
-    pub fn refill(&mut self, start: u64, store: &Store) -> Result<()> {
-        self.restrict(start..self.end)?;
-        self.fill(store)
+    pub fn refill(&mut self, start: u64, host: &mut HostExperts) -> Result<()> {
+        self.restrict(start..self.end, host)?;
+        self.settle(host, |_| {})?;
+        self.regained = !host.directory.update();
+        self.settle(host, |_| {})?;
+        self.review(host);
+        Ok(())
     }
 
     /// Gives up the slots below `start`, and takes none back.
-    pub fn start_at(&mut self, start: u64) -> Result<()> {
-        self.restrict(start.max(self.usable.start)..self.usable.end)
+    pub fn start_at(&mut self, start: u64, host: &mut HostExperts) -> Result<()> {
+        self.restrict(start.max(self.usable.start)..self.usable.end, host)
     }
 
     /// Follows the arena's end. Slots that come back are filled beside decoding.
-    pub fn end_at(&mut self, end: u64) -> Result<()> {
+    pub fn end_at(&mut self, end: u64, host: &mut HostExperts) -> Result<()> {
         let lent = self.usable.end < self.end;
         self.end = end.min(self.slots.end);
-        self.restrict(self.usable.start..if lent { self.usable.end.min(self.end) } else { self.end })
+        self.restrict(self.usable.start..if lent { self.usable.end.min(self.end) } else { self.end }, host)
     }
 
-    /// Follows an arena that has moved by a wrapping `shift`, and lost its experts. All the slots then count as lent.
-    pub fn move_by(&mut self, shift: u64) -> Result<()> {
-        self.restrict(0..0)?;
+    /// Follows an arena that has moved by a wrapping `shift`. Its slots must have been given up, and count as lent.
+    pub fn move_by(&mut self, shift: u64) {
         self.slots = self.slots.start.wrapping_add(shift)..self.slots.end.wrapping_add(shift);
         self.end = self.slots.end;
-        Ok(())
     }
 
     /// Whether other programs have some of the slots.
@@ -145,99 +176,130 @@ impl Residence {
         self.end < self.slots.end
     }
 
+    /// The addresses of all the slots.
+    pub fn slots(&self) -> Range<u64> {
+        self.slots.clone()
+    }
+
     /// The room for experts from `start` on.
     pub fn bytes_from(&self, start: u64) -> u64 {
         self.end.saturating_sub(start.max(self.slots.start))
     }
 
-    pub fn set_pace(&mut self, every: usize, max_swaps: usize) {
+    pub fn set_pace(&mut self, every: usize, max_swaps: usize, host: &mut HostExperts) {
         self.adapt_every = every;
-        self.cache.set_pace(every, max_swaps);
+        host.directory.cache.set_pace(every, max_swaps);
     }
 
-    /// Gives up the slots outside `usable`, and takes back those inside. No kernel may be running.
-    pub fn restrict(&mut self, usable: Range<u64>) -> Result<()> {
-        if usable == self.usable {
+    /// Has RAM keep copies of the experts from this address on.
+    pub fn expect_lending_from(&self, address: u64, host: &mut HostExperts) {
+        host.directory.expect_lending_from(address.saturating_sub(self.slots.start));
+    }
+
+    /// Gives up the slots outside `usable`, whose experts go back to RAM if they have no copy there, and takes back
+    /// those inside. No kernel may be running.
+    pub fn restrict(&mut self, usable: Range<u64>, host: &mut HostExperts) -> Result<()> {
+        let before = std::mem::replace(&mut self.usable, usable.clone());
+        if usable == before {
             return Ok(());
         }
-        self.regained |= usable.start < self.usable.start || usable.end > self.usable.end;
-        self.usable = usable.clone();
-        let mut unlanded = false;
+        self.regained |= usable.start < before.start || usable.end > before.end;
         let [start, end] = [usable.start, usable.end].map(|address| address.saturating_sub(self.slots.start));
-        for expert in self.cache.restrict(start..end) {
-            unlanded |= self.table.get(expert as usize) == 0;
-            self.evict(expert);
-        }
-        if unlanded {
-            // A copy in flight would land in memory that is now lent.
-            self.copies.finish(DEADLINE)?;
-            self.waiting.retain(|&(expert, address)| self.assigned[expert as usize] == address);
-        }
-        self.admit_landed()
-    }
-
-    /// Called before each window, with no kernel running.
-    pub fn advance(&mut self, store: &Store) -> Result<()> {
-        self.admit_landed()?;
-        self.keeper.iter_mut().for_each(|keeper| keeper.step(&mut self.cache));
-        self.windows += 1;
-        let due = self.regained || (self.adapt_every > 0 && self.windows >= self.adapt_every);
-        // With nothing on its way, a slot never has two uploads that could be taken for each other.
-        if due && self.waiting.is_empty() && self.in_flight.is_empty() {
-            (self.windows, self.regained) = (0, false);
-            for swap in self.cache.update() {
-                swap.evicted.into_iter().for_each(|expert| self.evict(expert));
-                let address = self.slots.start + swap.offset;
-                self.assigned[swap.admitted as usize] = address;
-                self.waiting.push_back((swap.admitted, address));
-            }
-        }
-        self.send(store)
-    }
-
-    fn evict(&mut self, expert: ExpertId) {
-        self.assigned[expert as usize] = 0;
-        self.table.set(expert as usize, 0);
-    }
-
-    fn admit_landed(&mut self) -> Result<()> {
-        while self.in_flight.front().map_or(Ok(false), |(event, _)| event.is_done())? {
-            self.admit_first();
+        host.directory.restrict(start..end);
+        while (usable.start > before.start || usable.end < before.end) && !host.directory.has_vacated() {
+            self.send(host, false)?;
+            self.await_oldest(host)?;
         }
         Ok(())
     }
 
-    fn admit_first(&mut self) {
-        for (expert, address) in self.in_flight.pop_front().into_iter().flat_map(|(_, batch)| batch) {
-            if self.assigned[expert as usize] == address {
-                self.table.set(expert as usize, address);
-            }
-        }
+    /// Unpins a slice of the experts' RAM, for another use of the budget, and says whether there was one.
+    pub fn unpin_slice(&mut self, host: &mut HostExperts) -> Result<bool> {
+        self.drain(host)?;
+        Ok(self.transfers.pins.release_slice(host))
     }
 
-    fn send(&mut self, store: &Store) -> Result<()> {
-        while !self.waiting.is_empty() && self.in_flight.len() < BATCHES_IN_FLIGHT {
-            let place = |&(id, address): &Upload| {
-                let (layer, expert) = store.layers.find(id);
-                (layer, expert, address)
-            };
-            let placed: Vec<_> = self.waiting.iter().take(BATCH).map(place).collect();
-            // A batch that cannot be read stays waiting.
-            store.upload(&self.copies, &placed)?;
-            let batch: Vec<_> = self.waiting.drain(..placed.len()).collect();
-            let event = self.device.untimed_event()?;
-            self.copies.record(&event)?;
-            self.uploads += batch.len() as u64;
-            self.in_flight.push_back((event, batch));
+    /// Waits for the moves that are under way, and starts no others.
+    pub fn drain(&mut self, host: &mut HostExperts) -> Result<()> {
+        while !self.moving.is_empty() || self.upkeep.is_some() {
+            self.await_oldest(host)?;
+        }
+        self.transfers.finish()
+    }
+
+    /// Carries out all the cache's decisions. It fails if one of its own reads does.
+    fn settle(&mut self, host: &mut HostExperts, landed: impl Fn(&[Move])) -> Result<()> {
+        if !host.directory.is_settled() {
+            self.drain(host)?;
+        }
+        while !host.directory.is_settled() {
+            self.send(host, true)?;
+            self.moving.first().into_iter().for_each(|(_, moves)| landed(moves));
+            if let Some(error) = self.await_oldest(host)? {
+                return Err(error);
+            }
         }
         Ok(())
     }
-}
 
-impl Drop for Residence {
-    fn drop(&mut self) {
-        if let Some(keeper) = self.keeper.take() {
-            keeper.finish(&mut self.cache);
+    /// Starts the evictions that are due and, if `uploads`, the uploads.
+    fn send(&mut self, host: &mut HostExperts, uploads: bool) -> Result<()> {
+        let room = MOST_MOVING.saturating_sub(self.moving.iter().map(|(_, moves)| moves.len()).sum());
+        let moves = if uploads { host.directory.swaps(room) } else { host.directory.evictions(room) };
+        self.uploads += moves.iter().filter(|own| matches!(own.to, Place::Gpu(_))).count() as u64;
+        for moves in moves.chunks(BATCH) {
+            self.moving.push((self.transfers.send(host, moves, self.slots.start)?, moves.to_vec()));
         }
+        Ok(())
+    }
+
+    fn send_upkeep(&mut self, host: &mut HostExperts, budget: usize) -> Result<()> {
+        if self.upkeep.is_none() {
+            let moves = host.directory.upkeep(budget);
+            if !moves.is_empty() {
+                self.upkeep = Some((self.transfers.send(host, &moves, self.slots.start)?, moves));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reports the batches that have ended.
+    fn collect(&mut self, host: &mut HostExperts) -> Result<()> {
+        let mut at = 0;
+        while let Some((batch, _)) = self.moving.get(at) {
+            if batch.is_done()? {
+                let ended = self.moving.remove(at);
+                self.report(ended, host)?;
+            } else {
+                at += 1;
+            }
+        }
+        if self.upkeep.as_ref().map_or(Ok(false), |(batch, _)| batch.is_done())? {
+            self.upkeep.take().map(|ended| self.report(ended, host)).transpose()?;
+        }
+        Ok(())
+    }
+
+    fn await_oldest(&mut self, host: &mut HostExperts) -> Result<Option<Error>> {
+        let oldest = if self.moving.is_empty() { self.upkeep.take() } else { Some(self.moving.remove(0)) };
+        oldest.map_or(Ok(None), |oldest| self.report(oldest, host))
+    }
+
+    /// Waits for a batch and tells the directory. A read that failed is made again later, and its error is returned.
+    fn report(&mut self, (batch, moves): (Batch, Vec<Move>), host: &mut HostExperts) -> Result<Option<Error>> {
+        let failures = batch.finish()?;
+        for ended in moves {
+            host.directory.finish(ended, failures.iter().all(|(expert, _)| *expert != ended.expert));
+        }
+        let mut unread = None;
+        for (_, error) in failures {
+            let Error::File(_) = error else { return Err(error) };
+            unread = Some(error);
+        }
+        if let Some(error) = unread.as_ref().filter(|_| !self.failing) {
+            warn!("an expert could not be read for the cache, which will try again: {error}");
+        }
+        self.failing = unread.is_some();
+        Ok(unread)
     }
 }

@@ -77,13 +77,12 @@ impl Lowering<'_> {
             (false, false) => abi::ATTEND_CODES,
         };
         let mut most_rows = (MOST_CELLS / cells.max(1)).max(8 * MAX_WINDOW);
-        let hot_pages = self.target.layout.needs.cold.map_or(usize::MAX, |cold| cold.hot);
         if let Some(stage) = &self.scratch.stage {
             let bytes = abi::PAGE_TOKENS as usize * attention.kv_heads * state.cell_bytes as usize;
             let copies = stage.copies(state.key_offset, bytes);
             copies.into_iter().for_each(|copy| self.push(copy.labelled("staging cold pages", 0)));
             (args.pages, args.key_offset, args.value_offset) = (stage.table, 0, state.value_offset - state.key_offset);
-        } else if self.shape.depth.div_ceil(abi::PAGE_TOKENS as usize) > hot_pages {
+        } else if self.shape.cold {
             most_rows = (MOST_BUS_BYTES / (cells * groups * state.cell_bytes as usize).max(1)).clamp(1, most_rows);
         }
         let batch = rows.div_ceil(rows.div_ceil(most_rows));

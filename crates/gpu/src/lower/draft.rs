@@ -10,6 +10,7 @@ impl Lowering<'_> {
     /// After a step of the trunk, stores the draft layer's keys and values for the same rows.
     pub(super) fn follow_trunk(&mut self, draft: &Draft, states: &[OpState]) {
         self.rows = self.shape.rows;
+        self.send_inputs(self.target.program.inputs.iter().position(|input| input.out == draft.embedding));
         self.join(draft);
         self.save_history(draft.streams, self.target.layout.state.draft_streams);
         for (index, op) in draft.ops.iter().enumerate() {

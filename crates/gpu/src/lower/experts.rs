@@ -41,14 +41,12 @@ impl Lowering<'_> {
             next_logits: if std::mem::take(&mut self.foresaw) { scratch.next_router } else { 0 },
             input: self.values(experts.input),
             residence: layout.residence + (shape.first_id * size_of::<u64>()) as u64,
-            host_experts: target.store.address(layer).unwrap_or(0),
             times: if self.window { scratch.expert_times + (2 * layer * size_of::<u64>()) as u64 } else { 0 },
             choices: scratch.choices + (earlier_choices * size_of::<u32>()) as u64,
             shares: scratch.shares,
             jobs: scratch.jobs,
             mailbox: target.mailbox.flags,
             mailbox_input: target.mailbox.input,
-            expert_bytes: shape.slab.bytes as u32,
             experts: shape.experts as u32,
             used: experts.used as u32,
             width: shape.width as u32,
@@ -61,7 +59,8 @@ impl Lowering<'_> {
         });
         let (mut work, uses, hidden_width) =
             (scratch.work(Work::Experts), tokens * (experts.used + 1), layout.widths.hidden);
-        let (outputs, hidden) = (work.array::<f32>(uses * shape.width), work.array::<f32>(uses * hidden_width));
+        let outputs = work.array::<f32>(uses * shape.width);
+        let hidden = if self.window || layout.widths.float_hidden { work.array::<f32>(uses * hidden_width) } else { 0 };
         let input = self.consume(experts.input);
         if self.window {
             let layouts: Vec<_> = [shape.slab.layout].into_iter().chain(shared_expert.map(|shared| shared.0)).collect();
@@ -88,6 +87,10 @@ impl Lowering<'_> {
             self.commands.push(Command::AwaitHost);
         } else {
             let (codes, scales) = (work.bytes(uses * hidden_width), work.array::<GroupScale>(uses * hidden_width / 32));
+            let (gate, gate_stride) = match layout.widths.gates_in_outputs {
+                true => (outputs, shape.width),
+                false => (work.array::<f32>(uses * 2 * hidden_width), 2 * hidden_width),
+            };
             self.launch(abi::CHOOSE_EXPERTS, [tokens.div_ceil(MAX_WINDOW), 1, 1], route);
             self.commands.push(Command::PromptExperts(Box::new(PromptExperts {
                 layer,
@@ -95,8 +98,10 @@ impl Lowering<'_> {
                 plain: !target.matrix_instructions,
                 shared: shared_expert,
                 input,
-                gate: Activations { values: hidden, codes, scales, width: hidden_width as u32 },
-                up: work.array::<f32>(uses * hidden_width),
+                gate,
+                up: gate + (hidden_width * size_of::<f32>()) as u64,
+                gate_stride: gate_stride as u32,
+                hidden: Activations { values: hidden, codes, scales, width: hidden_width as u32 },
                 outputs,
                 jobs: scratch.jobs,
                 uses: scratch.uses,

@@ -15,9 +15,10 @@ use cuesta_model::{Buffer, Op, Program, Weights};
 
 pub use self::tiles::{MOST_JOBS, PromptExperts};
 use crate::command::{Arguments, Command, Launch};
-use crate::experts::{Addresses, Store};
+use crate::experts::Addresses;
 use crate::layout::Layout;
-use crate::scratch::Scratch;
+use crate::scratch::{Parked, Scratch};
+use crate::sharing;
 use crate::state::OpState;
 
 /// All that a step's launches depend on.
@@ -30,6 +31,8 @@ pub struct Shape {
     pub depth: usize,
     /// For a draft, the tokens that it scores; 0 for a step of the trunk.
     pub draft_tokens: usize,
+    /// Whether some of its keys and values are in RAM.
+    pub cold: bool,
 }
 
 /// What stays the same from step to step.
@@ -37,7 +40,6 @@ pub struct Shape {
 pub struct Target<'a> {
     pub program: &'a Program,
     pub layout: &'a Layout,
-    pub store: &'a Store,
     pub mailbox: Addresses,
     pub patience_us: u32,
     /// Whether each layer tells the host which experts the next will probably miss.
@@ -93,8 +95,15 @@ pub fn lower(target: Target<'_>, scratch: &Scratch, shape: Shape) -> Vec<Command
 impl Lowering<'_> {
     fn ops(&mut self, ops: &[Op], states: &[OpState]) {
         let mut ops = ops.iter().zip(states).peekable();
+        let mut ends_layer = false;
         while let Some((op, state)) = ops.next() {
+            self.send_inputs(sharing::sent_for(self.target.program, op));
+            let parks = std::mem::replace(&mut ends_layer, matches!(op, Op::Experts(_)))
+                && self.scratch.parked.is_some()
+                && self.target.layout.layers.0.get(self.expert_layer).is_some_and(|next| !next.draft);
             match op {
+                Op::Add { residual, update, scale } if parks => self.park(*residual, *update, None, *scale),
+                Op::HyperWrite { streams, update, gains } if parks => self.park(*streams, *update, Some(*gains), 0.0),
                 Op::Copy { from, to } => self.copy(*from, *to),
                 Op::Add { residual, update, scale } => match ops.peek() {
                     Some((Op::Norm { input, weight, out }, _)) if input == residual && input.width == update.width => {
@@ -132,6 +141,26 @@ impl Lowering<'_> {
                 }
             }
         }
+    }
+
+    /// A window's inputs come with its description.
+    fn send_inputs(&mut self, inputs: impl IntoIterator<Item = usize>) {
+        for index in inputs.into_iter().filter(|_| !self.scratch.window) {
+            self.overwrite(self.target.program.inputs[index].out);
+            self.commands.push(Command::SendInput(index));
+        }
+    }
+
+    /// As [`Lowering::add`], and the other micro-batches then use the buffers.
+    fn park(&mut self, residual: Buffer, update: Buffer, gains: Option<Buffer>, scale: f32) {
+        let Parked { halves, scales } = self.scratch.parked.expect("the chunk has several micro-batches");
+        let abi::AddArgs { link, residual, update, gains, scale, width, update_width } =
+            self.add_args(residual, update, gains, scale);
+        let args = abi::ParkArgs { link, residual, update, gains, halves, scales, scale, width, update_width };
+        let grid = self.row_grid(width as usize / 4);
+        self.launch(abi::PARK_RESIDUAL, grid, args);
+        self.commands.push(Command::EndLayer);
+        self.launch(abi::UNPARK_RESIDUAL, grid, args);
     }
 
     fn push(&mut self, launch: Launch) {
@@ -210,7 +239,12 @@ impl Lowering<'_> {
     }
 
     fn add(&mut self, residual: Buffer, update: Buffer, gains: Option<Buffer>, scale: f32) {
-        let args = abi::AddArgs {
+        let args = self.add_args(residual, update, gains, scale);
+        self.launch(abi::ADD_UPDATE, self.row_grid(residual.width), args);
+    }
+
+    fn add_args(&mut self, residual: Buffer, update: Buffer, gains: Option<Buffer>, scale: f32) -> abi::AddArgs {
+        abi::AddArgs {
             link: Default::default(),
             residual: self.overwrite(residual),
             update: self.values(update),
@@ -218,7 +252,6 @@ impl Lowering<'_> {
             scale,
             width: residual.width as u32,
             update_width: update.width as u32,
-        };
-        self.launch(abi::ADD_UPDATE, self.row_grid(residual.width), args);
+        }
     }
 }

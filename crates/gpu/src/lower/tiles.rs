@@ -129,10 +129,12 @@ pub struct PromptExperts {
     /// The shared expert's layout and address.
     pub shared: Option<(ExpertLayout, u64)>,
     pub input: Activations,
-    /// These three have a row for each use.
-    pub gate: Activations,
+    /// These four have a row for each use. A gate and an up may lie in the output's row, which is written after them.
+    pub gate: u64,
     pub up: u64,
+    pub hidden: Activations,
     pub outputs: u64,
+    pub gate_stride: u32,
     /// The addresses of the two lists.
     pub jobs: u64,
     pub uses: u64,
@@ -164,25 +166,24 @@ impl PromptExperts {
         (activated, count): (UseList, usize),
         multiply: impl Fn(Tiles, &[TileProduct]) -> Vec<Launch>,
     ) -> Vec<Launch> {
-        let hidden = |weights, out| TileProduct { out_stride: self.gate.width, ..tile_product(weights, out, 1.0) };
+        let hidden = |weights, out| TileProduct { out_stride: self.gate_stride, ..tile_product(weights, out, 1.0) };
         let activate = abi::ActivateArgs {
             link: Default::default(),
             uses: activated,
-            gate: if is_float(&layout.down) { Activations { codes: 0, ..self.gate } } else { self.gate },
+            gate: self.gate,
             up: self.up,
+            hidden: if is_float(&layout.down) { Activations { codes: 0, ..self.hidden } } else { self.hidden },
+            stride: self.gate_stride,
             columns: layout.gate.rows,
             count: count as u32,
         };
         let threads = count * layout.gate.rows.div_ceil(32) as usize * 4;
         let labelled = |launches: Vec<Launch>, label| launches.into_iter().map(move |launch| launch.labelled(label, 0));
         let first = Tiles::of(self.input, self.plain).with_uses(uses, self.used + 1);
-        let second = Tiles::of(self.gate, self.plain).with_uses(uses, 1);
-        labelled(
-            multiply(first, &[hidden(layout.gate, self.gate.values), hidden(layout.up, self.up)]),
-            "expert_gate_up",
-        )
-        .chain([Launch::new(abi::ACTIVATE_EXPERTS, [threads.div_ceil(256), 1, 1], activate)])
-        .chain(labelled(multiply(second, &[tile_product(layout.down, self.outputs, 1.0)]), "expert_down"))
-        .collect()
+        let second = Tiles::of(self.hidden, self.plain).with_uses(uses, 1);
+        labelled(multiply(first, &[hidden(layout.gate, self.gate), hidden(layout.up, self.up)]), "expert_gate_up")
+            .chain([Launch::new(abi::ACTIVATE_EXPERTS, [threads.div_ceil(256), 1, 1], activate)])
+            .chain(labelled(multiply(second, &[tile_product(layout.down, self.outputs, 1.0)]), "expert_down"))
+            .collect()
     }
 }

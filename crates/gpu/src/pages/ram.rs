@@ -1,10 +1,8 @@
 //! Pinned RAM for the cells of cold pages, taken as conversations need it.
 
 use cuesta_driver::Device;
-use cuesta_model::StepError;
-use cuesta_plan::Size;
 
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::pinned::Pinned;
 
 /// Drivers round an allocation up, and take long over each.
@@ -28,22 +26,22 @@ impl PageRam {
         self.most_pages.min(self.blocks.len() * self.block_pages)
     }
 
-    /// Makes sure that this many pages can be taken.
+    pub fn most_pages(&self) -> usize {
+        self.most_pages
+    }
+
+    /// Pins room for this many pages in all. It is kept for later conversations.
     pub fn reserve(&mut self, device: &Device, pages: usize) -> Result<()> {
-        while self.free.len() < pages && self.pinned_pages() < self.most_pages {
+        while self.pinned_pages() < pages.min(self.most_pages) {
             let first = self.pinned_pages();
-            let block = Pinned::new(device, self.block_pages.min(self.most_pages - first) * self.page_bytes);
-            self.blocks.push(block.map_err(|error| match error {
-                Error::Driver(error) if error.is_out_of_memory() => Error::Step(StepError::Refused(format!(
-                    "no more than {} of RAM can be pinned for keys and values ({error}); raise --kv-resident, or \
-                     lower --resident-budget-gib",
-                    Size((first * self.page_bytes) as u64)
-                ))),
-                other => other,
-            })?);
+            self.blocks.push(Pinned::new(device, self.block_pages.min(self.most_pages - first) * self.page_bytes)?);
             self.free.extend(first..self.pinned_pages());
         }
         Ok(())
+    }
+
+    pub fn has_free(&self) -> bool {
+        !self.free.is_empty()
     }
 
     pub fn take(&mut self) -> usize {

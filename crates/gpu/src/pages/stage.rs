@@ -5,12 +5,14 @@ use cuesta_model::{Op, Program};
 
 use super::{Pages, pages_for};
 use crate::command::Launch;
+use crate::inputs::Piece;
 
+#[derive(Clone)]
 pub struct Stage {
     /// A page table in which every layer's cells start at offset 0.
     pub table: u64,
-    /// Where each page's cells lie, and where one layer of them goes.
-    moves: Vec<(u64, u64)>,
+    /// Each page's sequence and number, where its cells lie, and where one layer of them goes.
+    moves: Vec<((usize, usize), u64, u64)>,
 }
 
 impl Stage {
@@ -21,34 +23,45 @@ impl Stage {
         rows * cells.max().unwrap_or(0) > depth
     }
 
+    /// For a micro-batch of the `chunk`. Pages that an earlier one has staged and it does not write are left out.
+    pub fn for_batch(&self, batch: &[Piece<'_>], chunk: &[Piece<'_>]) -> Stage {
+        let is_needed = |&(sequence, page): &(usize, usize)| {
+            batch.iter().filter(|piece| piece.sequence == sequence).any(|piece| {
+                let is_first = chunk.iter().any(|whole| (whole.sequence, whole.start) == (sequence, piece.start));
+                page < pages_for(piece.tokens.len()) && (is_first || page >= pages_for(piece.start + 1) - 1)
+            })
+        };
+        Stage { table: self.table, moves: self.moves.iter().filter(|(page, ..)| is_needed(page)).copied().collect() }
+    }
+
     /// Stages the `bytes` that start `offset` into each page.
     pub fn copies(&self, offset: u32, bytes: usize) -> Vec<Launch> {
-        let parts: Vec<_> = self.moves.iter().map(|&(from, to)| (from + u64::from(offset), to, bytes)).collect();
+        let parts: Vec<_> = self.moves.iter().map(|&(_, from, to)| (from + u64::from(offset), to, bytes)).collect();
         Launch::copies(&parts)
     }
 }
 
 impl Pages {
-    /// For a step that ends with each `(sequence, tokens)`; `None` if all its pages are hot.
-    pub fn stage_bytes(&self, ends: &[(usize, usize)]) -> Option<u64> {
-        let pages: usize = ends.iter().map(|&(_, tokens)| pages_for(tokens)).sum();
-        ends.iter().any(|&(sequence, _)| self.cold_tokens(sequence) > 0).then(|| pages as u64 * self.staged_page())
+    /// `None` if all the step's pages are hot.
+    pub fn stage_bytes(&self, pieces: &[Piece<'_>]) -> Option<u64> {
+        let pages: usize = pieces.iter().map(|piece| pages_for(piece.tokens.len())).sum();
+        pieces.iter().any(|piece| self.cold_tokens(piece.sequence) > 0).then(|| pages as u64 * self.staged_page())
     }
 
     /// Lays those bytes out from `start`.
-    pub fn stage(&mut self, ends: &[(usize, usize)], start: u64) -> Stage {
+    pub fn stage(&mut self, pieces: &[Piece<'_>], start: u64) -> Stage {
         let (first_entry, mut moves) = (Pages::table_entries(self.owned.len(), self.sequence_pages, None), Vec::new());
-        for &(sequence, tokens) in ends {
-            for page in 0..pages_for(tokens) {
+        for &Piece { sequence, tokens, .. } in pieces {
+            for page in 0..pages_for(tokens.len()) {
                 let to = start + moves.len() as u64 * self.staged_page();
                 self.table.set(first_entry + 2 * sequence * self.sequence_pages + page, to);
-                moves.push((self.parts(sequence, page)[0], to));
+                moves.push(((sequence, page), self.parts(sequence, page)[0], to));
             }
         }
         Stage { table: self.table.address(first_entry), moves }
     }
 
     fn staged_page(&self) -> u64 {
-        self.cold.map_or(0, |cold| cold.staged / self.owned.len() as u64)
+        self.cold.map_or(0, |cold| cold.staged)
     }
 }

@@ -4,10 +4,10 @@ use cuesta_driver::Device;
 use cuesta_kernels::abi;
 use cuesta_simd::{ExpertJob, Multiplier, Precision, Use};
 
-use crate::backend::Machine;
 use crate::command::Launch;
 use crate::error::Result;
 use crate::lower::PromptExperts;
+use crate::machine::Machine;
 use crate::pinned::Pinned;
 
 /// In a longer prompt, too few experts have so few tokens that the CPU is quicker than the bus.
@@ -75,7 +75,7 @@ impl HostShare {
         }
         let mut rest = &own[..];
         let job = |&expert: &usize| {
-            let [gate, up, down] = machine.store.matrices(experts.layer, expert).expect("RAM holds the expert");
+            let [gate, up, down] = machine.host.matrices(experts.layer, expert).expect("RAM holds the expert");
             let taken;
             (taken, rest) = rest.split_at(uses[expert].len());
             ExpertJob { gate, up, down, uses: taken }
@@ -84,6 +84,7 @@ impl HostShare {
         let (width, rows) = (experts.input.width as usize, own.iter().map(|one| one.input_row + 1).max().unwrap_or(0));
         let (input, outputs) = (&self.input.items()[..rows as usize * width], self.outputs.items_mut());
         self.multiplier.experts(&mut machine.pool, input, &jobs, &mut outputs[..own.len() * width]);
+        machine.counters.ram_bytes += (chosen.len() * machine.host.layers.0[experts.layer].slab.bytes) as u64;
         let args = abi::ScatterArgs {
             link: Default::default(),
             uses: self.listed.address(0),

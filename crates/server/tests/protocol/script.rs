@@ -183,7 +183,14 @@ impl Backend for Scripted {
 
     fn limits(&self) -> Limits {
         let Script { sequences, context, rows, .. } = self.script;
-        Limits { sequences, context, rows, outputs: MAX_WINDOW, vocabulary: self.tokenizer.vocabulary() }
+        Limits {
+            sequences,
+            context,
+            pool: usize::MAX,
+            rows,
+            outputs: MAX_WINDOW,
+            vocabulary: self.tokenizer.vocabulary(),
+        }
     }
 
     fn tokens(&self, sequence: usize) -> &[u32] {

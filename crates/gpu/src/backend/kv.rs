@@ -1,0 +1,72 @@
+//! Finds room in the KV cache's pool for a step, and puts its pages where the plan's policy wants them.
+
+use cuesta_model::StepError;
+use cuesta_plan::{KvRoom, Size};
+use tracing::warn;
+
+use super::GpuBackend;
+use crate::error::Result;
+use crate::machine::Machine;
+use crate::pages::pages_for;
+
+impl GpuBackend {
+    /// What the pages take of the arena.
+    pub(super) fn page_bytes(&self) -> u64 {
+        self.machine.gpu.pages.end() - self.machine.gpu.arena.start
+    }
+
+    /// Gives each `(sequence, tokens)` the pages for that length, which is at least its own. A refusal changes nothing.
+    pub(super) fn grow(&mut self, ends: &[(usize, usize)]) -> Result<()> {
+        let mut pages: Vec<_> = self.sequences.iter().map(|own| pages_for(own.tokens.len())).collect();
+        // Drafts may have begun a page.
+        for (sequence, own) in self.sequences.iter().enumerate() {
+            self.machine.gpu.pages.resize(sequence, own.tokens.len());
+        }
+        ends.iter().for_each(|&(sequence, tokens)| pages[sequence] = pages_for(tokens));
+        if pages.iter().sum::<usize>() > self.machine.plan.pool_pages {
+            let pool = self.limits.pool;
+            return Err(StepError::Refused(format!("the KV cache holds {pool} tokens for all conversations")).into());
+        }
+        let cold = self.reserve_cold_pages(&pages)?;
+        let (gpu, kv) = (&self.machine.gpu, self.machine.gpu.layout.needs.kv);
+        let (arranged, needed) = (gpu.pages.is_arranged(&cold), kv.slots(&pages, &cold) as u64 * kv.page);
+        let peak = needed.max(self.page_bytes());
+        self.secure(peak, 0)?;
+        let Machine { gpu, host, .. } = &mut self.machine;
+        if !arranged {
+            gpu.residence
+                .start_at((gpu.arena.start + peak + kv.sequences as u64 * kv.page).min(gpu.arena.end), host)?;
+            gpu.pages.arrange(&gpu.card, &cold)?;
+        }
+        ends.iter().for_each(|&(sequence, tokens)| gpu.pages.resize(sequence, tokens));
+        Ok(())
+    }
+
+    /// The cold pages that sequences of these lengths should have, for which RAM is then pinned. The experts give up
+    /// some of the pinning budget if need be.
+    fn reserve_cold_pages(&mut self, pages: &[usize]) -> Result<Vec<usize>> {
+        let Machine { gpu, host, plan, .. } = &mut self.machine;
+        let (needs, arena) = (&gpu.layout.needs, gpu.arena.end - gpu.arena.start);
+        let room = KvRoom { ram_pages: gpu.pages.ram.most_pages(), ..plan.kv_room(needs, arena) };
+        let cold = needs.kv.cold_pages(pages, room);
+        let error = loop {
+            match gpu.pages.ram.reserve(&gpu.card.device, cold.iter().sum()) {
+                Err(error) if error.is_out_of_memory() && gpu.residence.unpin_slice(host)? => {}
+                Err(error) if error.is_out_of_memory() => break error,
+                reserved => return Ok(reserved.map(|()| cold)?),
+            }
+        };
+        let ram_pages = gpu.pages.ram.pinned_pages();
+        let (cold, size) =
+            (needs.kv.cold_pages(pages, KvRoom { ram_pages, ..room }), Size(needs.kv.ram_bytes(ram_pages)));
+        let cause = format!("no more than {size} of RAM can be pinned for keys and values ({error})");
+        let slots = (needs.kv.slots(pages, &cold) + needs.kv.sequences) as u64;
+        if slots * needs.kv.page + room.prompt > plan.arena_bytes {
+            return Err(StepError::Refused(format!("{cause}, and the card is full; lower --max-context")).into());
+        }
+        if !std::mem::replace(&mut self.lacked_pinned_ram, true) {
+            warn!("{cause}; the others stay on the card, in the experts' room");
+        }
+        Ok(cold)
+    }
+}

@@ -1,0 +1,172 @@
+//! The host's experts: the directory of all copies, the RAM that holds some, and the files that hold the rest.
+//! Nothing here belongs to a GPU.
+
+use std::sync::Arc;
+
+use cuesta_experts::{Cache, Directory, ExpertId, Keeper, Place, RamLayout, RamSlot};
+use cuesta_formats::Gguf;
+use cuesta_plan::{Limit, Plan, Residents, Size};
+use cuesta_simd::{Matrix, Pool};
+use tracing::{info, warn};
+
+use super::ram::{self, ExpertRam, reads_of};
+use super::{Layers, shared_arena};
+use crate::error::Result;
+use crate::options::GpuOptions;
+use crate::progress::LoadObserver;
+
+/// The most experts that are read from the files together for the CPU.
+pub const ROUND: usize = 16;
+
+pub struct HostExperts {
+    pub layers: Arc<Layers>,
+    pub directory: Directory,
+    pub file: Arc<Gguf>,
+    pub ram: Arc<ExpertRam>,
+    /// Experts that steps have read from the files, and the bytes of all reads since the load.
+    pub file_reads: u64,
+    pub disk_bytes: u64,
+    keeper: Option<Keeper>,
+    /// Whether `ram` is a shared arena, and so already filled.
+    shared: bool,
+    /// Those of the last [`HostExperts::bring`] that got no slot, and their slabs.
+    guests: Vec<ExpertId>,
+    guest_slabs: Vec<Vec<u8>>,
+}
+
+fn report(plan: &Plan, layers: &Layers, file: &Gguf, options: &GpuOptions) {
+    let Residents::Hottest { bytes, limit } = plan.residents else { return };
+    let all = layers.total_bytes() as u64;
+    let line = format!("RAM holds {} of {} of experts", Size(bytes), Size(all));
+    match (limit, all.saturating_sub(bytes + plan.cache_bytes)) {
+        (Limit::Card, _) => info!("the card shares the RAM, which holds only {} of experts beside it", Size(bytes)),
+        (_, 0) => info!("{line}, first those that the card lacks"),
+        (Limit::Budget, rest) => info!("by --resident-budget-gib, {line}; the coldest {} stay on disk", Size(rest)),
+        (Limit::Ram, rest) => warn!("as it is short, {line}; the coldest {} stay on disk, which is slower", Size(rest)),
+    }
+    if options.shared_arena.is_some() {
+        warn!("--shared-expert-arena is not used, as it needs all the experts in RAM");
+    }
+    if let Err(error) = file.check_uncached() {
+        warn!("experts are read through the page cache, as unbuffered reads fail: {error}");
+    }
+}
+
+impl HostExperts {
+    /// Takes the RAM, which [`HostExperts::load`] then fills.
+    pub fn new(file: Arc<Gguf>, layers: Layers, plan: &Plan, options: &GpuOptions, pool: &mut Pool) -> Result<Self> {
+        report(plan, &layers, &file, options);
+        let shapes = layers.shapes();
+        let mut cache = Cache::new(&shapes, 0..plan.cache_bytes, options.adaptation);
+        let keeper = options.expert_profile.as_ref().and_then(|profile| Keeper::start(profile, &shapes, &mut cache));
+        let (bytes, path) = match plan.residents {
+            Residents::All => (u64::MAX, options.shared_arena.as_ref()),
+            Residents::Hottest { bytes, .. } => (bytes, None),
+        };
+        let arena = path.map(|path| shared_arena::open(path, &file, &layers, pool, &options.observer));
+        let arena = arena.transpose()?.flatten();
+        let shared = arena.is_some();
+        let layout = if shared { RamLayout::fixed(&shapes) } else { RamLayout::within(&shapes, bytes) };
+        let mut ram = arena.map_or_else(|| ExpertRam::private(layout.bytes()), Ok)?;
+        ram.touch(pool, &options.observer)?;
+        Ok(HostExperts {
+            directory: Directory::new(&shapes, cache, layout),
+            layers: Arc::new(layers),
+            ram: Arc::new(ram),
+            file,
+            file_reads: 0,
+            disk_bytes: 0,
+            keeper,
+            shared,
+            guests: Vec::new(),
+            guest_slabs: Vec::new(),
+        })
+    }
+
+    /// Fills RAM, once the directory knows how much of it is pinned.
+    pub fn load(&mut self, pool: &mut Pool, observer: &LoadObserver) -> Result<()> {
+        let placed = self.directory.populate();
+        if self.shared {
+            return Ok(());
+        }
+        let slab = |(id, slot)| {
+            let (layer, expert) = self.layers.find(id);
+            // SAFETY: each slot is listed once, and no move has begun.
+            (&self.layers.0[layer], expert, unsafe { self.ram.bytes_mut(&self.directory.ram().range(slot)) })
+        };
+        ram::load(placed.into_iter().map(slab).collect(), &self.file, pool, observer)
+    }
+
+    pub fn holds_all_on_gpu(&self) -> bool {
+        (0..self.layers.expert_count()).all(|id| self.directory.on_gpu(id as ExpertId).is_some())
+    }
+
+    /// Saves the ranking now and then.
+    pub fn note_step(&mut self) {
+        self.keeper.iter_mut().for_each(|keeper| keeper.step(&mut self.directory.cache));
+    }
+
+    /// Makes [`HostExperts::matrices`] good for these experts of a layer until the next call. At most a [`ROUND`] of
+    /// them may be missing from RAM.
+    pub fn bring(&mut self, layer: usize, experts: &[usize]) -> Result<()> {
+        let shape = &self.layers.0[layer];
+        let ids = experts.iter().map(|expert| (shape.first_id + expert) as ExpertId);
+        let missing: Vec<_> = ids.filter(|&id| self.directory.in_ram(id).is_none()).collect();
+        self.guests.clear();
+        if missing.is_empty() {
+            return Ok(());
+        }
+        let (mut moves, mut reads) = (Vec::new(), Vec::new());
+        for &id in &missing {
+            match self.directory.demand(id) {
+                Some(read) => moves.push(read),
+                None => self.guests.push(id),
+            }
+        }
+        self.guest_slabs.resize_with(self.guest_slabs.len().max(self.guests.len()), Vec::new);
+        for (&id, slab) in self.guests.iter().zip(&mut self.guest_slabs) {
+            slab.resize(shape.slab.bytes, 0);
+            reads.extend(reads_of(shape, id as usize - shape.first_id, slab));
+        }
+        for read in &moves {
+            let Place::Ram(slot) = read.to else { unreachable!("a demand fills a slot of RAM") };
+            // SAFETY: the directory has set the slot aside for this move.
+            let slab = unsafe { self.ram.bytes_mut(&self.directory.ram().range(slot)) };
+            reads.extend(reads_of(shape, read.expert as usize - shape.first_id, slab));
+        }
+        self.file_reads += missing.len() as u64;
+        self.disk_bytes += (missing.len() * shape.slab.bytes) as u64;
+        let outcome = self.file.read_uncached(reads);
+        moves.into_iter().for_each(|read| self.directory.finish(read, outcome.is_ok()));
+        if outcome.is_err() {
+            self.guests.clear();
+        }
+        Ok(outcome?)
+    }
+
+    fn slab(&self, slot: RamSlot) -> &[u8] {
+        // SAFETY: a move writes only a slot that the directory has unlisted, which takes `&mut self`.
+        unsafe { self.ram.bytes(&self.directory.ram().range(slot)) }
+    }
+
+    /// Gate, up and down, if RAM holds them.
+    pub fn matrices(&self, layer: usize, expert: usize) -> Option<[Matrix<'_>; 3]> {
+        let shape = &self.layers.0[layer];
+        let id = (shape.first_id + expert) as ExpertId;
+        let guest = || self.guests.iter().position(|&guest| guest == id).map(|at| &self.guest_slabs[at][..]);
+        let slab = self.directory.in_ram(id).map(|slot| self.slab(slot)).or_else(guest)?;
+        Some(std::array::from_fn(|index| {
+            let weights = &shape.parts[index].first;
+            let bytes = &slab[shape.slab.offsets()[index]..][..weights.byte_len()];
+            Matrix { format: weights.format, columns: weights.columns, rows: weights.rows, bytes }
+        }))
+    }
+}
+
+impl Drop for HostExperts {
+    fn drop(&mut self) {
+        if let Some(keeper) = self.keeper.take() {
+            keeper.finish(&mut self.directory.cache);
+        }
+    }
+}

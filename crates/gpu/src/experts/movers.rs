@@ -1,0 +1,239 @@
+//! Threads for the moves that the GPU's copy engine cannot make alone: those from the files, and those from or to RAM
+//! that is not pinned. Each thread has pinned staging of its own, which is small enough to stay in the CPU's caches.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use cuesta_driver::{Device, Event, Stream};
+use cuesta_experts::ExpertId;
+use cuesta_formats::Gguf;
+
+use super::ram::{ExpertRam, reads_of};
+use super::{HostExperts, Layers};
+use crate::error::{Error, Result};
+use crate::options::DEADLINE;
+use crate::pinned::Pinned;
+
+/// Each has one read of half a megabyte or more in flight, and this many fill an NVMe disk's queue.
+const READERS: usize = 16;
+/// About this many saturate a PCIe 5 link or a desktop's RAM. Each fills one buffer while the other crosses the link.
+const MOST_COPIERS: usize = 8;
+pub const MOST_BUFFERS: usize = READERS + 2 * MOST_COPIERS;
+
+/// One end of a job.
+pub enum End {
+    Gpu(u64),
+    Ram(Range<usize>),
+    File,
+}
+
+pub struct Job {
+    pub expert: ExpertId,
+    pub from: End,
+    pub to: End,
+    pub progress: Arc<Progress>,
+}
+
+/// Of some jobs that were sent together.
+#[derive(Default)]
+pub struct Progress {
+    left: AtomicUsize,
+    failures: Mutex<Vec<(ExpertId, Error)>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Progress {
+    pub fn is_done(&self) -> bool {
+        self.left.load(Ordering::Acquire) == 0
+    }
+
+    pub fn take_failures(&self) -> Vec<(ExpertId, Error)> {
+        std::mem::take(&mut lock(&self.failures))
+    }
+}
+
+/// Waits without taking a core or the driver's lock from the threads that work.
+pub fn wait_until(is_done: impl Fn() -> Result<bool>) -> Result<()> {
+    const EAGER: Duration = Duration::from_micros(500);
+    let began = Instant::now();
+    loop {
+        let waited = began.elapsed();
+        if is_done()? {
+            return Ok(());
+        } else if waited > DEADLINE {
+            return Err(Error::Stalled(DEADLINE.as_secs()));
+        } else if waited < EAGER {
+            (0..8).for_each(|_| std::thread::yield_now());
+        } else {
+            std::thread::sleep(Duration::from_micros(50));
+        }
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    /// `None` once closed.
+    jobs: Mutex<Option<VecDeque<Job>>>,
+    filled: Condvar,
+}
+
+impl Queue {
+    fn next(&self, wait: bool) -> Option<Job> {
+        let is_empty = |jobs: &mut Option<VecDeque<Job>>| wait && jobs.as_ref().is_some_and(VecDeque::is_empty);
+        self.filled.wait_while(lock(&self.jobs), is_empty).unwrap_or_else(PoisonError::into_inner).as_mut()?.pop_front()
+    }
+}
+
+struct Shared {
+    file: Arc<Gguf>,
+    layers: Arc<Layers>,
+    ram: Arc<ExpertRam>,
+    uploads: Stream,
+    downloads: Stream,
+    /// Apart, so that no copy waits behind the disk.
+    copies: Queue,
+    reads: Queue,
+    unfinished: AtomicUsize,
+}
+
+pub struct Movers {
+    shared: Arc<Shared>,
+    threads: Vec<JoinHandle<()>>,
+}
+
+impl Movers {
+    pub fn start(device: &Device, host: &HostExperts, cpu_threads: usize) -> Result<Movers> {
+        let open = || Queue { jobs: Mutex::new(Some(VecDeque::new())), filled: Condvar::new() };
+        let shared = Arc::new(Shared {
+            file: host.file.clone(),
+            layers: host.layers.clone(),
+            ram: host.ram.clone(),
+            uploads: device.stream()?,
+            downloads: device.stream()?,
+            copies: open(),
+            reads: open(),
+            unfinished: AtomicUsize::new(0),
+        });
+        let mut movers = Movers { shared, threads: Vec::new() };
+        // Even with a slot for each, an expert that gave its pinned slot away may lose its place on the GPU too.
+        let readers = if host.directory.ram().slots() < host.layers.expert_count() { READERS } else { 1 };
+        for index in 0..readers + cpu_threads.clamp(2, MOST_COPIERS) {
+            let is_reader = index < readers;
+            let buffer = |_| Ok((Pinned::new(device, host.layers.largest_slab_bytes())?, device.untimed_event()?));
+            let buffers = (0..if is_reader { 1 } else { 2 }).map(buffer).collect::<Result<_>>()?;
+            let mover = Mover { shared: movers.shared.clone(), buffers, uploading: VecDeque::new(), spare: Vec::new() };
+            let thread = std::thread::Builder::new().name(if is_reader { "expert reader" } else { "stager" }.into());
+            movers.threads.push(thread.spawn(move || mover.run(is_reader)).map_err(Error::Thread)?);
+        }
+        Ok(movers)
+    }
+
+    /// The jobs' ends must be left to them until their progress says that they are done.
+    pub fn submit(&self, jobs: Vec<Job>) {
+        self.shared.unfinished.fetch_add(jobs.len(), Ordering::Relaxed);
+        jobs.iter().for_each(|job| _ = job.progress.left.fetch_add(1, Ordering::Relaxed));
+        let (reads, copies): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| matches!(job.from, End::File));
+        for (queue, jobs) in [(&self.shared.reads, reads), (&self.shared.copies, copies)] {
+            let count = jobs.len();
+            lock(&queue.jobs).get_or_insert_default().extend(jobs);
+            (0..count.min(READERS)).for_each(|_| queue.filled.notify_one());
+        }
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.shared.unfinished.load(Ordering::Acquire) == 0
+    }
+}
+
+impl Drop for Movers {
+    /// A thread that is stuck in a read is left behind, with the memory that it uses.
+    fn drop(&mut self) {
+        for queue in [&self.shared.reads, &self.shared.copies] {
+            *lock(&queue.jobs) = None;
+            queue.filled.notify_all();
+        }
+        if wait_until(|| Ok(self.threads.iter().all(JoinHandle::is_finished))).is_ok() {
+            self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        }
+    }
+}
+
+type Buffer = (Pinned<u8>, Event);
+
+struct Mover {
+    shared: Arc<Shared>,
+    buffers: Vec<Buffer>,
+    /// Jobs whose last step, the upload from their buffer, is queued.
+    uploading: VecDeque<(Job, Buffer)>,
+    spare: Vec<u8>,
+}
+
+impl Mover {
+    fn run(mut self, is_reader: bool) {
+        let shared = self.shared.clone();
+        let queue = if is_reader { &shared.reads } else { &shared.copies };
+        loop {
+            let next = if self.buffers.is_empty() { None } else { queue.next(self.uploading.is_empty()) };
+            if let Some(job) = next {
+                let mut buffer = self.buffers.pop().expect("a buffer is free");
+                match self.start(&job, &mut buffer) {
+                    Ok(()) if matches!(job.to, End::Gpu(_)) => self.uploading.push_back((job, buffer)),
+                    outcome => self.end(job, buffer, outcome),
+                }
+            } else if let Some((job, buffer)) = self.uploading.pop_front() {
+                let outcome = wait_until(|| Ok(buffer.1.is_done()?));
+                self.end(job, buffer, outcome);
+            } else {
+                return;
+            }
+        }
+    }
+
+    /// Does all of a job but wait for its upload.
+    fn start(&mut self, job: &Job, (staging, copied): &mut Buffer) -> Result<()> {
+        let Shared { file, layers, ram, uploads, downloads, .. } = &*self.shared;
+        let (layer, expert) = layers.find(job.expert);
+        let layer = &layers.0[layer];
+        let staged = &mut staging.items_mut()[..layer.slab.bytes];
+        // SAFETY: a job's destination is its alone, and its source is not written while it lasts.
+        let slot = if let End::Ram(range) = &job.to { Some(unsafe { ram.bytes_mut(range) }) } else { None };
+        match &job.from {
+            // SAFETY: as above.
+            End::Ram(range) => slot.unwrap_or(staged).copy_from_slice(unsafe { ram.bytes(range) }),
+            End::File => {
+                for read in reads_of(layer, expert, slot.unwrap_or(staged)) {
+                    file.read_one_uncached(read, &mut self.spare)?;
+                }
+            }
+            &End::Gpu(address) => {
+                // SAFETY: the staging is pinned, and is not touched before the wait below has ended.
+                unsafe { downloads.download(staged.as_mut_ptr(), address, staged.len())? };
+                downloads.record(copied)?;
+                wait_until(|| Ok(copied.is_done()?))?;
+                slot.into_iter().for_each(|slot| slot.copy_from_slice(staged));
+            }
+        }
+        if let End::Gpu(address) = job.to {
+            // SAFETY: the buffer is not used again until `copied` has passed.
+            unsafe { uploads.upload(address, staging.pointer(), layer.slab.bytes)? };
+            uploads.record(copied)?;
+        }
+        Ok(())
+    }
+
+    fn end(&mut self, job: Job, buffer: Buffer, outcome: Result<()>) {
+        self.buffers.push(buffer);
+        if let Err(error) = outcome {
+            lock(&job.progress.failures).push((job.expert, error));
+        }
+        job.progress.left.fetch_sub(1, Ordering::Release);
+        self.shared.unfinished.fetch_sub(1, Ordering::Release);
+    }
+}

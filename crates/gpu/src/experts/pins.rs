@@ -1,0 +1,101 @@
+//! The pinned part of the experts' RAM: its start, registered in slices for as long as the driver agrees. Windows
+//! grants about half of the RAM, and the figure varies.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuesta_driver::Error::Call;
+use cuesta_driver::{Device, Registration};
+use cuesta_plan::Size;
+use tracing::{info, warn};
+
+use super::HostExperts;
+use super::ram::ExpertRam;
+use crate::error::Result;
+use crate::options::GpuOptions;
+use crate::progress::LoadStage;
+
+/// The most that a refusal wastes. A small model has at least `LEAST_SLICES`.
+const SLICE_BYTES: usize = 256 << 20;
+const LEAST_SLICES: usize = 32;
+
+pub struct Pins {
+    // Unpinned before the memory is unmapped.
+    slices: Vec<(Range<usize>, Registration)>,
+    ram: Arc<ExpertRam>,
+    /// Whether the system has so far agreed to keep the other slices in RAM.
+    locks: bool,
+}
+
+impl Pins {
+    pub fn none(ram: Arc<ExpertRam>) -> Pins {
+        Pins { slices: Vec::new(), ram, locks: true }
+    }
+
+    /// Pins as much as the driver and the options allow. The small pinned buffers must exist by now.
+    pub fn spend(&mut self, device: &Device, host: &mut HostExperts, options: &GpuOptions) -> Result<()> {
+        let (all, limit) = (host.directory.ram().bytes(), options.pin_limit_bytes.unwrap_or(u64::MAX));
+        let slice_bytes = SLICE_BYTES.min(all / LEAST_SLICES);
+        let mut slices = host.directory.ram().slices(slice_bytes);
+        let mut unpinned = slices.split_off(slices.partition_point(|slice| slice.end as u64 <= limit));
+        let meter = options.observer.begin(LoadStage::Pinning, slices.last().map_or(0, |slice| slice.end as u64));
+        // Held meanwhile, so that the driver has some left for its own later needs, such as graphs.
+        let margin = slices.first().map(|_| device.allocate_mapped(slice_bytes));
+        let (mut slices, mut refusal) = (slices.into_iter(), None);
+        for slice in slices.by_ref() {
+            meter.advance(slice.len() as u64);
+            // SAFETY: `self` keeps the memory mapped for longer than its registrations.
+            match unsafe { device.register(self.ram.pointer(&slice), slice.len()) } {
+                Ok(registration) => self.slices.push((slice, registration)),
+                Err(error) if options.testing && matches!(error, Call { .. }) && !error.is_out_of_memory() => {
+                    return Err(error.into());
+                }
+                Err(error) => {
+                    unpinned.push(slice);
+                    // Only a refusal by the driver says that the budget is spent.
+                    if matches!(refusal.insert(error), Call { .. }) {
+                        break;
+                    }
+                }
+            }
+        }
+        drop(margin);
+        unpinned.extend(slices);
+        let (pinned, size) = (Size(self.slices.iter().map(|slice| slice.0.len() as u64).sum()), Size(all as u64));
+        match refusal.filter(|_| !options.testing) {
+            Some(error) if self.slices.is_empty() => {
+                warn!("cannot pin any of the {size} of experts ({error}); they are staged, and misses go to the CPU");
+            }
+            Some(error) => info!("pinned {pinned} of {size} of experts ({error}); the coldest are staged"),
+            None => {}
+        }
+        self.publish(host, &unpinned);
+        Ok(())
+    }
+
+    /// Unpins the last slice, which nothing may be using, and says whether there was one.
+    pub fn release_slice(&mut self, host: &mut HostExperts) -> bool {
+        let Some(range) = self.slices.pop().map(|(range, _)| range) else { return false };
+        self.publish(host, &[range]);
+        true
+    }
+
+    fn publish(&mut self, host: &mut HostExperts, unpinned: &[Range<usize>]) {
+        host.directory.set_pinned(&self.slices.iter().map(|(range, _)| range.clone()).collect::<Vec<_>>());
+        // SAFETY: no move is under way.
+        let keep = |range| cuesta_system::memory::keep_resident(unsafe { self.ram.bytes(range) });
+        if self.locks
+            && let Err(error) = unpinned.iter().try_for_each(keep)
+        {
+            info!("the system may page out experts that are not pinned, as it refuses to lock them: {error}");
+            self.locks = false;
+        }
+    }
+
+    /// The slice that holds this byte, and the GPU's address for it.
+    pub fn find(&self, offset: usize) -> Option<(usize, u64)> {
+        let index = self.slices.partition_point(|(range, _)| range.end <= offset);
+        let (range, registration) = self.slices.get(index).filter(|(range, _)| range.start <= offset)?;
+        Some((index, registration.address() + (offset - range.start) as u64))
+    }
+}

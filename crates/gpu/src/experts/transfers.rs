@@ -1,0 +1,133 @@
+//! Carries out moves of experts for one GPU: by its copy engine where the RAM is pinned, and by threads otherwise.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use cuesta_driver::{Device, Event, Stream};
+use cuesta_experts::{ExpertId, Move, Place};
+
+use super::HostExperts;
+use super::movers::{End, Job, Movers, Progress, wait_until};
+use super::pins::Pins;
+use crate::error::{Error, Result};
+use crate::options::DEADLINE;
+
+pub struct Transfers {
+    /// For uploads from pinned RAM, beside kernels.
+    pub uploads: Stream,
+    downloads: Stream,
+    movers: Movers,
+    pub pins: Pins,
+    device: Device,
+    /// Bytes of experts that have crossed the link, and that were read from RAM.
+    pub link_bytes: u64,
+    pub ram_bytes: u64,
+}
+
+/// Moves that were sent together.
+#[derive(Default)]
+pub struct Batch {
+    /// They pass once the copy engine's moves have ended.
+    pub events: Vec<Event>,
+    threads: Arc<Progress>,
+}
+
+impl Batch {
+    pub fn is_done(&self) -> Result<bool> {
+        self.events.iter().try_fold(self.threads.is_done(), |done, event| Ok(done && event.is_done()?))
+    }
+
+    /// Waits for the moves, and returns those that failed.
+    pub fn finish(&self) -> Result<Vec<(ExpertId, Error)>> {
+        wait_until(|| Ok(self.threads.is_done()))?;
+        self.events.iter().try_for_each(|event| event.finish(DEADLINE))?;
+        Ok(self.threads.take_failures())
+    }
+}
+
+/// A copy between the GPU and one slice of pinned RAM.
+struct Direct {
+    ram: Range<usize>,
+    slice: usize,
+    gpu: u64,
+}
+
+/// Adds a copy to a list, as part of the last one if both of its ends follow on.
+fn append(copies: &mut Vec<Direct>, next: Direct) {
+    match copies.last_mut() {
+        Some(last)
+            if (last.slice, last.ram.end, last.gpu + last.ram.len() as u64)
+                == (next.slice, next.ram.start, next.gpu) =>
+        {
+            last.ram.end = next.ram.end;
+        }
+        _ => copies.push(next),
+    }
+}
+
+impl Transfers {
+    pub fn new(device: &Device, host: &HostExperts, cpu_threads: usize) -> Result<Transfers> {
+        Ok(Transfers {
+            uploads: device.stream()?,
+            downloads: device.stream()?,
+            movers: Movers::start(device, host, cpu_threads)?,
+            pins: Pins::none(host.ram.clone()),
+            device: device.clone(),
+            link_bytes: 0,
+            ram_bytes: 0,
+        })
+    }
+
+    /// Starts the moves, whose places on the GPU count from `base`. Until the batch is done, nothing may write their
+    /// sources or use their destinations; only a copy from pinned RAM waits for what [`Transfers::uploads`] waits for.
+    pub fn send(&mut self, host: &mut HostExperts, moves: &[Move], base: u64) -> Result<Batch> {
+        let (mut batch, mut jobs, mut uploads, mut downloads) = (Batch::default(), Vec::new(), Vec::new(), Vec::new());
+        for &Move { expert, from, to } in moves {
+            let bytes = host.layers.slab_bytes(expert) as u64;
+            let [from, to] = [from, to].map(|place| match place {
+                Place::Gpu(offset) => End::Gpu(base + offset),
+                Place::Ram(slot) => End::Ram(host.directory.ram().range(slot)),
+                Place::File => End::File,
+            });
+            match from {
+                End::Gpu(_) => self.link_bytes += bytes,
+                End::Ram(_) => self.ram_bytes += bytes,
+                End::File => (host.file_reads, host.disk_bytes) = (host.file_reads + 1, host.disk_bytes + bytes),
+            }
+            self.link_bytes += if matches!(to, End::Gpu(_)) { bytes } else { 0 };
+            let direct = |ram: &Range<usize>, gpu: &u64| {
+                self.pins.find(ram.start).map(|(slice, _)| Direct { ram: ram.clone(), slice, gpu: *gpu })
+            };
+            match (&from, &to) {
+                (End::Ram(ram), End::Gpu(gpu)) if let Some(copy) = direct(ram, gpu) => append(&mut uploads, copy),
+                (End::Gpu(gpu), End::Ram(ram)) if let Some(copy) = direct(ram, gpu) => append(&mut downloads, copy),
+                _ => jobs.push(Job { expert, from, to, progress: batch.threads.clone() }),
+            }
+        }
+        self.movers.submit(jobs);
+        for Direct { ram, gpu, .. } in &uploads {
+            // SAFETY: the range is pinned, the caller leaves both ends alone, and the backend waits for the stream
+            // before it is dropped.
+            unsafe { self.uploads.upload(*gpu, host.ram.pointer(ram), ram.len())? };
+        }
+        for Direct { ram, gpu, .. } in &downloads {
+            // SAFETY: as above.
+            unsafe { self.downloads.download(host.ram.pointer(ram), *gpu, ram.len())? };
+        }
+        for (stream, copies) in [(&self.uploads, uploads), (&self.downloads, downloads)] {
+            if !copies.is_empty() {
+                let event = self.device.untimed_event()?;
+                stream.record(&event)?;
+                batch.events.push(event);
+            }
+        }
+        Ok(batch)
+    }
+
+    /// Waits for all that has been sent.
+    pub fn finish(&self) -> Result<()> {
+        wait_until(|| Ok(self.movers.is_idle()))?;
+        self.uploads.finish(DEADLINE)?;
+        Ok(self.downloads.finish(DEADLINE)?)
+    }
+}

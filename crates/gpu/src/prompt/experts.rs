@@ -1,0 +1,287 @@
+//! A layer's experts in a prompt. The host lists the jobs. The experts that the card lacks stream through a ring or, in
+//! a short step, go to the CPU if they have few tokens.
+
+use cuesta_driver::Event;
+use cuesta_experts::ExpertId;
+use cuesta_kernels::abi::{TILE_TOKENS, TileJob};
+
+use super::Launcher;
+use super::host_share::{self, HostShare};
+use super::ring::{Placed, Ring};
+use crate::command::Launch;
+use crate::error::Result;
+use crate::lower::{MOST_JOBS, PromptExperts};
+use crate::machine::Machine;
+use crate::options::DEADLINE;
+use crate::pinned::Pinned;
+use crate::scratch::{Scratch, Widths};
+
+/// From this many choices for each expert nearly all are chosen, so a layer's experts are sent ahead of its routing.
+const CHOICES_TO_SEND_AHEAD: usize = 16;
+/// An expert on disk is read ahead only if the chunk will probably use it. Even one that has never been used is taken
+/// to have this share of the mean rate.
+const LEAST_RATE: f32 = 0.01;
+/// Staging an expert takes the CPU about as long as computing it for this many more tokens.
+const STAGING_TOKENS: usize = 4;
+
+/// How a chunk gets the experts that the card lacks.
+#[derive(Clone, Copy)]
+pub enum Supply {
+    /// Once they are chosen, so many at a time.
+    OnDemand { bank_slots: usize },
+    /// Whole layers, two ahead, for a chunk of so many rows.
+    Ahead { rows: usize },
+}
+
+impl Supply {
+    pub fn of(rows: usize, bank_slots: usize, widths: &Widths) -> Supply {
+        match bank_slots == widths.experts && rows * widths.used >= CHOICES_TO_SEND_AHEAD * widths.experts {
+            true => Supply::Ahead { rows },
+            false => Supply::OnDemand { bank_slots },
+        }
+    }
+}
+
+pub struct ExpertRunner {
+    pub ring: Ring,
+    supply: Supply,
+    host: HostShare,
+    choices: Pinned<u32>,
+    /// Recorded once the host has a layer's choices.
+    routed: Event,
+    /// What has been launched of the present layer, and how much of each.
+    listed_jobs: (Pinned<TileJob>, usize),
+    listed_uses: (Pinned<u32>, usize),
+    /// For each expert of the present layer, its uses.
+    uses: Vec<Vec<u32>>,
+}
+
+impl ExpertRunner {
+    pub fn new(machine: &Machine, most_rows: usize) -> Result<ExpertRunner> {
+        let (device, widths) = (&machine.gpu.card.device, &machine.gpu.layout.widths);
+        Ok(ExpertRunner {
+            ring: Ring::new(device)?,
+            supply: Supply::OnDemand { bank_slots: 0 },
+            host: HostShare::new(device, widths.expert_width, most_rows)?,
+            choices: Pinned::new(device, most_rows * widths.used)?,
+            routed: device.untimed_event()?,
+            listed_jobs: (Pinned::new(device, widths.prompt_jobs(most_rows))?, 0),
+            listed_uses: (Pinned::new(device, widths.prompt_uses(most_rows))?, 0),
+            uses: vec![Vec::new(); widths.experts],
+        })
+    }
+
+    /// To be called at a chunk's start, once the ring has its place.
+    pub fn begin(&mut self, machine: &mut Machine, supply: Supply) -> Result<()> {
+        self.supply = supply;
+        (0..2).try_for_each(|layer| self.send_ahead(machine, layer))
+    }
+
+    /// Runs a micro-batch's cached experts, then the others.
+    pub fn run(
+        &mut self,
+        machine: &mut Machine,
+        launcher: &mut Launcher,
+        experts: &PromptExperts,
+        (scratch, rows): (&Scratch, usize),
+        is_last_batch: bool,
+    ) -> Result<()> {
+        let (layer, shape) = (experts.layer, &machine.host.layers.0[experts.layer]);
+        let ids = (shape.first_id..shape.first_id + shape.experts).map(|id| id as ExpertId);
+        let addresses: Vec<_> = ids.map(|id| machine.gpu.residence.address(&machine.host, id)).collect();
+        let on_demand = matches!(self.supply, Supply::OnDemand { .. });
+        let helped = on_demand && rows <= host_share::MOST_ROWS && addresses.contains(&None);
+        if helped {
+            machine.pool.wake();
+        }
+        self.read_choices(machine, launcher, experts, (scratch, rows), helped)?;
+        let chosen = (0..addresses.len()).filter(|&expert| !self.uses[expert].is_empty());
+        let (cached, mut missed): (Vec<_>, Vec<_>) = chosen.partition(|&expert| addresses[expert].is_some());
+        let cached: Placed = cached.into_iter().filter_map(|expert| Some((expert, addresses[expert]?))).collect();
+        let Supply::OnDemand { bank_slots } = self.supply else {
+            let first_id = machine.host.layers.0[layer].first_id;
+            missed.retain(|expert| machine.host.directory.in_ram((first_id + expert) as ExpertId).is_none());
+            self.ring.complete(machine, layer, missed)?;
+            // One launch for all leaves the card idle least often.
+            let arrived = self.ring.has_direct()?;
+            let (before, with_bank) = if arrived { (Vec::new(), cached) } else { (cached, Vec::new()) };
+            self.launch_jobs(machine, launcher, experts, &before)?;
+            self.run_bank(machine, launcher, experts, with_bank, &[])?;
+            if is_last_batch {
+                self.ring.release(machine)?;
+                self.send_ahead(machine, layer + 2)?;
+            }
+            return Ok(());
+        };
+        self.launch_jobs(machine, launcher, experts, &cached)?;
+        self.run_on_demand(machine, launcher, experts, missed, (bank_slots, helped))
+    }
+
+    fn run_on_demand(
+        &mut self,
+        machine: &mut Machine,
+        launcher: &mut Launcher,
+        experts: &PromptExperts,
+        mut missed: Vec<usize>,
+        (bank_slots, helped): (usize, bool),
+    ) -> Result<()> {
+        let (directory, first_id) = (&machine.host.directory, machine.host.layers.0[experts.layer].first_id);
+        let is_pinned = |expert: usize| directory.is_pinned((first_id + expert) as ExpertId);
+        let mut on_host: Vec<_> = missed.iter().copied().filter(|_| helped).collect();
+        on_host.retain(|expert| directory.in_ram((first_id + expert) as ExpertId).is_some());
+        on_host.sort_by_key(|&expert| self.uses[expert].len() + STAGING_TOKENS * usize::from(is_pinned(expert)));
+        let (offered, tokens) = (on_host.len(), on_host.iter().map(|&expert| self.uses[expert].len()));
+        on_host.truncate(self.host.balance.count(tokens, missed.len(), machine.options.fetch_share));
+        missed.retain(|expert| !on_host.contains(expert));
+        // Those that the host must wait for go in the last round, beside the CPU's share.
+        missed.sort_by_key(|&expert| !is_pinned(expert));
+        let rounds: Vec<_> = missed.rchunks(bank_slots.max(1)).rev().collect();
+        let mut link_ended_first = true;
+        for (index, round) in rounds.iter().enumerate() {
+            self.ring.send(machine, experts.layer, round)?;
+            let on_host = if index + 1 == rounds.len() { &on_host[..] } else { &[] };
+            link_ended_first = self.run_bank(machine, launcher, experts, Vec::new(), on_host)?;
+            self.ring.release(machine)?;
+        }
+        if rounds.is_empty() {
+            self.run_on_host(machine, launcher, experts, &on_host)?;
+        }
+        if offered > 1 {
+            self.host.balance.observe(link_ended_first);
+        }
+        Ok(())
+    }
+
+    /// Runs `placed` and the oldest filling of the ring, while the CPU computes `on_host`. Says whether the filling had
+    /// arrived when the CPU was done.
+    fn run_bank(
+        &mut self,
+        machine: &mut Machine,
+        launcher: &mut Launcher,
+        experts: &PromptExperts,
+        mut placed: Placed,
+        on_host: &[usize],
+    ) -> Result<bool> {
+        launcher.mark(machine, "waiting for PCIe")?;
+        placed.extend(self.ring.direct(machine)?);
+        let together = self.ring.has_staged()?;
+        if together {
+            placed.extend(self.ring.staged(machine)?);
+        }
+        self.launch_jobs(machine, launcher, experts, &placed)?;
+        self.run_on_host(machine, launcher, experts, on_host)?;
+        let arrived = self.ring.has_direct()? && self.ring.has_staged()?;
+        if !together {
+            launcher.mark(machine, "waiting for staging and the disk")?;
+            let staged = self.ring.staged(machine)?;
+            self.launch_jobs(machine, launcher, experts, &staged)?;
+        }
+        Ok(arrived)
+    }
+
+    fn run_on_host(
+        &mut self,
+        machine: &mut Machine,
+        launcher: &mut Launcher,
+        experts: &PromptExperts,
+        chosen: &[usize],
+    ) -> Result<()> {
+        if chosen.is_empty() {
+            return Ok(());
+        }
+        launcher.mark(machine, "waiting for the CPU")?;
+        let launch = self.host.compute(machine, experts, chosen, &self.uses);
+        launcher.launch(machine, launch)
+    }
+
+    /// Lists each expert's uses. The card runs the shared expert meanwhile.
+    fn read_choices(
+        &mut self,
+        machine: &mut Machine,
+        launcher: &mut Launcher,
+        experts: &PromptExperts,
+        (scratch, rows): (&Scratch, usize),
+        with_input: bool,
+    ) -> Result<()> {
+        let (shape, stream) = (&machine.gpu.layout.layers.0[experts.layer], &machine.gpu.card.stream);
+        let choices = &mut self.choices.items_mut()[..rows * shape.used];
+        let input = &mut self.host.input.items_mut()[..if with_input { rows * shape.width } else { 0 }];
+        // SAFETY: both are pinned memory of `self`, which is not read before the event below and outlives the stream.
+        unsafe {
+            stream.download(choices.as_mut_ptr().cast(), scratch.choices, size_of_val(choices))?;
+            stream.download(input.as_mut_ptr().cast(), experts.input.values, size_of_val(input))?;
+        }
+        stream.record(&self.routed)?;
+        experts.shared(rows).into_iter().try_for_each(|launch| launcher.launch(machine, launch))?;
+        launcher.mark(machine, "waiting for the host")?;
+        self.ring.start_all(machine)?;
+        self.routed.finish(DEADLINE)?;
+
+        let shape = &machine.gpu.layout.layers.0[experts.layer];
+        self.uses.iter_mut().for_each(Vec::clear);
+        for (token, choices) in self.choices.items()[..rows * shape.used].chunks(shape.used).enumerate() {
+            for (rank, &expert) in choices.iter().enumerate() {
+                self.uses[expert as usize].push((token * (shape.used + 1) + rank) as u32);
+            }
+        }
+        for (expert, uses) in self.uses.iter().enumerate().filter(|(_, uses)| !uses.is_empty()) {
+            machine.host.directory.cache.record((shape.first_id + expert) as u32, uses.len() as u32);
+        }
+        (self.listed_jobs.1, self.listed_uses.1) = (0, 0);
+        Ok(())
+    }
+
+    /// Lists and launches the jobs of each `(expert, address)`.
+    fn launch_jobs(
+        &mut self,
+        machine: &mut Machine,
+        launcher: &mut Launcher,
+        experts: &PromptExperts,
+        placed: &[(usize, u64)],
+    ) -> Result<()> {
+        let ((jobs, job_end), (uses, use_end)) = (&mut self.listed_jobs, &mut self.listed_uses);
+        // Copies start on a multiple of 16 bytes.
+        *use_end = use_end.next_multiple_of(4);
+        let (first_job, first_use, slab) = (*job_end, *use_end, machine.gpu.layout.layers.0[experts.layer].slab);
+        for &(expert, weights) in placed {
+            for own in self.uses[expert].chunks(TILE_TOKENS as usize) {
+                jobs.items_mut()[*job_end] = TileJob { weights, first: *use_end as u32, count: own.len() as u32 };
+                uses.items_mut()[*use_end..][..own.len()].copy_from_slice(own);
+                (*job_end, *use_end) = (*job_end + 1, *use_end + own.len());
+            }
+            machine.counters.vram_bytes += if self.uses[expert].is_empty() { 0 } else { slab.bytes as u64 };
+        }
+        if *job_end == first_job {
+            return Ok(());
+        }
+        let mut launches = Launch::copies(&[
+            jobs.copy_to(experts.jobs, first_job..*job_end),
+            uses.copy_to(experts.uses, first_use..*use_end),
+        ]);
+        let (listed, mut first) = (&jobs.items()[first_job..*job_end], first_job);
+        for own in listed.chunks(listed.len().div_ceil(listed.len().div_ceil(MOST_JOBS))) {
+            let last = own[own.len() - 1];
+            let uses = own[0].first as usize..(last.first + last.count) as usize;
+            launches.extend(experts.routed(&slab.layout, first..first + own.len(), uses));
+            first += own.len();
+        }
+        launches.into_iter().try_for_each(|launch| launcher.launch(machine, launch))
+    }
+
+    /// Sends a layer's experts that are not cached, if there is such a layer and the chunk is long enough.
+    fn send_ahead(&mut self, machine: &mut Machine, layer: usize) -> Result<()> {
+        let (Supply::Ahead { rows }, Some(shape)) =
+            (self.supply, machine.host.layers.0.get(layer).filter(|own| !own.draft))
+        else {
+            return Ok(());
+        };
+        let (directory, least_rate) = (&machine.host.directory, LEAST_RATE * shape.used as f32 / shape.experts as f32);
+        let is_wanted = |expert: &usize| {
+            let id = (shape.first_id + expert) as ExpertId;
+            let is_likely = || (directory.cache.steady_rate(id) + least_rate) * rows as f32 >= 1.0;
+            directory.on_gpu(id).is_none() && (directory.in_ram(id).is_some() || is_likely())
+        };
+        let wanted: Vec<_> = (0..shape.experts).filter(is_wanted).collect();
+        self.ring.send(machine, layer, &wanted)
+    }
+}

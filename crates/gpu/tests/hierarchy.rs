@@ -1,0 +1,76 @@
+//! Experts in every mix of places, against a card that holds them all.
+
+mod common;
+
+use common::*;
+use cuesta_experts::Adaptation;
+use cuesta_gpu::{CacheSize, Card, GpuBackend, GpuOptions, Sizing};
+use cuesta_model::{Backend, Counters, KvType};
+
+const MODEL: &str = "qwen-fused.gguf";
+
+/// The card computes all of a prompt's experts, and swaps after every step.
+fn options() -> GpuOptions {
+    let adaptation = Adaptation { min_gain: 0.0, ..Adaptation::default() };
+    let (context, most_batch_rows) = (Some(128), Some(32));
+    GpuOptions { context, most_batch_rows, fetch_share: Some(1.0), adaptation, ..GpuOptions::default() }
+}
+
+fn sizing() -> Sizing {
+    Sizing::new(&open(MODEL, KvType::Fp16).1.unwrap(), &options(), card().vram().unwrap()).unwrap()
+}
+
+/// The logits of two prompts, between which experts are swapped, put in order, and taken off the card. The second
+/// prompt has two micro-batches, and its layers are sent ahead.
+fn prompts(backend: &mut GpuBackend) -> ([Vec<u32>; 2], Counters) {
+    let first = advance(backend, &[(0, 25)]);
+    for _ in 0..6 {
+        advance(backend, &[(0, 1)]);
+        backend.tend(true).unwrap();
+    }
+    let counters = backend.counters();
+    backend.set_reserve(1 << 40).unwrap();
+    backend.set_reserve(0).unwrap();
+    assert!(backend.truncate(0, 0));
+    ([first, advance(backend, &[(0, 64)])], counters)
+}
+
+#[test]
+fn a_prompt_has_the_same_bits_wherever_its_experts_lie() {
+    let (expected, _) = prompts(&mut load(card(), MODEL, KvType::Fp16, options()));
+    let all = sizing().needs.experts;
+    let mixes: [(fn() -> Card, _, _); 4] =
+        [(card, 100, 50), (card_whose_arena_moves, 90, 100), (card_whose_arena_moves, 40, 20), (card, 90, 0)];
+    for (card, in_ram, pinned) in mixes {
+        let [resident_budget_bytes, pin_limit_bytes] = [in_ram, pinned].map(|percent| Some(all * percent / 100));
+        let options = GpuOptions { cache: CacheSize::Experts(20), resident_budget_bytes, pin_limit_bytes, ..options() };
+        let (found, counters) = prompts(&mut load(card(), MODEL, KvType::Fp16, options));
+        assert!(found == expected, "{in_ram}% in RAM, {pinned}% pinned");
+        assert!(counters.uploads > 0 && (counters.experts_fetched > 0) == (pinned > 0), "{pinned}: {counters:?}");
+        assert_eq!(counters.file_reads > 0, in_ram < 50, "{in_ram}: {counters:?}");
+    }
+}
+
+/// As Windows does.
+#[test]
+fn a_driver_that_pins_only_some_experts_still_has_them_fetched() {
+    if std::env::var_os("CUESTA_TEST_CARD").is_some() {
+        return;
+    }
+    let run = |limit: u64| {
+        cuesta_emulator::limit_pinning(limit as _);
+        let options = GpuOptions { cache: CacheSize::Experts(0), threads: 1, ..options() };
+        let (file, program) = open(MODEL, KvType::Fp16);
+        let mut backend = GpuBackend::new(card_whose_arena_moves(), file, program.unwrap(), options).ok()?;
+        advance(&mut backend, &[(0, 8)]);
+        Some(backend.counters())
+    };
+    // The least budget that loads is what the small buffers take.
+    let (mut refused, mut loads, step) = (0, 64 << 20, sizing().needs.experts / 8);
+    while loads - refused > step {
+        let middle = (refused + loads) / 2;
+        *if run(middle).is_some() { &mut loads } else { &mut refused } = middle;
+    }
+    let counters = run(loads + 4 * step).unwrap();
+    assert!(counters.experts_fetched > 0 && counters.experts_on_cpu > 0, "{counters:?}");
+}

@@ -149,7 +149,7 @@ impl Gguf {
 
     /// Reads without a mapping. Any thread may call it.
     pub fn read_at(&self, shard: usize, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        self.shards[shard].read(offset, out)
+        self.read_for_load(Read { shard, offset, out }, &mut Vec::new())
     }
 
     /// Fails if some shard cannot be read around the page cache.

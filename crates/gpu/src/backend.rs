@@ -142,7 +142,8 @@ impl GpuBackend {
         let in_windows = rows_of(&rest) <= MOST_ROWS_IN_WINDOWS || !machine.options.prompt_kernels;
         let (mut logits, mut first_output, mut settled) = (Vec::new(), 0, Vec::new());
         while !rest.is_empty() {
-            let most = if in_windows { MAX_WINDOW } else { machine.chunk_rows(&rest, MOST_ROWS_IN_WINDOWS + 1) };
+            let most =
+                if in_windows { MAX_WINDOW } else { prompts.chunk_rows(machine, &rest, MOST_ROWS_IN_WINDOWS + 1) };
             let mut pieces;
             (pieces, rest) = split_first(&rest, most);
             let outputs: usize = pieces.iter().map(|piece| piece.outputs).sum();

@@ -56,6 +56,15 @@ pub struct CardState {
     pub card: Card,
 }
 
+impl CardState {
+    /// Has RAM keep copies of the experts that an agent's usual turn evicts. A longer prompt writes the others back.
+    fn expect_turns(&self, plan: &Plan, host: &mut HostExperts) {
+        const USUAL_TURN_ROWS: usize = 1024;
+        let borrowed = if plan.ring { self.layout.needs.prompt.bytes(USUAL_TURN_ROWS.min(plan.rows)) } else { 0 };
+        self.residence.expect_lending_from(self.arena.end.saturating_sub(borrowed), host);
+    }
+}
+
 impl Machine {
     /// Allocates everything, and loads nothing. `fixed` and `arena` are the plan's two parts of the GPU's memory.
     pub fn new(
@@ -98,9 +107,7 @@ impl Machine {
             gpu.residence.transfers.pins.spend(&gpu.card.device, host, options)?;
         }
         gpu.layout.dense.upload(file, &gpu.card, staging, pool, &options.observer)?;
-        if plan.ring {
-            gpu.residence.expect_lending_from(gpu.arena.end.saturating_sub(gpu.layout.needs.borrowed(plan.rows)), host);
-        }
+        gpu.expect_turns(plan, host);
         host.load(pool, &options.observer)?;
         gpu.residence.load(host, options)?;
         counters.peak_vram_bytes = gpu.card.used_bytes()?;
@@ -147,12 +154,13 @@ impl Machine {
     /// Takes the arena from `start` on out of the expert cache.
     pub fn lend(&mut self, start: u64) -> Result<()> {
         assert!(start >= self.gpu.pages.end(), "the plan leaves room for what is borrowed");
+        self.gpu.expect_turns(&self.plan, &mut self.host);
         self.gpu.residence.restrict(self.gpu.pages.end()..start, &mut self.host)
     }
 
-    /// Answers the card's request for missed experts, if there is a new one.
-    pub fn serve(&mut self, rows: usize) {
-        self.gpu.mailbox.serve(&mut self.host, &mut self.pool, &mut self.gpu.splitter, rows);
+    /// Answers the card's request for missed experts, and says whether there was a new one.
+    pub fn serve(&mut self, rows: usize) -> bool {
+        self.gpu.mailbox.serve(&mut self.host, &mut self.pool, &mut self.gpu.splitter, rows)
     }
 
     /// Stages the description of a new step, which has these micro-batches.

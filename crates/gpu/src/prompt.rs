@@ -22,17 +22,17 @@ use crate::sharing::is_kept;
 
 /// Rows of pinned memory that the CPU's share takes.
 pub const HOST_SHARE_ROWS: usize = host_share::MOST_ROWS + host_share::MOST_USES;
-/// RAM keeps copies of the experts that the last prompt evicted, or at least that a turn of this length would.
-const USUAL_TURN_ROWS: usize = 1024;
-/// A chunk of about this many tokens computes for as long as its experts take to cross the link. One that starts before
-/// all its n-gram rows have been read is cut no shorter.
-const LEAST_EARLY_ROWS: usize = 5120;
+/// A chunk of about this many tokens computes for as long as its experts take to cross the link, so none is cut shorter
+/// by choice.
+const LEAST_CUT_ROWS: usize = 5120;
 
 pub struct Prompts {
     experts: ExpertRunner,
     launcher: Launcher,
     /// Whether a step has had no room for its stage, which is logged once.
     lacked_stage: bool,
+    /// Twice the longest chunk that has mostly waited for its experts.
+    link_bound_rows: usize,
 }
 
 /// Launches a step's kernels, and keeps them while it is profiled.
@@ -75,27 +75,33 @@ impl Machine {
             false => (needs, gpu.arena.end - pages_end),
         }
     }
-
-    /// The most rows of these that one chunk should take. It leaves room for a stage if it then still has `least`.
-    pub fn chunk_rows(&self, pieces: &[Piece<'_>], least: usize) -> usize {
-        let ((needs, room), stage) = (self.prompt_room(rows_of(pieces)), self.gpu.pages.stage_bytes(pieces));
-        let beside_stage = needs.rows_within(room.saturating_sub(stage.unwrap_or(0)));
-        let fitting = if beside_stage >= least { beside_stage } else { needs.rows_within(room) };
-        // The disk can then read the next chunk's n-gram rows during this one, unless each chunk needs experts from it.
-        let cached = self.gpu.residence.bytes_from(self.gpu.pages.end()).saturating_sub(needs.bytes(LEAST_EARLY_ROWS));
-        let all_held = cached + self.host.directory.ram().bytes() as u64 >= self.host.layers.total_bytes() as u64;
-        let ready = |input: &Input| input.tokens_ready(&self.file, pieces[0].sequence, pieces[0].start);
-        let ready = self.program.inputs.iter().map(ready).min().filter(|_| all_held).unwrap_or(usize::MAX);
-        fitting.min(ready.max(LEAST_EARLY_ROWS))
-    }
 }
 
 impl Prompts {
+    /// The most rows of these that one chunk should take. It leaves room for a stage if it then still has `least`.
+    pub fn chunk_rows(&self, machine: &Machine, pieces: &[Piece<'_>], least: usize) -> usize {
+        let ((needs, room), gpu) = (machine.prompt_room(rows_of(pieces)), &machine.gpu);
+        let beside_stage = room.saturating_sub(gpu.pages.stage_bytes(pieces).unwrap_or(0));
+        let room = if needs.rows_within(beside_stage) >= least { beside_stage } else { room };
+        let cached = gpu.residence.bytes_from(gpu.pages.end()).saturating_sub(needs.bytes(LEAST_CUT_ROWS));
+        if cached + (machine.host.directory.ram().bytes() as u64) < machine.host.layers.total_bytes() as u64 {
+            // Each chunk would read experts from the disk again.
+            return needs.rows_within(room);
+        }
+        // A single micro-batch is the largest, and so the most efficient, for as long as the link keeps up with it.
+        let efficient = needs.unsplit_rows(room).max(self.link_bound_rows);
+        // The disk reads the next chunk's n-gram rows during this one.
+        let ready = |input: &Input| input.tokens_ready(&machine.file, pieces[0].sequence, pieces[0].start);
+        let ready = machine.program.inputs.iter().map(ready).min().unwrap_or(usize::MAX);
+        needs.rows_within(room).min(efficient.min(ready).max(LEAST_CUT_ROWS))
+    }
+
     pub fn new(machine: &Machine, most_rows: usize) -> Result<Prompts> {
         Ok(Prompts {
             experts: ExpertRunner::new(machine, most_rows)?,
             launcher: Launcher::default(),
             lacked_stage: false,
+            link_bound_rows: 0,
         })
     }
 
@@ -143,6 +149,9 @@ impl Prompts {
         machine.gpu.card.finish()?;
         machine.gpu.residence.transfers.finish()?;
         machine.host.directory.cache.advance(chunk.rows);
+        if chunk.rows > LEAST_CUT_ROWS && 2 * self.experts.late_layers > machine.host.layers.0.len() {
+            self.link_bound_rows = self.link_bound_rows.max(2 * chunk.rows);
+        }
         if pieces.iter().any(|piece| piece.outputs > 0) {
             machine.take_back()?;
         }
@@ -204,9 +213,7 @@ impl Prompts {
         let start = machine.gpu.arena.end - lay_out(0).1;
         let (mut scratch, start) = (lay_out(start).0, start - stage.unwrap_or(0));
         let supply = Supply::of(rows, bank_slots, &layout.widths);
-        let usual = machine.gpu.arena.end.saturating_sub(needs.bytes(USUAL_TURN_ROWS.min(machine.plan.rows)));
         scratch.stage = stage.map(|_| machine.gpu.pages.stage(pieces, start));
-        machine.gpu.residence.expect_lending_from(start.min(usual), &mut machine.host);
         machine.lend(start)?;
         Ok((scratch, chunk, supply))
     }

@@ -96,6 +96,7 @@ impl Windows {
             }
             Some(_) => {}
         }
+        machine.gpu.residence.send_all(&mut machine.host)?;
         if let Some(profile) = &mut machine.gpu.profile {
             profile.collect(&prepared.commands);
         }
@@ -235,7 +236,10 @@ fn run_graph(machine: &mut Machine, graph: &Graph, shape: Shape) -> Result<bool>
     machine.gpu.card.stream.launch_graph(graph)?;
     let start = Instant::now();
     for turn in 1u64.. {
-        machine.serve(shape.rows);
+        // The card has the most work of its own just after the launch and after each answer.
+        if machine.serve(shape.rows) || turn == 1 {
+            machine.gpu.residence.send_batch(&mut machine.host)?;
+        }
         if let Some(timed_out) = machine.gpu.mailbox.finished(machine.gpu.serial) {
             machine.gpu.mailbox.discard_request();
             return Ok(timed_out);

@@ -64,6 +64,11 @@ impl PromptNeeds {
         self.bytes_within(rows, u64::MAX)
     }
 
+    /// The most tokens in a chunk that is one micro-batch.
+    pub fn unsplit_rows(&self, room: u64) -> usize {
+        crate::largest(MOST_ROWS, |rows| self.batch_rows(rows, room) == rows)
+    }
+
     /// The most tokens in a chunk that fits `room`.
     pub fn rows_within(&self, room: u64) -> usize {
         crate::largest(MOST_ROWS, |rows| self.bytes_within(rows, room) <= room)

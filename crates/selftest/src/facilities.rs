@@ -13,10 +13,11 @@ use crate::{Case, Failure, Phase, Tester, Verdict};
 pub fn over_allocation(tester: &mut Tester<'_>) -> Result<(), Failure> {
     /// The miniature's keys and values for a token.
     const TOKEN_BYTES: u64 = 1024;
-    let (total, sequences) = (tester.card.vram()?.total, 8);
+    let total = tester.card.vram()?.total;
     let case = Case::new(Miniature::FlashNext(&[Layer::Attention], Format::Bf16), KvType::Fp16)?;
-    let context = Some((total / TOKEN_BYTES) as usize / sequences + 1);
-    match case.on_card(tester.card, GpuOptions { context, sequences, ..Case::options() }) {
+    let context = Some((total / TOKEN_BYTES) as usize + 1);
+    // With no RAM for its pages to move to.
+    match case.on_card(tester.card, GpuOptions { context, ram_bytes: Some(256 << 20), ..Case::options() }) {
         Err(Error::Plan(_)) => {}
         Err(error) => return Err(error.into()),
         Ok(_) => return Err(Failure::Wrong("a context larger than the card was accepted".into())),

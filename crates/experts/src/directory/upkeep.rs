@@ -13,8 +13,6 @@ const LEAD: f32 = 2.0;
 const VICTIMS: usize = 256;
 /// Where RAM is short, one slot in this many is kept spare, for write-backs and for reads during a step.
 const SLOTS_PER_SPARE: usize = 256;
-/// A read from the disk delays a step's own reads, so it counts as this many copies.
-const READ_COST: usize = 8;
 
 #[derive(Default)]
 pub struct Errands {
@@ -61,8 +59,8 @@ impl Directory {
         !self.errands.wanted.is_empty()
     }
 
-    /// The most urgent moves of the last review, worth about `budget` copies. No kernel may be running.
-    pub fn upkeep(&mut self, budget: usize) -> Vec<Move> {
+    /// The most urgent moves of the last review, at most `most`. No kernel may be running.
+    pub fn upkeep(&mut self, most: usize) -> Vec<Move> {
         for class in std::mem::take(&mut self.errands.short_of_spares) {
             // A swap under way gives back the spare slot that it has taken.
             while self.slots.spare_count(class) + self.moving[class] < self.spares_wanted(class)
@@ -72,8 +70,8 @@ impl Directory {
                 self.slots.free(slot);
             }
         }
-        let (mut moves, mut spent, mut postponed) = (Vec::new(), 0, Vec::new());
-        while spent < budget
+        let (mut moves, mut tried, mut postponed) = (Vec::new(), 0, Vec::new());
+        while tried < most
             && let Some(expert) = self.errands.wanted.pop()
         {
             let entry = self.entries[expert as usize];
@@ -90,9 +88,9 @@ impl Directory {
             };
             if next.is_none_or(|next| next.expert != expert) && moves.iter().chain(&next).any(empties) {
                 postponed.push(expert);
-                spent += usize::from(next.is_none());
+                tried += usize::from(next.is_none());
             }
-            spent += next.map_or(0, |next| if next.from == Place::File { READ_COST } else { 1 });
+            tried += usize::from(next.is_some());
             moves.extend(next);
         }
         self.errands.wanted.extend(postponed.into_iter().rev());

@@ -116,11 +116,11 @@ impl Mailbox {
         }
     }
 
-    /// Answers the card's request, if there is a new one.
-    pub fn serve(&mut self, host: &mut HostExperts, pool: &mut Pool, splitter: &mut Splitter, tokens: usize) {
+    /// Answers the card's request, and says whether there was a new one.
+    pub fn serve(&mut self, host: &mut HostExperts, pool: &mut Pool, splitter: &mut Splitter, tokens: usize) -> bool {
         let ticket = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
         if ticket == self.answered {
-            return;
+            return false;
         }
         let began = Instant::now();
         let layer = (ticket % (1 << LAYER_BITS)) as usize;
@@ -162,5 +162,6 @@ impl Mailbox {
         if all_in_ram {
             splitter.observe_cpu(layer, self.experts.len(), began.elapsed().as_nanos() as u64);
         }
+        true
     }
 }

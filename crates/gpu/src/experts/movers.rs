@@ -22,7 +22,7 @@ use crate::pinned::Pinned;
 const READERS: usize = 16;
 /// About this many saturate a PCIe 5 link or a desktop's RAM. Each fills one buffer while the other crosses the link.
 const MOST_COPIERS: usize = 8;
-pub const MOST_BUFFERS: usize = READERS + 2 * MOST_COPIERS;
+pub const MOST_BUFFERS: usize = READERS + 1 + 2 * MOST_COPIERS;
 
 /// One end of a job.
 pub enum End {
@@ -77,7 +77,15 @@ pub fn wait_until(is_done: impl Fn() -> Result<bool>) -> Result<()> {
     }
 }
 
-#[derive(Default)]
+/// Each has threads of its own, so that no copy waits behind the disk.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Copy,
+    Read,
+    /// Made one at a time, so that a step's own reads find the disk nearly free.
+    BackgroundRead,
+}
+
 struct Queue {
     /// `None` once closed.
     jobs: Mutex<Option<VecDeque<Job>>>,
@@ -97,9 +105,8 @@ struct Shared {
     ram: Arc<ExpertRam>,
     uploads: Stream,
     downloads: Stream,
-    /// Apart, so that no copy waits behind the disk.
-    copies: Queue,
-    reads: Queue,
+    /// One for each [`Kind`].
+    queues: [Queue; 3],
     unfinished: AtomicUsize,
 }
 
@@ -117,31 +124,33 @@ impl Movers {
             ram: host.ram.clone(),
             uploads: device.stream()?,
             downloads: device.stream()?,
-            copies: open(),
-            reads: open(),
+            queues: [open(), open(), open()],
             unfinished: AtomicUsize::new(0),
         });
         let mut movers = Movers { shared, threads: Vec::new() };
         // Even with a slot for each, an expert that gave its pinned slot away may lose its place on the GPU too.
         let readers = if host.directory.ram().slots() < host.layers.expert_count() { READERS } else { 1 };
-        for index in 0..readers + cpu_threads.clamp(2, MOST_COPIERS) {
-            let is_reader = index < readers;
+        let kinds =
+            [(Kind::Copy, cpu_threads.clamp(2, MOST_COPIERS)), (Kind::Read, readers), (Kind::BackgroundRead, 1)];
+        for kind in kinds.into_iter().flat_map(|(kind, threads)| std::iter::repeat_n(kind, threads)) {
             let buffer = |_| Ok((Pinned::new(device, host.layers.largest_slab_bytes())?, device.untimed_event()?));
-            let buffers = (0..if is_reader { 1 } else { 2 }).map(buffer).collect::<Result<_>>()?;
+            let buffers = (0..if kind == Kind::Copy { 2 } else { 1 }).map(buffer).collect::<Result<_>>()?;
             let mover = Mover { shared: movers.shared.clone(), buffers, uploading: VecDeque::new(), spare: Vec::new() };
-            let thread = std::thread::Builder::new().name(if is_reader { "expert reader" } else { "stager" }.into());
-            movers.threads.push(thread.spawn(move || mover.run(is_reader)).map_err(Error::Thread)?);
+            let thread = std::thread::Builder::new().name("expert mover".into());
+            movers.threads.push(thread.spawn(move || mover.run(kind)).map_err(Error::Thread)?);
         }
         Ok(movers)
     }
 
     /// The jobs' ends must be left to them until their progress says that they are done.
-    pub fn submit(&self, jobs: Vec<Job>) {
+    pub fn submit(&self, jobs: Vec<Job>, in_background: bool) {
         self.shared.unfinished.fetch_add(jobs.len(), Ordering::Relaxed);
         jobs.iter().for_each(|job| _ = job.progress.left.fetch_add(1, Ordering::Relaxed));
         let (reads, copies): (Vec<_>, Vec<_>) = jobs.into_iter().partition(|job| matches!(job.from, End::File));
-        for (queue, jobs) in [(&self.shared.reads, reads), (&self.shared.copies, copies)] {
-            let count = jobs.len();
+        for (kind, jobs) in
+            [(if in_background { Kind::BackgroundRead } else { Kind::Read }, reads), (Kind::Copy, copies)]
+        {
+            let (queue, count) = (&self.shared.queues[kind as usize], jobs.len());
             lock(&queue.jobs).get_or_insert_default().extend(jobs);
             (0..count.min(READERS)).for_each(|_| queue.filled.notify_one());
         }
@@ -155,7 +164,7 @@ impl Movers {
 impl Drop for Movers {
     /// A thread that is stuck in a read is left behind, with the memory that it uses.
     fn drop(&mut self) {
-        for queue in [&self.shared.reads, &self.shared.copies] {
+        for queue in &self.shared.queues {
             *lock(&queue.jobs) = None;
             queue.filled.notify_all();
         }
@@ -176,9 +185,9 @@ struct Mover {
 }
 
 impl Mover {
-    fn run(mut self, is_reader: bool) {
+    fn run(mut self, kind: Kind) {
         let shared = self.shared.clone();
-        let queue = if is_reader { &shared.reads } else { &shared.copies };
+        let queue = &shared.queues[kind as usize];
         loop {
             let next = if self.buffers.is_empty() { None } else { queue.next(self.uploading.is_empty()) };
             if let Some(job) = next {

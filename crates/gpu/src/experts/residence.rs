@@ -15,21 +15,26 @@ use crate::options::GpuOptions;
 use crate::pinned::AddressTable;
 use crate::progress::LoadStage;
 
-/// Moves are queued in batches, a few at a time: a long queue would block the host in the driver.
-const BATCH: usize = 32;
-const MOST_MOVING: usize = 4 * BATCH;
+/// Moves are queued in batches, a few at a time: a long queue would block the host in the driver. Queueing a batch takes
+/// the host about as long as a layer takes the GPU.
+const BATCH: usize = 16;
+const MOST_MOVING: usize = 8 * BATCH;
 /// Steps between two rankings of RAM's contents.
 const REVIEW_STEPS: usize = 256;
-/// The upkeep beside one step, in copies. More would take the RAM's bandwidth from the step.
+/// The moves of upkeep beside one step. More would take the RAM's bandwidth from the step.
 const UPKEEP_PER_STEP: usize = 8;
 /// How long upkeep may keep a new request waiting.
 const IDLE_UPKEEP: Duration = Duration::from_millis(5);
+
+type Sender = fn(&mut Transfers, &mut HostExperts, &[Move], u64) -> Result<Batch>;
 
 pub struct Residence {
     /// For each expert: its address on the GPU, or else in pinned RAM with `IN_RAM` added, or else 0.
     pub table: AddressTable,
     pub transfers: Transfers,
     pub uploads: u64,
+    /// Moves that the directory has begun and [`Residence::send_batch`] is yet to queue.
+    unsent: Vec<Move>,
     moving: Vec<(Batch, Vec<Move>)>,
     /// The one batch of upkeep that may be under way.
     upkeep: Option<(Batch, Vec<Move>)>,
@@ -59,6 +64,7 @@ impl Residence {
             table: AddressTable::new(device, table, host.layers.expert_count())?,
             transfers: Transfers::new(device, host, options.threads)?,
             uploads: 0,
+            unsent: Vec::new(),
             moving: Vec::new(),
             upkeep: None,
             end: slots.end,
@@ -97,7 +103,8 @@ impl Residence {
         }
     }
 
-    /// Called before each step of the trunk, with no kernel running.
+    /// Called before each step of the trunk, with no kernel running. The swaps that it decides on are queued during the
+    /// step, by [`Residence::send_batch`].
     pub fn advance(&mut self, host: &mut HostExperts) -> Result<()> {
         self.collect(host)?;
         host.note_step();
@@ -106,12 +113,12 @@ impl Residence {
         if due && host.directory.update() {
             (self.steps_since_update, self.regained) = (0, false);
         }
-        self.send(host, true)?;
+        self.decide(host, true);
         self.steps_since_review += 1;
         if self.steps_since_review >= REVIEW_STEPS {
             self.review(host);
         }
-        self.send_upkeep(host, UPKEEP_PER_STEP)
+        self.send_upkeep(host, UPKEEP_PER_STEP, Transfers::send_in_background)
     }
 
     /// Whether [`Residence::tidy`] may have something to do.
@@ -126,7 +133,7 @@ impl Residence {
             self.review(host);
         }
         while host.directory.needs_upkeep() && began.elapsed() < IDLE_UPKEEP {
-            self.send_upkeep(host, 2 * BATCH)?;
+            self.send_upkeep(host, BATCH, Transfers::send)?;
             self.drain(host)?;
         }
         Ok(())
@@ -207,7 +214,8 @@ impl Residence {
         let [start, end] = [usable.start, usable.end].map(|address| address.saturating_sub(self.slots.start));
         host.directory.restrict(start..end);
         while (usable.start > before.start || usable.end < before.end) && !host.directory.has_vacated() {
-            self.send(host, false)?;
+            self.decide(host, false);
+            self.send_all(host)?;
             self.await_oldest(host)?;
         }
         Ok(())
@@ -221,6 +229,7 @@ impl Residence {
 
     /// Waits for the moves that are under way, and starts no others.
     pub fn drain(&mut self, host: &mut HostExperts) -> Result<()> {
+        self.send_all(host)?;
         while !self.moving.is_empty() || self.upkeep.is_some() {
             self.await_oldest(host)?;
         }
@@ -233,7 +242,8 @@ impl Residence {
             self.drain(host)?;
         }
         while !host.directory.is_settled() {
-            self.send(host, true)?;
+            self.decide(host, true);
+            self.send_all(host)?;
             self.moving.first().into_iter().for_each(|(_, moves)| landed(moves));
             if let Some(error) = self.await_oldest(host)? {
                 return Err(error);
@@ -242,22 +252,35 @@ impl Residence {
         Ok(())
     }
 
-    /// Starts the evictions that are due and, if `uploads`, the uploads.
-    fn send(&mut self, host: &mut HostExperts, uploads: bool) -> Result<()> {
-        let room = MOST_MOVING.saturating_sub(self.moving.iter().map(|(_, moves)| moves.len()).sum());
+    /// Takes the evictions that are due from the directory and, if `uploads`, the uploads.
+    fn decide(&mut self, host: &mut HostExperts, uploads: bool) {
+        let under_way = self.unsent.len() + self.moving.iter().map(|(_, moves)| moves.len()).sum::<usize>();
+        let room = MOST_MOVING.saturating_sub(under_way);
         let moves = if uploads { host.directory.swaps(room) } else { host.directory.evictions(room) };
         self.uploads += moves.iter().filter(|own| matches!(own.to, Place::Gpu(_))).count() as u64;
-        for moves in moves.chunks(BATCH) {
-            self.moving.push((self.transfers.send(host, moves, self.slots.start)?, moves.to_vec()));
+        self.unsent.extend(moves);
+    }
+
+    /// Queues some of the moves that have been decided on, and says whether there were any. Kernels may be running.
+    pub fn send_batch(&mut self, host: &mut HostExperts) -> Result<bool> {
+        if self.unsent.is_empty() {
+            return Ok(false);
         }
+        let moves: Vec<_> = self.unsent.drain(..BATCH.min(self.unsent.len())).collect();
+        self.moving.push((self.transfers.send(host, &moves, self.slots.start)?, moves));
+        Ok(true)
+    }
+
+    pub fn send_all(&mut self, host: &mut HostExperts) -> Result<()> {
+        while self.send_batch(host)? {}
         Ok(())
     }
 
-    fn send_upkeep(&mut self, host: &mut HostExperts, budget: usize) -> Result<()> {
+    fn send_upkeep(&mut self, host: &mut HostExperts, most: usize, send: Sender) -> Result<()> {
         if self.upkeep.is_none() {
-            let moves = host.directory.upkeep(budget);
+            let moves = host.directory.upkeep(most);
             if !moves.is_empty() {
-                self.upkeep = Some((self.transfers.send(host, &moves, self.slots.start)?, moves));
+                self.upkeep = Some((send(&mut self.transfers, host, &moves, self.slots.start)?, moves));
             }
         }
         Ok(())

@@ -81,6 +81,15 @@ impl Transfers {
     /// Starts the moves, whose places on the GPU count from `base`. Until the batch is done, nothing may write their
     /// sources or use their destinations; only a copy from pinned RAM waits for what [`Transfers::uploads`] waits for.
     pub fn send(&mut self, host: &mut HostExperts, moves: &[Move], base: u64) -> Result<Batch> {
+        self.start(host, moves, base, false)
+    }
+
+    /// The same, for moves that no step waits for.
+    pub fn send_in_background(&mut self, host: &mut HostExperts, moves: &[Move], base: u64) -> Result<Batch> {
+        self.start(host, moves, base, true)
+    }
+
+    fn start(&mut self, host: &mut HostExperts, moves: &[Move], base: u64, in_background: bool) -> Result<Batch> {
         let (mut batch, mut jobs, mut uploads, mut downloads) = (Batch::default(), Vec::new(), Vec::new(), Vec::new());
         for &Move { expert, from, to } in moves {
             let bytes = host.layers.slab_bytes(expert) as u64;
@@ -104,7 +113,7 @@ impl Transfers {
                 _ => jobs.push(Job { expert, from, to, progress: batch.threads.clone() }),
             }
         }
-        self.movers.submit(jobs);
+        self.movers.submit(jobs, in_background);
         for Direct { ram, gpu, .. } in &uploads {
             // SAFETY: the range is pinned, the caller leaves both ends alone, and the backend waits for the stream
             // before it is dropped.

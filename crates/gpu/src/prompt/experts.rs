@@ -21,14 +21,17 @@ const CHOICES_TO_SEND_AHEAD: usize = 16;
 /// An expert on disk is read ahead only if the chunk will probably use it. Even one that has never been used is taken
 /// to have this share of the mean rate.
 const LEAST_RATE: f32 = 0.01;
+/// A short chunk sends an expert ahead of its layer's routing if it is expected to have this many uses. Uses come in
+/// bursts, so it then has some about four times in five.
+const LIKELY_USES: f32 = 4.0;
 /// Staging an expert takes the CPU about as long as computing it for this many more tokens.
 const STAGING_TOKENS: usize = 4;
 
 /// How a chunk gets the experts that the card lacks.
 #[derive(Clone, Copy)]
 pub enum Supply {
-    /// Once they are chosen, so many at a time.
-    OnDemand { bank_slots: usize },
+    /// The likeliest while the layer's mixer runs, and the others once they are chosen, so many at a time.
+    OnDemand { rows: usize, bank_slots: usize },
     /// Whole layers, two ahead, for a chunk of so many rows.
     Ahead { rows: usize },
 }
@@ -37,14 +40,18 @@ impl Supply {
     pub fn of(rows: usize, bank_slots: usize, widths: &Widths) -> Supply {
         match bank_slots == widths.experts && rows * widths.used >= CHOICES_TO_SEND_AHEAD * widths.experts {
             true => Supply::Ahead { rows },
-            false => Supply::OnDemand { bank_slots },
+            false => Supply::OnDemand { rows, bank_slots },
         }
     }
 }
 
 pub struct ExpertRunner {
     pub ring: Ring,
+    /// The layers of this chunk whose experts had not all arrived when they were chosen, though sent ahead.
+    pub late_layers: usize,
     supply: Supply,
+    /// On demand, the experts that the ring's oldest filling holds for the coming layer.
+    foreseen: Vec<usize>,
     host: HostShare,
     choices: Pinned<u32>,
     /// Recorded once the host has a layer's choices.
@@ -61,7 +68,9 @@ impl ExpertRunner {
         let (device, widths) = (&machine.gpu.card.device, &machine.gpu.layout.widths);
         Ok(ExpertRunner {
             ring: Ring::new(device)?,
-            supply: Supply::OnDemand { bank_slots: 0 },
+            supply: Supply::OnDemand { rows: 0, bank_slots: 0 },
+            foreseen: Vec::new(),
+            late_layers: 0,
             host: HostShare::new(device, widths.expert_width, most_rows)?,
             choices: Pinned::new(device, most_rows * widths.used)?,
             routed: device.untimed_event()?,
@@ -73,8 +82,9 @@ impl ExpertRunner {
 
     /// To be called at a chunk's start, once the ring has its place.
     pub fn begin(&mut self, machine: &mut Machine, supply: Supply) -> Result<()> {
-        self.supply = supply;
-        (0..2).try_for_each(|layer| self.send_ahead(machine, layer))
+        (self.supply, self.late_layers, self.foreseen) = (supply, 0, Vec::new());
+        let layers = if matches!(supply, Supply::Ahead { .. }) { 2 } else { 1 };
+        (0..layers).try_for_each(|layer| self.send_ahead(machine, layer))
     }
 
     /// Runs a micro-batch's cached experts, then the others.
@@ -98,12 +108,13 @@ impl ExpertRunner {
         let chosen = (0..addresses.len()).filter(|&expert| !self.uses[expert].is_empty());
         let (cached, mut missed): (Vec<_>, Vec<_>) = chosen.partition(|&expert| addresses[expert].is_some());
         let cached: Placed = cached.into_iter().filter_map(|expert| Some((expert, addresses[expert]?))).collect();
-        let Supply::OnDemand { bank_slots } = self.supply else {
+        let Supply::OnDemand { bank_slots, .. } = self.supply else {
             let first_id = machine.host.layers.0[layer].first_id;
             missed.retain(|expert| machine.host.directory.in_ram((first_id + expert) as ExpertId).is_none());
             self.ring.complete(machine, layer, missed)?;
             // One launch for all leaves the card idle least often.
             let arrived = self.ring.has_direct()?;
+            self.late_layers += usize::from(!arrived || !self.ring.has_staged()?);
             let (before, with_bank) = if arrived { (Vec::new(), cached) } else { (cached, Vec::new()) };
             self.launch_jobs(machine, launcher, experts, &before)?;
             self.run_bank(machine, launcher, experts, with_bank, &[])?;
@@ -114,7 +125,7 @@ impl ExpertRunner {
             return Ok(());
         };
         self.launch_jobs(machine, launcher, experts, &cached)?;
-        self.run_on_demand(machine, launcher, experts, missed, (bank_slots, helped))
+        self.run_on_demand(machine, launcher, experts, missed, (bank_slots, helped, is_last_batch))
     }
 
     fn run_on_demand(
@@ -123,8 +134,10 @@ impl ExpertRunner {
         launcher: &mut Launcher,
         experts: &PromptExperts,
         mut missed: Vec<usize>,
-        (bank_slots, helped): (usize, bool),
+        (bank_slots, helped, is_last_batch): (usize, bool, bool),
     ) -> Result<()> {
+        let foreseen = std::mem::take(&mut self.foreseen);
+        missed.retain(|expert| foreseen.binary_search(expert).is_err());
         let (directory, first_id) = (&machine.host.directory, machine.host.layers.0[experts.layer].first_id);
         let is_pinned = |expert: usize| directory.is_pinned((first_id + expert) as ExpertId);
         let mut on_host: Vec<_> = missed.iter().copied().filter(|_| helped).collect();
@@ -135,16 +148,27 @@ impl ExpertRunner {
         missed.retain(|expert| !on_host.contains(expert));
         // Those that the host must wait for go in the last round, beside the CPU's share.
         missed.sort_by_key(|&expert| !is_pinned(expert));
-        let rounds: Vec<_> = missed.rchunks(bank_slots.max(1)).rev().collect();
-        let mut link_ended_first = true;
-        for (index, round) in rounds.iter().enumerate() {
+        let (mut rounds, mut link_ended_first) = (missed.rchunks(bank_slots.max(1)).rev(), true);
+        let fillings = rounds.len() + usize::from(!foreseen.is_empty());
+        if foreseen.is_empty()
+            && let Some(round) = rounds.next()
+        {
             self.ring.send(machine, experts.layer, round)?;
-            let on_host = if index + 1 == rounds.len() { &on_host[..] } else { &[] };
-            link_ended_first = self.run_bank(machine, launcher, experts, Vec::new(), on_host)?;
-            self.ring.release(machine)?;
         }
-        if rounds.is_empty() {
-            self.run_on_host(machine, launcher, experts, &on_host)?;
+        // Each filling is sent before the one ahead of it is read, so that the link never waits for the host.
+        for filling in 0..fillings.max(1) {
+            match rounds.next() {
+                Some(round) => self.ring.send(machine, experts.layer, round)?,
+                None if is_last_batch => self.send_ahead(machine, experts.layer + 1)?,
+                None => {}
+            }
+            let on_host = if filling + 1 >= fillings { &on_host[..] } else { &[] };
+            if fillings == 0 {
+                self.run_on_host(machine, launcher, experts, on_host)?;
+            } else {
+                link_ended_first = self.run_bank(machine, launcher, experts, Vec::new(), on_host)?;
+                self.ring.release(machine)?;
+            }
         }
         if offered > 1 {
             self.host.balance.observe(link_ended_first);
@@ -268,20 +292,29 @@ impl ExpertRunner {
         launches.into_iter().try_for_each(|launch| launcher.launch(machine, launch))
     }
 
-    /// Sends a layer's experts that are not cached, if there is such a layer and the chunk is long enough.
+    /// Sends those of a layer's missing experts that the chunk will probably use, if there is such a layer.
     fn send_ahead(&mut self, machine: &mut Machine, layer: usize) -> Result<()> {
-        let (Supply::Ahead { rows }, Some(shape)) =
-            (self.supply, machine.host.layers.0.get(layer).filter(|own| !own.draft))
-        else {
-            return Ok(());
-        };
-        let (directory, least_rate) = (&machine.host.directory, LEAST_RATE * shape.used as f32 / shape.experts as f32);
-        let is_wanted = |expert: &usize| {
-            let id = (shape.first_id + expert) as ExpertId;
-            let is_likely = || (directory.cache.steady_rate(id) + least_rate) * rows as f32 >= 1.0;
-            directory.on_gpu(id).is_none() && (directory.in_ram(id).is_some() || is_likely())
-        };
-        let wanted: Vec<_> = (0..shape.experts).filter(is_wanted).collect();
+        let Some(shape) = machine.host.layers.0.get(layer).filter(|own| !own.draft) else { return Ok(()) };
+        let (directory, id) = (&machine.host.directory, |expert: usize| (shape.first_id + expert) as ExpertId);
+        let rate = |expert: usize| directory.cache.steady_rate(id(expert));
+        let mut wanted: Vec<_> = (0..shape.experts).filter(|&expert| directory.on_gpu(id(expert)).is_none()).collect();
+        match self.supply {
+            Supply::Ahead { rows } => {
+                let least_rate = LEAST_RATE * shape.used as f32 / shape.experts as f32;
+                let is_likely = |expert| (rate(expert) + least_rate) * rows as f32 >= 1.0;
+                wanted.retain(|&expert| directory.in_ram(id(expert)).is_some() || is_likely(expert));
+            }
+            Supply::OnDemand { rows, bank_slots } => {
+                wanted.retain(|&expert| rate(expert) * rows as f32 >= LIKELY_USES);
+                wanted.sort_unstable_by(|&x, &y| rate(y).total_cmp(&rate(x)));
+                wanted.truncate(bank_slots / 2);
+                wanted.sort_unstable();
+                if wanted.is_empty() || machine.options.fetch_share.is_some_and(|share| share < 1.0) {
+                    return Ok(());
+                }
+                self.foreseen.clone_from(&wanted);
+            }
+        }
         self.ring.send(machine, layer, &wanted)
     }
 }

@@ -110,7 +110,7 @@ fn ram_needs(program: &Program, layers: &Layers, state: &State, table_in_ram: bo
             Source::Rotation { .. } => {}
         }
     }
-    let rows = if needs.ngram_table > 0 && !table_in_ram { TABLE_BUFFER_BYTES as u64 } else { 0 };
+    let rows = if needs.ngram_table > 0 && !table_in_ram { TABLE_BUFFER_BYTES } else { 0 };
     let buffers =
         rows + (floats * size_of::<f32>() + Card::STAGING_BYTES) as u64 + crate::experts::buffer_bytes(layers);
     RamNeeds { buffers, ..needs }

@@ -53,7 +53,7 @@ impl GpuBackend {
             match gpu.pages.ram.reserve(&gpu.card.device, cold.iter().sum()) {
                 Err(error) if error.is_out_of_memory() && gpu.residence.unpin_slice(host)? => {}
                 Err(error) if error.is_out_of_memory() => break error,
-                reserved => return Ok(reserved.map(|()| cold)?),
+                reserved => return reserved.map(|()| cold),
             }
         };
         let ram_pages = gpu.pages.ram.pinned_pages();

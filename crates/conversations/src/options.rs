@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::Fingerprint;
+use crate::{Fingerprint, KernelPaths};
 
 const GIB: u64 = 1 << 30;
 
@@ -18,11 +18,13 @@ pub struct CacheOptions {
     pub disk: Option<DiskOptions>,
     /// All that is written is bound to it.
     pub model: Fingerprint,
+    pub paths: KernelPaths,
 }
 
 impl Default for CacheOptions {
     fn default() -> Self {
-        Self { checkpoints: 6, stale_bytes: GIB / 2, ram_bytes: 0, disk: None, model: Fingerprint::default() }
+        let (model, paths) = Default::default();
+        Self { checkpoints: 6, stale_bytes: GIB / 2, ram_bytes: 0, disk: None, model, paths }
     }
 }
 

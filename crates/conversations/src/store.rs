@@ -34,6 +34,10 @@ pub struct Usage {
     pub disk_bytes: u64,
     /// All that has been sent to disk since the start, less the lists of tokens.
     pub written_bytes: u64,
+    /// What all models have written to the folder since midnight UTC, across restarts.
+    pub written_today_bytes: u64,
+    /// The cap on that. Zero without a disk.
+    pub daily_write_limit_bytes: u64,
 }
 
 pub(crate) struct Store {

@@ -55,6 +55,7 @@ impl ConversationFlags {
             ram_bytes: self.conversation_cache_mib.map_or_else(spare_ram, |mib| mib << 20),
             disk: folder.map(|folder| DiskOptions { bytes, ..DiskOptions::new(folder) }),
             model: cuesta_engine::Fingerprint::of(file),
+            ..CacheOptions::default()
         }
     }
 }

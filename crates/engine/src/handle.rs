@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cuesta_conversations::{CacheOptions, SlotError, SlotReport, Usage};
+use cuesta_conversations::{CacheOptions, Host, Owner, SlotError, SlotReport, Usage};
 use cuesta_model::{Backend, Counters, Limits, VramUse};
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +60,16 @@ pub(crate) enum SlotAction {
     Erase,
 }
 
+impl SlotAction {
+    pub fn run(self, host: &impl Host, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
+        match self {
+            Self::Save => cuesta_conversations::save_slot(host, slot, path),
+            Self::Restore => cuesta_conversations::restore_slot(host, slot, path),
+            Self::Erase => cuesta_conversations::erase_slot(host, slot),
+        }
+    }
+}
+
 /// What [`Engine`] passes on. Its methods of the same names describe these.
 pub(crate) trait Service: Send + Sync {
     fn limits(&self) -> Limits;
@@ -83,7 +93,7 @@ pub(crate) trait Service: Send + Sync {
 
 /// A cloneable handle. Dropping the last one saves the conversations and releases the backend.
 #[derive(Clone)]
-pub struct Engine(Arc<dyn Service>);
+pub struct Engine(Arc<dyn Service>, Owner);
 
 impl Engine {
     /// An engine that makes no drafts.
@@ -97,17 +107,22 @@ impl Engine {
     }
 
     pub fn start_with_cache(backend: Box<dyn Backend>, drafting: Drafting, cache: &CacheOptions) -> Self {
-        Self(Arc::new(Local::start(backend, drafting, cache, None)))
+        Self(Arc::new(Local::start(backend, drafting, cache, None)), Owner::default())
     }
 
     /// Starts an engine in a child process, and returns at once. Its limits are zero until it is first ready.
     pub fn supervise(supervision: Supervision) -> io::Result<Self> {
-        Ok(Self(Arc::new(Supervised::start(supervision, None)?)))
+        Ok(Self(Arc::new(Supervised::start(supervision, None)?), Owner::default()))
     }
 
     /// The same for one of several on a machine. It begins unloaded, with the limits that its plan leads one to expect.
     pub fn supervise_among(supervision: Supervision, tenancy: Tenancy) -> io::Result<Self> {
-        Ok(Self(Arc::new(Supervised::start(supervision, Some(tenancy))?)))
+        Ok(Self(Arc::new(Supervised::start(supervision, Some(tenancy))?), Owner::default()))
+    }
+
+    /// A handle whose slot actions are an API key's. A request names its own [`Request::owner`].
+    pub fn on_behalf_of(&self, owner: Owner) -> Self {
+        Self(self.0.clone(), owner)
     }
 
     pub fn limits(&self) -> Limits {

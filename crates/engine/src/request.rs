@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use cuesta_model::{Counters, Limits, MAX_WINDOW, Tuning};
 
-use crate::{Guidance, Hints, PlacedPicture, Sampling};
+use crate::{Guidance, Hints, Owner, PlacedPicture, Sampling};
 
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct Request {
@@ -25,6 +25,8 @@ pub struct Request {
     /// Reuse what a sequence already holds, and take checkpoints for later requests.
     pub cache_prompt: bool,
     pub hints: Hints,
+    /// It reuses only what the same API key has left.
+    pub owner: Owner,
     /// For benchmarks: the answer's first tokens. The sampler runs as usual, but these are fed.
     pub forced: Vec<u32>,
     /// Tokens fed in one step while forced ones last, as when every draft is accepted. From 1 to [`MAX_WINDOW`].
@@ -49,6 +51,7 @@ impl Request {
             logprobs: None,
             cache_prompt: true,
             hints: Hints::default(),
+            owner: Owner::default(),
             forced: Vec::new(),
             window: 1,
             draft_acceptance: None,

@@ -7,6 +7,7 @@
 
 mod appetite;
 mod child;
+pub(crate) mod fallback;
 mod keeper;
 mod ladder;
 mod machine;
@@ -28,6 +29,7 @@ use cuesta_model::{Counters, Limits, VramUse};
 
 pub use self::appetite::lacks_vram;
 pub use self::child::Parent;
+pub use self::fallback::Fallback;
 use self::keeper::{KILL_DEADLINE, Keeper};
 use self::machine::Place;
 pub use self::machine::{Machine, Tenancy};

@@ -159,6 +159,13 @@ impl Keeper {
         match self.ladder.after(&fault, self.on_card, Instant::now()) {
             Verdict::Restart => warn!("{fault}. Restarting it"),
             Verdict::StepDown(remedy) => {
+                let failed_at = super::fallback::unix_time(std::time::SystemTime::now());
+                self.shared.lock().fallbacks.push(super::Fallback {
+                    remedy,
+                    cause: fault.to_string(),
+                    times: 1,
+                    failed_at,
+                });
                 self.remember();
                 warn!("{fault}. Restarting it with {}: {}", remedy.switch(), remedy.cost());
             }

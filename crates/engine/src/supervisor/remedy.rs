@@ -37,6 +37,21 @@ impl Remedy {
         Self::PlainCpu,
     ];
 
+    /// The name of the fast path that it turns off.
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::NoGraphs => "graphs",
+            Self::NoOverlap => "overlap",
+            Self::NoFetch => "fetch",
+            Self::NoPinning => "pinning",
+            Self::MoreReserve => "full-vram",
+            Self::NoMatrixInstructions => "matrix-instructions",
+            Self::NoTiledAttention => "tiled-attention",
+            Self::NoPromptKernels => "prompt-kernels",
+            Self::PlainCpu => "cpu-kernels",
+        }
+    }
+
     /// How a user asks for the same.
     pub fn switch(self) -> &'static str {
         match self {

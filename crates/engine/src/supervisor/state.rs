@@ -11,7 +11,7 @@ use super::FIRST_STAGE;
 use super::process::Link;
 use super::wire::{About, Order, Pulse, Reply, Report};
 use crate::generation::Outlet;
-use crate::{EngineError, Event, Life, Setup};
+use crate::{EngineError, Event, Fallback, Life, Setup};
 
 pub(super) struct Pending {
     pub outlet: Outlet,
@@ -27,6 +27,8 @@ pub(super) struct State {
     /// Of the latest process that came up.
     pub about: Option<About>,
     pub setup: Option<Setup>,
+    /// The fast paths that are off after failures.
+    pub fallbacks: Vec<Fallback>,
     /// The VRAM that a user has asked to be kept free, which each process is told.
     pub reserve: Option<u64>,
     /// Present while the engine is ready.
@@ -60,6 +62,7 @@ impl State {
             life: starting(),
             about: None,
             setup: None,
+            fallbacks: Vec::new(),
             reserve: None,
             link: None,
             run: 0,

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::generation::Outlet;
 use crate::local::Local;
 use crate::supervisor::Supervised;
-use crate::{Drafting, EngineError, Generation, Request, Setup, Supervision, Tenancy};
+use crate::{Drafting, EngineError, Fallback, Generation, Request, Setup, Supervision, Tenancy};
 
 /// Requests that may wait for a sequence.
 pub const QUEUE_LIMIT: usize = 256;
@@ -85,6 +85,7 @@ pub(crate) trait Service: Send + Sync {
     fn act_on_slot(&self, slot: usize, action: SlotAction, path: &Path) -> Result<SlotReport, SlotError>;
     fn vram(&self, reserve: Option<u64>) -> Result<Option<VramUse>, String>;
     fn setup(&self) -> Option<Setup>;
+    fn fallbacks(&self) -> Vec<Fallback>;
     fn wake(&self);
     fn await_ready(&self) -> Result<(), String>;
     fn unload(&self) -> Result<(), &'static str>;
@@ -185,6 +186,11 @@ impl Engine {
     /// What the latest start found of a calibration. `None` if the engine takes none, or has no supervisor.
     pub fn setup(&self) -> Option<Setup> {
         self.0.setup()
+    }
+
+    /// The fast paths that are off because they failed.
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        self.0.fallbacks()
     }
 
     /// Begins to load the model, if it is unloaded.

@@ -27,7 +27,7 @@ pub(crate) const EXIT_DEADLINE: Duration = SAVE_DEADLINE.saturating_add(Duration
 pub(crate) const NO_CARD: &str = "the model does not run on a card";
 
 /// Work for the engine's thread, between two steps. An error is the backend's failure.
-pub(crate) type Errand = Box<dyn FnOnce(&mut Sequences, &mut dyn Backend) -> Result<(), String> + Send>;
+pub(crate) type Errand = Box<dyn FnOnce(&mut Sequences, &mut dyn Backend) -> Result<(), StepError> + Send>;
 
 /// Is called on the engine's thread.
 pub(crate) trait Observer: Send + Sync {
@@ -109,8 +109,11 @@ impl Host for Shared {
         state.health().map_err(stopped)?;
         state.errands.push(Box::new(move |sequences, backend| {
             let result = errand(sequences, backend);
-            let failure =
-                if let Err(SlotError::Step(StepError::Failed(why))) = &result { Err(why.clone()) } else { Ok(()) };
+            let failure = if let Err(SlotError::Step(StepError::Failed(why))) = &result {
+                Err(StepError::Failed(why.clone()))
+            } else {
+                Ok(())
+            };
             // The caller leaves early only if the engine has stopped.
             let _ = reply.send(result);
             failure
@@ -231,6 +234,10 @@ impl Service for Local {
         None
     }
 
+    fn fallbacks(&self) -> Vec<crate::Fallback> {
+        Vec::new()
+    }
+
     fn wake(&self) {}
 
     fn await_ready(&self) -> Result<(), String> {
@@ -248,7 +255,7 @@ impl Service for Local {
 
 fn work(mut worker: Worker<'_>, shared: &Shared) {
     let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
-        Ok(result) => result.err(),
+        Ok(result) => result.err().map(|error| error.to_string()),
         Err(_) => Some("its thread panicked; the log has the message".into()),
     };
     if let Some(reason) = failure {

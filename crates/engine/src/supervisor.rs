@@ -202,6 +202,10 @@ impl Service for Supervised {
         self.shared.lock().setup.clone()
     }
 
+    fn fallbacks(&self) -> Vec<Fallback> {
+        self.shared.lock().fallbacks.clone()
+    }
+
     fn wake(&self) {
         self.shared.lock().wake();
         self.shared.changed.notify_all();

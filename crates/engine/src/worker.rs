@@ -75,19 +75,19 @@ impl<'a> Worker<'a> {
     }
 
     /// Serves until the engine is stopped, or returns the backend's failure.
-    pub fn run(&mut self) -> Result<(), String> {
+    pub fn run(&mut self) -> Result<(), StepError> {
         while let Some((errands, next)) = self.wait() {
             self.admit(next);
             self.untidy |= !errands.is_empty();
             errands.into_iter().try_for_each(|errand| errand(&mut self.sequences, &mut *self.backend))?;
             let idle = self.is_idle();
-            self.backend.tend(idle).map_err(|error| error.to_string())?;
-            self.work().map_err(|error| error.to_string())?;
+            self.backend.tend(idle)?;
+            self.work()?;
             self.retire();
         }
         (self.jobs, self.arrival, self.suspended) = (Vec::new(), None, Vec::new());
         let deadline = Instant::now() + SAVE_DEADLINE;
-        self.sequences.close(&mut *self.backend, deadline).map_err(|error| error.to_string())
+        self.sequences.close(&mut *self.backend, deadline)
     }
 
     /// Waits for work or the backend's next upkeep, and takes the errands and the next request. `None` once stopped.

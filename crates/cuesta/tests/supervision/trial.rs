@@ -46,7 +46,8 @@ fn falls_back(fault: &str, words: &[&str], switch: &str) {
 fn a_call_that_fails_costs_its_fast_path_alone() {
     let words = ["cuGraphLaunch failed with CUDA_ERROR_INVALID_VALUE (1)", "answers are slower"];
     falls_back("cuGraphLaunch 1 0 always", &words, "--no-graphs");
-    falls_back("cuMemHostRegister_v2 2 0 always", &["cuMemHostRegister_v2 failed", "(2)"], "--no-pinning");
+    // Running out of pinned memory is no fault: it spends the budget.
+    falls_back("cuMemHostRegister_v2 1 0 always", &["cuMemHostRegister_v2 failed", "(1)"], "--no-pinning");
 }
 
 #[test]

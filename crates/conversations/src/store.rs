@@ -438,7 +438,7 @@ impl Store {
 /// A refusal costs a read later. Only a failed device is an error.
 pub(crate) fn unless_refused<T>(result: Result<T, StepError>) -> Result<Option<T>, StepError> {
     match result {
-        Err(StepError::Refused(reason)) => {
+        Err(StepError::Refused(reason) | StepError::Unavailable(reason)) => {
             warn!("some tokens will be read again: {reason}");
             Ok(None)
         }

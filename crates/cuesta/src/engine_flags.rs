@@ -69,6 +69,9 @@ pub struct EngineFlags {
     /// Round the hyper-connections' matrices to 8 bits on the card: fewer bytes to read, slightly other results
     #[arg(long)]
     hyper_q8: bool,
+    /// Give equal requests equal bits, whatever is cached, drafted or running alongside; prompts are far slower
+    #[arg(long)]
+    repeatable: bool,
     /// Launch kernels one by one, and never let the card wait for the processor
     #[arg(long)]
     no_graphs: bool,
@@ -181,6 +184,7 @@ impl EngineFlags {
                 expert_profile: self.cache.profile(),
                 pcie_frac: self.pcie_frac,
                 hyper_q8: self.hyper_q8,
+                repeatable: self.repeatable,
                 no_graphs: self.no_graphs,
                 no_overlap: self.no_overlap,
                 no_read_ahead: self.no_read_ahead,

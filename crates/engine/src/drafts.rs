@@ -107,6 +107,8 @@ impl Drafter {
                 Some(StepError::Refused(reason)) => {
                     tracing::warn!("this answer goes on without the draft layer: {reason}")
                 }
+                // The step that follows says so.
+                Some(StepError::Unavailable(_)) => {}
                 Some(failure) => return Err(failure),
                 None => {}
             }

@@ -246,7 +246,7 @@ impl<'a> Worker<'a> {
         let looked = self.look(step);
         let rows = if matches!(looked, Ok(false)) { step.grants.iter().map(|&(_, rows)| rows).sum() } else { 0 };
         match looked.and_then(|looked| if looked { Ok(()) } else { self.execute(step) }) {
-            Err(StepError::Refused(reason) | StepError::Unreadable(reason)) => {
+            Err(StepError::Refused(reason) | StepError::Unavailable(reason) | StepError::Unreadable(reason)) => {
                 step.grants.iter().for_each(|&(index, _)| self.jobs[index].outcome = Some(Err(reason.clone())));
             }
             other => other?,

@@ -139,7 +139,7 @@ impl GpuBackend {
             Piece { sequence, tokens: all, pictures, start, outputs, replay: start - settled }
         };
         let mut rest: Vec<_> = spans.iter().map(piece).collect();
-        let in_windows = rows_of(&rest) <= MOST_ROWS_IN_WINDOWS || !machine.options.prompt_kernels;
+        let in_windows = rows_of(&rest) <= MOST_ROWS_IN_WINDOWS || !machine.options.uses_prompt_kernels();
         let (mut logits, mut first_output, mut settled) = (Vec::new(), 0, Vec::new());
         while !rest.is_empty() {
             let most =
@@ -366,6 +366,7 @@ impl Backend for GpuBackend {
     fn draft(&mut self, sequence: usize, pending: &[u32]) -> std::result::Result<&[f32], StepError> {
         self.limits.check_sequence(sequence)?;
         self.limits.check_draft(sequence, self.tokens(sequence).len(), pending)?;
+        self.secure_pages()?;
         let GpuBackend { windows, machine, sequences, draft_tokens, .. } = self;
         let own = &mut sequences[sequence];
         let length = own.tokens.len();

@@ -24,8 +24,11 @@ pub struct Launch {
 
 pub enum Command {
     Launch(Launch),
-    /// In a window: the next kernel needs the host's experts of this layer.
-    AwaitHost,
+    /// In a window: the next kernel needs the host's experts of this layer. The launches just before chose them, and ran
+    /// the others.
+    AwaitHost {
+        routing_launches: usize,
+    },
     /// In a prompt: the choices are made, and the host must list and launch the layer's jobs.
     PromptExperts(Box<PromptExperts>),
     /// In a prompt: the next kernel reads this one of the program's inputs, which the host must send.

@@ -8,7 +8,7 @@ use cuesta_plan::{ColdPages, KvNeeds, MOST_ROWS, MOST_SCRATCH_BYTES, Needs, Prom
 use crate::card::Card;
 use crate::carve::{ALIGNMENT, Carver};
 use crate::dense::Dense;
-use crate::experts::Layers;
+use crate::experts::{Layers, Relay};
 use crate::inputs::{MOST_BATCHES, staged_floats};
 use crate::options::GpuOptions;
 use crate::pages::Pages;
@@ -97,7 +97,7 @@ fn prompt_needs(
     }
 }
 
-fn ram_needs(program: &Program, layers: &Layers, state: &State, table_in_ram: bool) -> RamNeeds {
+fn ram_needs(program: &Program, layers: &Layers, state: &State, options: &GpuOptions) -> RamNeeds {
     let mut needs = RamNeeds { process: PROGRAM_BYTES + CHECKPOINTS * state.bytes() as u64, ..RamNeeds::default() };
     let widest = layers.0.iter().map(|layer| layer.width).max().unwrap_or(0);
     let mut floats = MAX_OUTPUTS as usize * program.logits.width + HOST_SHARE_ROWS * widest;
@@ -110,10 +110,10 @@ fn ram_needs(program: &Program, layers: &Layers, state: &State, table_in_ram: bo
             Source::Rotation { .. } => {}
         }
     }
-    let rows = if needs.ngram_table > 0 && !table_in_ram { TABLE_BUFFER_BYTES } else { 0 };
+    let rows = if needs.ngram_table > 0 && !options.table_in_ram { TABLE_BUFFER_BYTES } else { 0 };
     let buffers =
         rows + (floats * size_of::<f32>() + Card::STAGING_BYTES) as u64 + crate::experts::buffer_bytes(layers);
-    RamNeeds { buffers, ..needs }
+    RamNeeds { buffers: buffers + if options.repeatable { Relay::bytes(layers) as u64 } else { 0 }, ..needs }
 }
 
 impl Layout {
@@ -143,7 +143,7 @@ impl Layout {
             tower: 0,
             experts: layers.total_bytes() as u64,
             trained_context: program.context,
-            ram: ram_needs(program, &layers, &state, options.table_in_ram),
+            ram: ram_needs(program, &layers, &state, options),
         };
         Layout {
             dense,

@@ -30,6 +30,7 @@ mod scratch;
 mod selection;
 mod sharing;
 mod sizing;
+mod stalls;
 mod state;
 mod support;
 mod threads;

@@ -14,7 +14,7 @@ use crate::card::Card;
 use crate::carve::ALIGNMENT;
 use crate::command::Launch;
 use crate::error::{Error, Result};
-use crate::experts::{HostExperts, Mailbox, Residence, Splitter};
+use crate::experts::{HostExperts, Mailbox, Relay, Residence, Splitter};
 use crate::inputs::{Inputs, Piece};
 use crate::layout::Layout;
 use crate::lower::Target;
@@ -43,6 +43,8 @@ pub struct CardState {
     pub pages: Pages,
     pub residence: Residence,
     pub mailbox: Mailbox,
+    /// For repeatable answers.
+    pub relay: Option<Relay>,
     pub splitter: Splitter,
     /// The ids of the tokens that a draft scores.
     pub draft_vocabulary: AddressTable,
@@ -82,7 +84,8 @@ impl Machine {
             pages: Pages::new(device, &layout, plan.ram_pages, arena.start)?,
             residence: Residence::new(device, layout.residence, &host, slots, &options)?,
             mailbox: Mailbox::new(device, &layout.widths)?,
-            splitter: Splitter::new(layout.layers.0.iter().map(|layer| layer.slab.bytes), options.fetch_share),
+            relay: options.repeatable.then(|| Relay::new(device, &layout.layers)).transpose()?,
+            splitter: Splitter::new(layout.layers.0.iter().map(|layer| layer.slab.bytes), options.fixed_fetch_share()),
             draft_vocabulary: AddressTable::new(device, layout.draft_vocabulary, layout.draft_capacity)?,
             inputs: Inputs::new(device, &program, plan.rows)?,
             logits: Pinned::new(device, abi::MAX_OUTPUTS as usize * vocabulary)?,
@@ -161,6 +164,19 @@ impl Machine {
     /// Answers the card's request for missed experts, and says whether there was a new one.
     pub fn serve(&mut self, rows: usize) -> bool {
         self.gpu.mailbox.serve(&mut self.host, &mut self.pool, &mut self.gpu.splitter, rows)
+    }
+
+    /// Brings the experts of the card's request within its reach, and says whether there was a new request. The card
+    /// must be idle, and must then route the layer again.
+    pub fn relay(&mut self, rows: usize) -> Result<bool> {
+        let Machine { gpu: CardState { mailbox, relay: Some(relay), residence, card, .. }, host, pool, .. } = self
+        else {
+            return Ok(false);
+        };
+        let Some((layer, experts)) = mailbox.take_request(&host.layers, rows) else { return Ok(false) };
+        residence.redirect(relay.fill(host, pool, layer, experts)?);
+        Launch::copies(residence.table.take_update().as_slice()).iter().try_for_each(|launch| card.launch(launch))?;
+        Ok(true)
     }
 
     /// Stages the description of a new step, which has these micro-batches.

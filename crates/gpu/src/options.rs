@@ -77,10 +77,24 @@ pub struct GpuOptions {
     pub prompt_kernels: bool,
     /// Whether the hyper-connections' matrices are rounded to Q8_0, which changes results a little.
     pub hyper_q8: bool,
+    /// Whether a row's bits depend on its sequence's tokens alone. The card then computes every expert, and prompts run
+    /// as windows.
+    pub repeatable: bool,
     /// How long a kernel waits for the host. Windows resets a driver whose kernel runs for 2 s.
     pub patience: Duration,
     /// Whether the card is being tested. The load is then not logged, and a fast path that fails is an error.
     pub testing: bool,
+}
+
+impl GpuOptions {
+    pub(crate) fn uses_prompt_kernels(&self) -> bool {
+        self.prompt_kernels && !self.repeatable
+    }
+
+    /// The share of misses that the card must fetch, if it does not follow the costs.
+    pub(crate) fn fixed_fetch_share(&self) -> Option<f32> {
+        if self.repeatable { Some(1.0) } else { self.fetch_share }
+    }
 }
 
 impl Default for GpuOptions {
@@ -110,6 +124,7 @@ impl Default for GpuOptions {
             fetch_share: None,
             graphs: true,
             hyper_q8: false,
+            repeatable: false,
             read_ahead: true,
             overlap: true,
             matrix_instructions: true,

@@ -174,7 +174,7 @@ impl Prompts {
                     self.experts.run(machine, &mut self.launcher, &experts, batch, is_last)?;
                 }
                 Command::EndLayer => break,
-                Command::AwaitHost => unreachable!("only a window waits for the host"),
+                Command::AwaitHost { .. } => unreachable!("only a window waits for the host"),
             }
         }
         Ok(())

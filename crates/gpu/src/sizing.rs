@@ -58,7 +58,7 @@ impl Sizing {
         let free = options.vram_limit_bytes.unwrap_or(u64::MAX).min(vram.total).saturating_sub(vram.used);
         // The card maps pinned RAM with 8 bytes for each 4 KiB page, and rounds each allocation up to 2 MiB.
         let overhead_bytes = needs.experts / 512 + needs.kv.ram_bytes(needs.kv.pages(context)) / 512 + (4 << 20);
-        let ceiling = if options.prompt_kernels { MOST_ROWS } else { MOST_ROWS_WITHOUT_PROMPT_KERNELS };
+        let ceiling = if options.uses_prompt_kernels() { MOST_ROWS } else { MOST_ROWS_WITHOUT_PROMPT_KERNELS };
         let most_rows =
             ceiling.min((u16::MAX as usize - widths.experts) * abi::TILE_TOKENS as usize / (widths.used + 2));
         let wishes = Wishes {

@@ -16,9 +16,8 @@ use crate::lower::{Shape, lower};
 use crate::machine::Machine;
 use crate::options::DEADLINE;
 use crate::pinned::Pinned;
+use crate::stalls::{MOST_STALLS, Stalls};
 
-/// After this many late answers from the host, the card no longer waits for it.
-const MOST_TIMEOUTS: u32 = 3;
 /// Each graph holds driver memory on the card, so only this many are kept.
 const MOST_GRAPHS: usize = 24;
 /// The deepest position that a graph serves is rounded up to a power of two, at least this.
@@ -40,8 +39,7 @@ pub struct Windows {
     times: Pinned<[u64; 2]>,
     /// The rows of the trunk's last window.
     rows: usize,
-    graphs: bool,
-    timeouts: u32,
+    stalls: Stalls,
 }
 
 impl Windows {
@@ -49,7 +47,7 @@ impl Windows {
         let widths = &machine.gpu.layout.widths;
         let choices = Pinned::new(&machine.gpu.card.device, widths.expert_layers * MAX_WINDOW * widths.used)?;
         let times = Pinned::new(&machine.gpu.card.device, widths.expert_layers)?;
-        Ok(Windows { prepared: HashMap::new(), choices, times, rows: 0, graphs: machine.options.graphs, timeouts: 0 })
+        Ok(Windows { prepared: HashMap::new(), choices, times, rows: 0, stalls: Stalls::default() })
     }
 
     /// Drops the prepared steps, so that the next are made with the present settings.
@@ -76,32 +74,35 @@ impl Windows {
             row += piece.rows();
         }
         machine.describe(&[pieces]);
-        self.prepare(machine, shape)?;
+        // A graph cannot wait for an expert to be relayed.
+        let may_relay = machine.options.repeatable && !machine.host.are_all_reachable();
+        let graphs = machine.options.graphs && !may_relay && !self.stalls.is_resting(Instant::now());
+        self.prepare(machine, shape, graphs)?;
 
         let prepared = &self.prepared[&shape];
-        match prepared.graph.as_ref().filter(|_| self.graphs) {
+        // For each layer, what the host's turn added to the card's time.
+        let host_times = match prepared.graph.as_ref().filter(|_| graphs) {
             None => run_in_turns(machine, &prepared.commands, shape)?,
             Some(graph) if run_graph(machine, graph, shape)? => {
-                self.timeouts += 1;
-                self.graphs = self.timeouts < MOST_TIMEOUTS;
-                if machine.options.testing && !self.graphs {
-                    return Err(Error::HandOff(self.timeouts));
-                }
-                let after = if self.graphs { "running the step again" } else { "no longer using graphs" };
+                let after = match self.stalls.note(Instant::now()) {
+                    Some(_) if machine.options.testing => return Err(Error::HandOff(MOST_STALLS as u32)),
+                    Some(rest) => format!("using no graphs for {rest:?}"),
+                    None => "running the step again".into(),
+                };
                 warn!("the CPU took over {:?} for a layer's experts; {after}", machine.options.patience);
                 // A window leaves the state as it was, but for the tokens that it has now replayed.
                 pieces.iter_mut().for_each(|piece| piece.replay = 0);
                 machine.describe(&[pieces]);
-                run_in_turns(machine, &prepared.commands, shape)?;
+                run_in_turns(machine, &prepared.commands, shape)?
             }
-            Some(_) => {}
-        }
+            Some(_) => Vec::new(),
+        };
         machine.gpu.residence.send_all(&mut machine.host)?;
         if let Some(profile) = &mut machine.gpu.profile {
             profile.collect(&prepared.commands);
         }
         machine.count_pass(if draft_tokens == 0 { pieces } else { &[] }, prepared.weight_bytes);
-        self.count_choices(machine, shape);
+        self.count_choices(machine, shape, &host_times);
         self.rows = if draft_tokens == 0 { shape.rows } else { 0 };
         Ok(())
     }
@@ -113,29 +114,30 @@ impl Windows {
         trunk.map(|(layer, own)| own[..self.rows * layer.used].iter().map(|choice| choice & 0xffff).collect()).collect()
     }
 
-    fn prepare(&mut self, machine: &mut Machine, shape: Shape) -> Result<()> {
-        if let Some(prepared) = self.prepared.get_mut(&shape) {
-            prepared.last_serial = machine.gpu.serial;
-            return Ok(());
-        }
-        if self.prepared.len() >= MOST_GRAPHS {
-            machine.gpu.card.finish()?;
-            let oldest = self.prepared.values().map(|prepared| prepared.last_serial).min();
-            self.prepared.retain(|_, prepared| Some(prepared.last_serial) != oldest);
-        }
-        let commands = self.commands(machine, shape);
-        let graph = match self.graphs.then(|| capture(machine, &commands)).transpose() {
-            Ok(graph) => graph,
-            Err(error) if machine.options.testing => return Err(error),
-            Err(error) => {
-                warn!("cannot make a graph ({error}); launching kernels one by one, which is slower");
-                self.graphs = false;
-                None
+    fn prepare(&mut self, machine: &mut Machine, shape: Shape, with_graph: bool) -> Result<()> {
+        if !self.prepared.contains_key(&shape) {
+            if self.prepared.len() >= MOST_GRAPHS {
+                machine.gpu.card.finish()?;
+                let oldest = self.prepared.values().map(|prepared| prepared.last_serial).min();
+                self.prepared.retain(|_, prepared| Some(prepared.last_serial) != oldest);
             }
-        };
-        let weight_bytes = launches(&commands).map(|launch| launch.weight_bytes).sum();
-        self.prepared.insert(shape, Prepared { commands, graph, weight_bytes, last_serial: machine.gpu.serial });
-        machine.counters.peak_vram_bytes = machine.counters.peak_vram_bytes.max(machine.gpu.card.used_bytes()?);
+            let commands = self.commands(machine, shape);
+            let weight_bytes = launches(&commands).map(|launch| launch.weight_bytes).sum();
+            self.prepared.insert(shape, Prepared { commands, graph: None, weight_bytes, last_serial: 0 });
+        }
+        let prepared = self.prepared.get_mut(&shape).expect("it was just made");
+        prepared.last_serial = machine.gpu.serial;
+        if with_graph && prepared.graph.is_none() {
+            match capture(machine, &prepared.commands) {
+                Ok(graph) => prepared.graph = Some(graph),
+                Err(error) if machine.options.testing => return Err(error),
+                Err(error) => {
+                    let rest = self.stalls.rest(Instant::now());
+                    warn!("cannot make a graph ({error}); launching kernels one by one for {rest:?}, which is slower");
+                }
+            }
+            machine.counters.peak_vram_bytes = machine.counters.peak_vram_bytes.max(machine.gpu.card.used_bytes()?);
+        }
         Ok(())
     }
 
@@ -178,11 +180,12 @@ impl Windows {
         commands
     }
 
-    fn count_choices(&self, machine: &mut Machine, shape: Shape) {
+    fn count_choices(&self, machine: &mut Machine, shape: Shape, host_times: &[Duration]) {
         let (rows, draft) = (shape.rows, shape.draft_tokens > 0);
         let stride = rows * machine.gpu.layout.widths.used;
         let mut places = [0; 3];
         let layers = machine.gpu.layout.layers.0.iter().zip(self.choices.items().chunks(stride.max(1))).enumerate();
+        let mut host_times = host_times.iter();
         for (index, (layer, choices)) in layers.filter(|(_, (layer, _))| layer.draft == draft) {
             let (choices, mut distinct) = (&choices[..rows * layer.used], [0; 3]);
             for (at, choice) in choices.iter().enumerate() {
@@ -195,10 +198,10 @@ impl Windows {
             machine.counters.vram_bytes += (cached * layer.slab.bytes + layer.shared_bytes) as u64;
             machine.counters.link_bytes += (fetched * layer.slab.bytes) as u64;
             machine.counters.ram_bytes += ((fetched + on_cpu) * layer.slab.bytes) as u64;
-            // Without a graph, the time would include the host's turn.
-            if fetched > 0 && self.graphs {
+            let host_time = host_times.next().map_or(0, |time| time.as_nanos() as u64);
+            if fetched > 0 {
                 let [began, ended] = self.times.items()[index];
-                machine.gpu.splitter.observe_bus(index, fetched, ended.saturating_sub(began));
+                machine.gpu.splitter.observe_bus(index, fetched, ended.saturating_sub(began + host_time));
             }
         }
         if draft {
@@ -259,17 +262,26 @@ fn run_graph(machine: &mut Machine, graph: &Graph, shape: Shape) -> Result<bool>
     Err(Error::Hung(DEADLINE.as_secs()))
 }
 
-/// The plain twin of a graph: the host waits for the card, and never the card for the host.
-fn run_in_turns(machine: &mut Machine, commands: &[Command], shape: Shape) -> Result<()> {
-    for command in commands {
+/// The plain twin of a graph: the host waits for the card, and never the card for the host. Returns the time of each
+/// of the host's turns.
+fn run_in_turns(machine: &mut Machine, commands: &[Command], shape: Shape) -> Result<Vec<Duration>> {
+    let mut turns = Vec::new();
+    for (index, command) in commands.iter().enumerate() {
         match command {
             Command::Launch(launch) => machine.gpu.card.launch(launch)?,
-            Command::AwaitHost => {
+            &Command::AwaitHost { routing_launches } => {
                 machine.gpu.card.finish()?;
-                machine.serve(shape.rows);
+                let began = Instant::now();
+                if machine.relay(shape.rows)? {
+                    let mut again = launches(&commands[index - routing_launches..index]);
+                    again.try_for_each(|launch| machine.gpu.card.launch(launch))?;
+                } else {
+                    machine.serve(shape.rows);
+                }
+                turns.push(began.elapsed());
             }
             Command::PromptExperts(_) | Command::SendInput(_) | Command::EndLayer => unreachable!("of a prompt"),
         }
     }
-    machine.gpu.card.finish()
+    machine.gpu.card.finish().map(|()| turns)
 }

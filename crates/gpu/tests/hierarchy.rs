@@ -51,6 +51,24 @@ fn a_prompt_has_the_same_bits_wherever_its_experts_lie() {
     }
 }
 
+#[test]
+fn repeatable_answers_have_the_same_bits_however_they_are_read_and_wherever_experts_lie() {
+    let repeatable = GpuOptions { repeatable: true, sequences: 2, fetch_share: None, ..options() };
+    let last_row = |backend: &mut GpuBackend, steps: &[&[(usize, usize)]]| {
+        let rows = steps.iter().map(|lengths| advance(backend, lengths)).last().unwrap();
+        rows[..backend.limits().vocabulary].to_vec()
+    };
+    let expected = last_row(&mut load(card(), MODEL, KvType::Fp16, repeatable.clone()), &[&[(0, 30)]]);
+    let all = sizing().needs.experts;
+    for [resident_budget_bytes, pin_limit_bytes] in [[None, None], [Some(all / 2), Some(all / 4)]] {
+        let cache = CacheSize::Experts(9);
+        let options = GpuOptions { cache, resident_budget_bytes, pin_limit_bytes, ..repeatable.clone() };
+        let backend = &mut load(card_whose_arena_moves(), MODEL, KvType::Fp16, options);
+        assert!(last_row(backend, &[&[(0, 26)], &[(1, 2), (0, 1)], &[(0, 3), (1, 1)]]) == expected);
+        assert_eq!(backend.counters().experts_on_cpu, 0);
+    }
+}
+
 /// As Windows does.
 #[test]
 fn a_driver_that_pins_only_some_experts_still_has_them_fetched() {

@@ -126,6 +126,9 @@ pub enum StepError {
     /// The call broke a limit. Nothing changed.
     #[error("{0}")]
     Refused(String),
+    /// Memory is short for now. Nothing changed, and the same call may succeed later.
+    #[error("{0}")]
+    Unavailable(String),
     /// A model file was cut or could not be read. The step's sequences must be emptied; the others are as they were.
     #[error("{0}")]
     Unreadable(String),

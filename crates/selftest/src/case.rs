@@ -133,6 +133,7 @@ impl Case {
             expert_profile: None,
             fetch_share: Some(if options.fetch_share == Some(0.0) { 0.0 } else { 0.4 }),
             hyper_q8: false,
+            repeatable: false,
             // A busy host is not to be taken for a broken hand-off.
             patience: Duration::from_millis(500),
             ..options

@@ -25,7 +25,9 @@ impl GpuBackend {
         ends.iter().for_each(|&(sequence, tokens)| pages[sequence] = pages_for(tokens));
         if pages.iter().sum::<usize>() > self.machine.plan.pool_pages {
             let pool = self.limits.pool;
-            return Err(StepError::Refused(format!("the KV cache holds {pool} tokens for all conversations")).into());
+            return Err(
+                StepError::Unavailable(format!("the KV cache holds {pool} tokens for all conversations")).into()
+            );
         }
         let cold = self.reserve_cold_pages(&pages)?;
         let (gpu, kv) = (&self.machine.gpu, self.machine.gpu.layout.needs.kv);
@@ -62,7 +64,7 @@ impl GpuBackend {
         let cause = format!("no more than {size} of RAM can be pinned for keys and values ({error})");
         let slots = (needs.kv.slots(pages, &cold) + needs.kv.sequences) as u64;
         if slots * needs.kv.page + room.prompt > plan.arena_bytes {
-            return Err(StepError::Refused(format!("{cause}, and the card is full; lower --max-context")).into());
+            return Err(StepError::Unavailable(format!("{cause}, and the card is full; lower --max-context")).into());
         }
         if !std::mem::replace(&mut self.lacked_pinned_ram, true) {
             warn!("{cause}; the others stay on the card, in the experts' room");

@@ -18,6 +18,8 @@ impl GpuBackend {
         let state = &self.machine.gpu.layout.state;
         let settings = [u64::from(self.machine.options.hyper_q8), state.page_bytes];
         let details = settings.into_iter().chain(state.parts(0).map(|part| part.1 as u64));
+        // Other states have other bits.
+        let details = details.chain(self.machine.options.repeatable.then_some(0));
         StateLayout {
             identity: self.machine.program.identity(STORAGE, details),
             recurrent: state.is_recurrent(),
@@ -29,6 +31,7 @@ impl GpuBackend {
     pub(super) fn export_page(&mut self, sequence: usize, range: Range<usize>) -> Result<Vec<u8>, StepError> {
         self.limits.check_sequence(sequence)?;
         self.limits.check_page(&range, self.sequences[sequence].tokens.len())?;
+        self.secure_pages()?;
         let mut bytes = vec![0; self.machine.gpu.layout.state.page_bytes as usize];
         self.machine.gpu.pages.read(&self.machine.gpu.card, sequence, range.start / PAGE_TOKENS, &mut bytes)?;
         Ok(bytes)

@@ -45,7 +45,8 @@ impl GpuBackend {
             tuner.splitters.insert(options.threads, std::mem::replace(&mut machine.gpu.splitter, splitter));
             (machine.pool, options.threads) = (Pool::new(threads), threads);
         }
-        (machine.gpu.splitter.fixed_share, options.fetch_share) = (tuning.pcie_frac, tuning.pcie_frac);
+        options.fetch_share = tuning.pcie_frac;
+        machine.gpu.splitter.fixed_share = options.fixed_fetch_share();
         if (options.read_ahead, options.overlap) != (!tuning.no_read_ahead, !tuning.no_overlap) {
             (options.read_ahead, options.overlap) = (!tuning.no_read_ahead, !tuning.no_overlap);
             machine.gpu.card.finish()?;

@@ -34,6 +34,8 @@ pub struct Yielding {
     warns: bool,
     /// Whether a desktop on this card is still to be warned for. `None` until the first look.
     guards_desktop: Option<bool>,
+    /// The keys and values of an arena that was freed, and could not be allocated again.
+    stranded: Option<Vec<u8>>,
 }
 
 impl Yielding {
@@ -41,7 +43,7 @@ impl Yielding {
         let policy = Yielder::new(options.vram_reserve_bytes, arena.whole);
         let off = (!options.yields).then_some("--no-vram-yield or --safe is set");
         let warns = !options.yields && options.vram_reserve_bytes > FULL_BYTES;
-        Yielding { arena, policy, looked: Instant::now(), off, warns, guards_desktop: None }
+        Yielding { arena, policy, looked: Instant::now(), off, warns, guards_desktop: None, stranded: None }
     }
 
     pub fn interval(&self) -> Option<Duration> {
@@ -122,12 +124,17 @@ impl GpuBackend {
         }
         match least.saturating_sub(self.yielding.arena.bytes()) {
             0 => Ok(()),
-            lacking => Err(Error::Step(StepError::Refused(format!(
+            lacking => Err(Error::Step(StepError::Unavailable(format!(
                 "the conversation needs {} more of VRAM, which another program holds; close that, or start with \
                  --no-vram-yield",
                 Size(lacking)
             )))),
         }
+    }
+
+    /// Makes sure that the pages in use are on the card.
+    pub(super) fn secure_pages(&mut self) -> Result<()> {
+        if self.yielding.stranded.is_some() { self.secure(self.page_bytes(), 0) } else { Ok(()) }
     }
 
     pub(super) fn vram_use(&self) -> Result<VramUse> {
@@ -213,31 +220,35 @@ impl GpuBackend {
         Ok(())
     }
 
-    /// Keys and values wait in RAM meanwhile. The next step fills the cache again.
+    /// Keys and values wait in RAM meanwhile, and stay there if another program takes the memory. The next step fills
+    /// the cache again.
     fn move_arena(&mut self, bytes: u64) -> Result<()> {
-        let (held, least) = (self.yielding.arena.bytes(), self.least_bytes(self.page_bytes(), LEAST_ROWS));
-        let GpuBackend { machine, yielding: Yielding { arena, off, .. }, .. } = self;
-        let (mut pages, used) = (Vec::new(), held.min(machine.gpu.pages.end() - machine.gpu.arena.start) as usize);
-        if pages.try_reserve_exact(used).is_err() {
-            warn!(
-                "no more VRAM is given to other programs, as RAM lacks {} to move keys and values",
-                Size(used as u64)
-            );
-            *off = Some("RAM was too short");
-            return Ok(());
-        }
-        machine.gpu.residence.restrict(0..0, &mut machine.host)?;
-        pages.resize(used, 0);
-        if used > 0 {
+        let (used, least) = (self.page_bytes() as usize, self.least_bytes(self.page_bytes(), LEAST_ROWS));
+        let GpuBackend { machine, yielding: Yielding { arena, off, stranded, .. }, .. } = self;
+        if stranded.is_none() {
+            let mut pages = Vec::new();
+            if pages.try_reserve_exact(used).is_err() {
+                let size = Size(used as u64);
+                warn!("no more VRAM is given to other programs, as RAM lacks {size} to move keys and values");
+                *off = Some("RAM was too short");
+                return Ok(());
+            }
+            machine.gpu.residence.restrict(0..0, &mut machine.host)?;
+            pages.resize(used, 0);
             machine.gpu.card.read(&mut pages, machine.gpu.arena.start)?;
+            *stranded = Some(pages);
         }
-        arena.resize(&machine.gpu.card, bytes).or_else(|_| arena.resize(&machine.gpu.card, least.min(held)))?;
-        let start = arena.range().start;
-        if used > 0 {
-            machine.gpu.card.write(start, &pages)?;
+        let card = &machine.gpu.card;
+        match arena.resize(card, bytes.max(least)).or_else(|_| arena.resize(card, least)) {
+            Ok(()) => card.write(arena.range().start, &stranded.take().unwrap_or_default()[..used])?,
+            Err(error) if error.is_out_of_memory() && machine.gpu.arena.is_empty() => {}
+            Err(error) if error.is_out_of_memory() => {
+                warn!("another program has taken the VRAM that was being divided; conversations wait in RAM");
+            }
+            Err(error) => return Err(error.into()),
         }
-        machine.gpu.pages.move_to(start);
-        machine.gpu.residence.move_by(start.wrapping_sub(machine.gpu.arena.start));
+        machine.gpu.pages.move_to(arena.range().start);
+        machine.gpu.residence.move_by(arena.range().start.wrapping_sub(machine.gpu.arena.start));
         Ok(())
     }
 }

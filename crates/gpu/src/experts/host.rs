@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use cuesta_experts::{Cache, Directory, ExpertId, Keeper, Place, RamLayout, RamSlot};
+use cuesta_experts::{Cache, Directory, ExpertId, Keeper, Place, RamLayout};
 use cuesta_formats::Gguf;
 use cuesta_plan::{Limit, Plan, Residents, Size};
 use cuesta_simd::{Matrix, Pool};
@@ -97,6 +97,12 @@ impl HostExperts {
         ram::load(placed.into_iter().map(slab).collect(), &self.file, pool, observer)
     }
 
+    /// Whether the GPU can read every expert by itself.
+    pub fn are_all_reachable(&self) -> bool {
+        let is_reachable = |id| self.directory.on_gpu(id).is_some() || self.directory.is_pinned(id);
+        (0..self.layers.expert_count() as ExpertId).all(is_reachable)
+    }
+
     pub fn holds_all_on_gpu(&self) -> bool {
         (0..self.layers.expert_count()).all(|id| self.directory.on_gpu(id as ExpertId).is_some())
     }
@@ -144,17 +150,20 @@ impl HostExperts {
         Ok(outcome?)
     }
 
-    fn slab(&self, slot: RamSlot) -> &[u8] {
+    /// An expert's bytes, if RAM holds them.
+    pub fn slab(&self, layer: usize, expert: usize) -> Option<&[u8]> {
+        let id = (self.layers.0[layer].first_id + expert) as ExpertId;
+        let guest = || self.guests.iter().position(|&guest| guest == id).map(|at| &self.guest_slabs[at][..]);
         // SAFETY: a move writes only a slot that the directory has unlisted, which takes `&mut self`.
-        unsafe { self.ram.bytes(&self.directory.ram().range(slot)) }
+        self.directory
+            .in_ram(id)
+            .map(|slot| unsafe { self.ram.bytes(&self.directory.ram().range(slot)) })
+            .or_else(guest)
     }
 
-    /// Gate, up and down, if RAM holds them.
+    /// Its gate, up and down.
     pub fn matrices(&self, layer: usize, expert: usize) -> Option<[Matrix<'_>; 3]> {
-        let shape = &self.layers.0[layer];
-        let id = (shape.first_id + expert) as ExpertId;
-        let guest = || self.guests.iter().position(|&guest| guest == id).map(|at| &self.guest_slabs[at][..]);
-        let slab = self.directory.in_ram(id).map(|slot| self.slab(slot)).or_else(guest)?;
+        let (shape, slab) = (&self.layers.0[layer], self.slab(layer, expert)?);
         Some(std::array::from_fn(|index| {
             let weights = &shape.parts[index].first;
             let bytes = &slab[shape.slab.offsets()[index]..][..weights.byte_len()];

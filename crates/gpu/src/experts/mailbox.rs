@@ -11,7 +11,7 @@ use cuesta_simd::{ExpertJob, Multiplier, Pool, Precision, Use};
 
 use super::host::ROUND;
 use super::layers::Layer;
-use super::{HostExperts, Splitter};
+use super::{HostExperts, Layers, Splitter};
 use crate::error::{Error, Result};
 use crate::pinned::Pinned;
 use crate::scratch::Widths;
@@ -116,15 +116,14 @@ impl Mailbox {
         }
     }
 
-    /// Answers the card's request, and says whether there was a new one.
-    pub fn serve(&mut self, host: &mut HostExperts, pool: &mut Pool, splitter: &mut Splitter, tokens: usize) -> bool {
+    /// The ticket and the layer of the card's request, if there is a new one. It lists the experts and their uses.
+    fn read_request(&mut self, layers: &Layers, tokens: usize) -> Option<(u32, usize)> {
         let ticket = self.word(std::mem::offset_of!(abi::Mailbox, request)).load(Ordering::Acquire);
         if ticket == self.answered {
-            return false;
+            return None;
         }
-        let began = Instant::now();
         let layer = (ticket % (1 << LAYER_BITS)) as usize;
-        let Layer { used, width, first_id, .. } = host.layers.0[layer];
+        let used = layers.0[layer].used;
         self.chosen.clear();
         for index in 0..tokens * used {
             let choice = self.word(std::mem::offset_of!(abi::Mailbox, choices) + 4 * index).load(Ordering::Relaxed);
@@ -135,9 +134,22 @@ impl Mailbox {
         self.chosen.sort_unstable_by_key(|(expert, _)| *expert);
         self.uses.clear();
         self.uses.extend(self.chosen.iter().map(|(_, one)| *one));
-        let mut runs = self.chosen.chunk_by(|x, y| x.0 == y.0);
         self.experts.clear();
-        self.experts.extend(runs.clone().map(|run| run[0].0 as usize));
+        self.experts.extend(self.chosen.chunk_by(|x, y| x.0 == y.0).map(|run| run[0].0 as usize));
+        self.answered = ticket;
+        Some((ticket, layer))
+    }
+
+    /// The layer and the experts of a new request, which is left without an answer.
+    pub fn take_request(&mut self, layers: &Layers, tokens: usize) -> Option<(usize, &[usize])> {
+        self.read_request(layers, tokens).map(|(_, layer)| (layer, &self.experts[..]))
+    }
+
+    /// Answers the card's request, and says whether there was a new one.
+    pub fn serve(&mut self, host: &mut HostExperts, pool: &mut Pool, splitter: &mut Splitter, tokens: usize) -> bool {
+        let Some((ticket, layer)) = self.read_request(&host.layers, tokens) else { return false };
+        let Layer { used, width, first_id, .. } = host.layers.0[layer];
+        let (began, mut runs) = (Instant::now(), self.chosen.chunk_by(|x, y| x.0 == y.0));
         let mut uses = &self.uses[..];
         let all_in_ram = self.experts.iter().all(|&expert| host.directory.in_ram((first_id + expert) as u32).is_some());
         for round in self.experts.chunks(if all_in_ram { usize::MAX } else { ROUND }) {
@@ -156,7 +168,7 @@ impl Mailbox {
             self.multiplier.experts(pool, &self.input.items()[..tokens * width], &jobs, outputs);
         }
         self.word(std::mem::offset_of!(abi::Mailbox, reply)).store(ticket, Ordering::Release);
-        (self.answered, self.passed) = (ticket, layer as u32);
+        self.passed = layer as u32;
         self.hinted.clear();
         // The disk's time says nothing of the CPU's.
         if all_in_ram {

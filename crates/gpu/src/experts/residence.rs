@@ -33,6 +33,7 @@ pub struct Residence {
     pub table: AddressTable,
     pub transfers: Transfers,
     pub uploads: u64,
+    relayed: Vec<ExpertId>,
     /// Moves that the directory has begun and [`Residence::send_batch`] is yet to queue.
     unsent: Vec<Move>,
     moving: Vec<(Batch, Vec<Move>)>,
@@ -64,6 +65,7 @@ impl Residence {
             table: AddressTable::new(device, table, host.layers.expert_count())?,
             transfers: Transfers::new(device, host, options.threads)?,
             uploads: 0,
+            relayed: Vec::new(),
             unsent: Vec::new(),
             moving: Vec::new(),
             upkeep: None,
@@ -96,10 +98,18 @@ impl Residence {
 
     /// Brings the table's host copy up to date. No kernel may be reading it.
     pub fn publish(&mut self, host: &mut HostExperts) {
-        for expert in host.directory.take_changed() {
+        for expert in host.directory.take_changed().into_iter().chain(std::mem::take(&mut self.relayed)) {
             let pinned = || self.transfers.pins.find(host.directory.ram().range(host.directory.in_ram(expert)?).start);
             let entry = self.address(host, expert).or_else(|| Some(pinned()?.1 + u64::from(abi::IN_RAM)));
             self.table.set(expert as usize, entry.unwrap_or(0));
+        }
+    }
+
+    /// Has the table point to pinned copies of these experts, until the next [`Residence::publish`].
+    pub fn redirect(&mut self, copies: Vec<(ExpertId, u64)>) {
+        for (expert, address) in copies {
+            self.table.set(expert as usize, address + u64::from(abi::IN_RAM));
+            self.relayed.push(expert);
         }
     }
 

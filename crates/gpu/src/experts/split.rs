@@ -39,7 +39,7 @@ pub struct Splitter {
     pub fixed_share: Option<f32>,
 }
 
-/// A side that has had no work for this many steps gets all of it once, or a stale estimate would stand for ever.
+/// A side that has had no work for this many steps gets one expert, or a stale estimate would stand for ever.
 const MOST_AGE: u32 = 256;
 
 impl Splitter {

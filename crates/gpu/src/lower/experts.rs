@@ -82,9 +82,10 @@ impl Lowering<'_> {
                 down,
                 hidden_width: hidden_width as u32,
             };
+            let before = self.commands.len();
             self.launch(abi::ROUTE_WINDOW, [1 + usize::from(route.next_logits != 0), 1, 1], route);
             expert_launches(args, tokens * experts.used).into_iter().for_each(|launch| self.push(launch));
-            self.commands.push(Command::AwaitHost);
+            self.commands.push(Command::AwaitHost { routing_launches: self.commands.len() - before });
         } else {
             let (codes, scales) = (work.bytes(uses * hidden_width), work.array::<GroupScale>(uses * hidden_width / 32));
             let (gate, gate_stride) = match layout.widths.gates_in_outputs {

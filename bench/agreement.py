@@ -1,7 +1,7 @@
 """Scores the same random tokens on the card and on the CPU, and compares the log-probabilities.
 
-The card decodes them in windows, as it does when serving. The CPU's own two precisions are compared too, on a shorter
-run: that is what rounding alone does to this model.
+By default the card decodes them in windows, as it does when serving. The CPU's own two precisions are compared too, on
+a shorter run: that is what rounding alone does to this model.
 """
 
 from __future__ import annotations
@@ -52,6 +52,7 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("--cuesta", default="target/release/cuesta", help="the binary")
     parser.add_argument("--cuesta-flags", default="", help="as in --cuesta-flags='--vram-limit-mib 12288'")
+    parser.add_argument("--card-flags", action="append", help="for one run on the card; default: --prefill 8")
     parser.add_argument("--device", default="cuda", choices=["cuda", "hip"])
     parser.add_argument("--tokens", type=int, default=2304, help="sparse attention selects from the 2,052nd on")
     parser.add_argument("--f32-tokens", type=int, default=128)
@@ -61,14 +62,16 @@ def main() -> None:
     arguments = parser.parse_args()
 
     tokens = random.Random(0).choices(range(arguments.ids_below), k=arguments.tokens)
-    card = score(arguments, tokens, ["--device", arguments.device, "--prefill", "8"])
     cpu = score(arguments, tokens, ["--device", "cpu"])
-    mean = compare("card against CPU", cpu, card)
+    means = []
+    for flags in arguments.card_flags or ["--prefill 8"]:
+        card = score(arguments, tokens, ["--device", arguments.device, *shlex.split(flags)])
+        means.append(compare(f"card ({flags}) against CPU", cpu, card))
     if arguments.f32_tokens:
         exact = score(arguments, tokens[: arguments.f32_tokens], ["--device", "cpu", "--precision", "f32"])
         compare("card against CPU f32", exact, card)
         compare("CPU against CPU f32", exact, cpu)
-    sys.exit(0 if mean <= arguments.limit else f"the mean difference is over {arguments.limit}")
+    sys.exit(0 if max(means) <= arguments.limit else f"the mean difference is over {arguments.limit}")
 
 
 if __name__ == "__main__":

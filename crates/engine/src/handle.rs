@@ -5,14 +5,14 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cuesta_conversations::{CacheOptions, SlotError, SlotReport, Usage};
+use cuesta_conversations::{CacheOptions, Host, Owner, SlotError, SlotReport, Usage};
 use cuesta_model::{Backend, Counters, Limits, VramUse};
 use serde::{Deserialize, Serialize};
 
 use crate::generation::Outlet;
 use crate::local::Local;
 use crate::supervisor::Supervised;
-use crate::{Drafting, EngineError, Generation, Request, Setup, Supervision, Tenancy};
+use crate::{Drafting, EngineError, Fallback, Generation, Request, Setup, Supervision, Tenancy};
 
 /// Requests that may wait for a sequence.
 pub const QUEUE_LIMIT: usize = 256;
@@ -60,6 +60,16 @@ pub(crate) enum SlotAction {
     Erase,
 }
 
+impl SlotAction {
+    pub fn run(self, host: &impl Host, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
+        match self {
+            Self::Save => cuesta_conversations::save_slot(host, slot, path),
+            Self::Restore => cuesta_conversations::restore_slot(host, slot, path),
+            Self::Erase => cuesta_conversations::erase_slot(host, slot),
+        }
+    }
+}
+
 /// What [`Engine`] passes on. Its methods of the same names describe these.
 pub(crate) trait Service: Send + Sync {
     fn limits(&self) -> Limits;
@@ -75,6 +85,7 @@ pub(crate) trait Service: Send + Sync {
     fn act_on_slot(&self, slot: usize, action: SlotAction, path: &Path) -> Result<SlotReport, SlotError>;
     fn vram(&self, reserve: Option<u64>) -> Result<Option<VramUse>, String>;
     fn setup(&self) -> Option<Setup>;
+    fn fallbacks(&self) -> Vec<Fallback>;
     fn wake(&self);
     fn await_ready(&self) -> Result<(), String>;
     fn unload(&self) -> Result<(), &'static str>;
@@ -83,7 +94,7 @@ pub(crate) trait Service: Send + Sync {
 
 /// A cloneable handle. Dropping the last one saves the conversations and releases the backend.
 #[derive(Clone)]
-pub struct Engine(Arc<dyn Service>);
+pub struct Engine(Arc<dyn Service>, Owner);
 
 impl Engine {
     /// An engine that makes no drafts.
@@ -97,17 +108,22 @@ impl Engine {
     }
 
     pub fn start_with_cache(backend: Box<dyn Backend>, drafting: Drafting, cache: &CacheOptions) -> Self {
-        Self(Arc::new(Local::start(backend, drafting, cache, None)))
+        Self(Arc::new(Local::start(backend, drafting, cache, None)), Owner::default())
     }
 
     /// Starts an engine in a child process, and returns at once. Its limits are zero until it is first ready.
     pub fn supervise(supervision: Supervision) -> io::Result<Self> {
-        Ok(Self(Arc::new(Supervised::start(supervision, None)?)))
+        Ok(Self(Arc::new(Supervised::start(supervision, None)?), Owner::default()))
     }
 
     /// The same for one of several on a machine. It begins unloaded, with the limits that its plan leads one to expect.
     pub fn supervise_among(supervision: Supervision, tenancy: Tenancy) -> io::Result<Self> {
-        Ok(Self(Arc::new(Supervised::start(supervision, Some(tenancy))?)))
+        Ok(Self(Arc::new(Supervised::start(supervision, Some(tenancy))?), Owner::default()))
+    }
+
+    /// A handle whose slot actions are an API key's. A request names its own [`Request::owner`].
+    pub fn on_behalf_of(&self, owner: Owner) -> Self {
+        Self(self.0.clone(), owner)
     }
 
     pub fn limits(&self) -> Limits {
@@ -170,6 +186,11 @@ impl Engine {
     /// What the latest start found of a calibration. `None` if the engine takes none, or has no supervisor.
     pub fn setup(&self) -> Option<Setup> {
         self.0.setup()
+    }
+
+    /// The fast paths that are off because they failed.
+    pub fn fallbacks(&self) -> Vec<Fallback> {
+        self.0.fallbacks()
     }
 
     /// Begins to load the model, if it is unloaded.

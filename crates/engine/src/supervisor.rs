@@ -153,9 +153,11 @@ impl Service for Supervised {
         if state.queued() >= QUEUE_LIMIT {
             return Err(EngineError::QueueFull(QUEUE_LIMIT));
         }
-        match &state.link {
-            Some(link) => link.send_frame(frame.clone()),
-            None => {
+        let State { link, held, .. } = &mut *state;
+        match (link, held) {
+            (Some(_), Some(held)) => held.push(ticket),
+            (Some(link), None) => link.send_frame(frame.clone()),
+            (None, _) => {
                 state.wake();
                 self.shared.changed.notify_all();
             }

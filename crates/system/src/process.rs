@@ -77,6 +77,7 @@ mod platform {
             // A terminal and a service manager signal every process, and the order of the stop is the parent's.
             libc::signal(libc::SIGINT, libc::SIG_IGN);
             libc::signal(libc::SIGTERM, libc::SIG_IGN);
+            libc::signal(libc::SIGHUP, libc::SIG_IGN);
             // This also ends a process that is suspended, and so cannot see its pipe close.
             #[cfg(target_os = "linux")]
             libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL as libc::c_ulong);

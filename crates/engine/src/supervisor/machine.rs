@@ -14,7 +14,6 @@ use super::appetite::{Appetite, Neighbour};
 use super::{FIRST_STAGE, Shared};
 use crate::{EngineError, Life, LoadError, LoadOptions};
 
-/// Short enough to find the gap between an agent's turns.
 const POLL: Duration = Duration::from_millis(20);
 /// How long a model waits for one that is serving.
 const PATIENCE: Duration = Duration::from_secs(600);
@@ -106,6 +105,9 @@ impl Place {
         machine.roll().line.push_back(self.member.clone());
         let has_room = self.await_room();
         let mut roll = machine.roll();
+        if roll.line.front().is_some_and(|first| self.is_me(first)) {
+            roll.loaded.iter().for_each(|member| member.shared.lock().release_held());
+        }
         roll.line.retain(|member| !self.is_me(member));
         if has_room {
             info!("loading {:?}", self.member.name);
@@ -188,7 +190,10 @@ impl Place {
                 info!("unloading {:?}, which is idle, as {own:?} needs its {resource}", idle.name);
                 Some(format!("{:?} to unload", idle.name))
             }
-            None => members.first().map(|busy| format!("{:?} to finish its requests", busy.name)),
+            None => members.first().map(|busy| {
+                busy.shared.lock().held.get_or_insert_default();
+                format!("{:?} to finish its requests", busy.name)
+            }),
         }
     }
 

@@ -22,6 +22,15 @@ pub(super) struct Pending {
     pub suspected: bool,
 }
 
+impl Pending {
+    fn send(&self, ticket: u64, link: &Link) {
+        self.frame.iter().for_each(|frame| link.send_frame(frame.clone()));
+        if self.outlet.is_cancelled() {
+            link.send(&Order::Cancel { ticket, abandoned: false });
+        }
+    }
+}
+
 pub(super) struct State {
     pub life: Life,
     /// Of the latest process that came up.
@@ -37,6 +46,9 @@ pub(super) struct State {
     pub run: u64,
     /// By ticket, and so in the order of arrival.
     pub requests: BTreeMap<u64, Pending>,
+    /// Present while another model waits for this one's memory: the requests that have come since. They wait for the
+    /// next process, so that busy clients cannot starve that model.
+    pub held: Option<Vec<u64>>,
     pub replies: HashMap<u64, Sender<Reply>>,
     pub slot_actions: usize,
     pub pulse: Pulse,
@@ -67,6 +79,7 @@ impl State {
             link: None,
             run: 0,
             requests: BTreeMap::new(),
+            held: None,
             replies: HashMap::new(),
             slot_actions: 0,
             pulse: Pulse::default(),
@@ -144,17 +157,16 @@ impl State {
             link.send(&Order::Vram { ticket: u64::MAX, reserve: self.reserve });
         }
         let context = about.limits.context;
-        self.requests.retain(|&ticket, Pending { outlet, prompt_tokens, frame, .. }| {
+        self.requests.retain(|&ticket, pending| {
+            let Pending { outlet, prompt_tokens, .. } = pending;
             if *prompt_tokens >= context {
                 outlet.send(Event::Failed(EngineError::ContextOverflow { prompt: *prompt_tokens, context }));
                 return false;
             }
-            frame.iter().for_each(|frame| link.send_frame(frame.clone()));
-            if outlet.is_cancelled() {
-                link.send(&Order::Cancel { ticket, abandoned: false });
-            }
+            pending.send(ticket, &link);
             true
         });
+        self.held = None;
         (self.life, self.link, self.about) = (Life::Ready, Some(link), Some(about));
         (self.used, self.was_unloaded) = (Instant::now(), false);
     }
@@ -205,7 +217,8 @@ impl State {
 
     /// False if the engine has work, or is starting.
     pub fn unload(&mut self) -> bool {
-        let is_free = self.requests.is_empty() && self.slot_actions == 0;
+        let is_held = |ticket| self.held.as_ref().is_some_and(|held| held.contains(ticket));
+        let is_free = self.requests.keys().all(is_held) && self.slot_actions == 0;
         if let Some(link) = self.link.take_if(|_| is_free) {
             link.send(&Order::Stop);
             (self.life, self.wanted, self.was_unloaded) = (Life::Unloading, false, true);
@@ -213,9 +226,18 @@ impl State {
         is_free && matches!(self.life, Life::Unloading | Life::Unloaded(_))
     }
 
+    /// The other model no longer waits, so the held requests go to the process, if there still is one.
+    pub fn release_held(&mut self) {
+        for ticket in self.held.take().into_iter().flatten() {
+            if let (Some(pending), Some(link)) = (self.requests.get(&ticket), &self.link) {
+                pending.send(ticket, link);
+            }
+        }
+    }
+
     pub fn note_unloaded(&mut self) {
         if self.life == Life::Unloading {
-            self.life = if self.wanted { starting() } else { Life::Unloaded(None) };
+            self.life = if self.wanted || !self.requests.is_empty() { starting() } else { Life::Unloaded(None) };
         }
     }
 }

@@ -215,11 +215,7 @@ impl Service for Local {
     fn cancel(&self, _: u64, _: bool) {}
 
     fn act_on_slot(&self, slot: usize, action: SlotAction, path: &Path) -> Result<SlotReport, SlotError> {
-        match action {
-            SlotAction::Save => cuesta_conversations::save_slot(&*self.shared, slot, path),
-            SlotAction::Restore => cuesta_conversations::restore_slot(&*self.shared, slot, path),
-            SlotAction::Erase => cuesta_conversations::erase_slot(&*self.shared, slot),
-        }
+        action.run(&*self.shared, slot, path)
     }
 
     fn vram(&self, reserve: Option<u64>) -> Result<Option<VramUse>, String> {

@@ -121,7 +121,7 @@ pub struct Checkpoint {
     pub bytes: Vec<u8>,
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 pub enum StepError {
     /// The call broke a limit. Nothing changed.
     #[error("{0}")]

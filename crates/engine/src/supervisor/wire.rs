@@ -113,7 +113,7 @@ pub(super) enum Reply {
     Vram(Result<Option<VramUse>, String>),
 }
 
-/// A [`SlotError`], with its causes as text.
+/// A [`SlotError`], with its I/O errors as text.
 #[derive(Serialize, Deserialize)]
 pub(super) enum SlotFailure {
     Unknown { slot: usize, last: usize },
@@ -123,7 +123,7 @@ pub(super) enum SlotFailure {
     TooLong { tokens: usize, context: usize },
     Write(String),
     Read(String),
-    Step(String),
+    Step(StepError),
     Stopped(String),
 }
 
@@ -137,7 +137,7 @@ impl From<SlotError> for SlotFailure {
             SlotError::TooLong { tokens, context } => Self::TooLong { tokens, context },
             SlotError::Write(error) => Self::Write(error.to_string()),
             SlotError::Read(error) => Self::Read(error.to_string()),
-            SlotError::Step(error) => Self::Step(error.to_string()),
+            SlotError::Step(error) => Self::Step(error),
             SlotError::Stopped(reason) => Self::Stopped(reason),
         }
     }
@@ -153,7 +153,7 @@ impl From<SlotFailure> for SlotError {
             SlotFailure::TooLong { tokens, context } => Self::TooLong { tokens, context },
             SlotFailure::Write(cause) => Self::Write(io::Error::other(cause)),
             SlotFailure::Read(cause) => Self::Read(io::Error::other(cause)),
-            SlotFailure::Step(cause) => Self::Step(StepError::Failed(cause)),
+            SlotFailure::Step(error) => Self::Step(error),
             SlotFailure::Stopped(reason) => Self::Stopped(reason),
         }
     }

@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use cuesta_model::{Backend, MAX_WINDOW, StepError};
 
 use self::costs::Costs;
+use self::layer::Vocabularies;
 pub use self::layer::{DraftLayer, Guess, special_tokens};
 pub use self::lookup::LONGEST_MATCH;
 use self::lookup::Lookup;
@@ -52,7 +53,7 @@ impl Drafting {
 /// Adds drafts to decoding steps, and learns from what becomes of them.
 pub(crate) struct Drafter {
     settings: Drafting,
-    layer: Option<DraftLayer>,
+    layers: Option<Vocabularies>,
     costs: Costs,
     /// One for each sequence. What it has learned of acceptance outlasts a request.
     proposers: Vec<Proposer>,
@@ -61,8 +62,9 @@ pub(crate) struct Drafter {
 impl Drafter {
     pub fn new(settings: Drafting, backend: &dyn Backend) -> Self {
         let limits = backend.limits();
+        let fresh = backend.can_draft().then(|| DraftLayer::new(limits.vocabulary, &settings.special_tokens));
         Self {
-            layer: backend.can_draft().then(|| DraftLayer::new(limits.vocabulary, &settings.special_tokens)),
+            layers: fresh.map(Vocabularies::new),
             costs: Costs::default(),
             proposers: (0..limits.sequences).map(|_| Proposer::default()).collect(),
             settings,
@@ -86,18 +88,19 @@ impl Drafter {
                 continue;
             };
             let proposer = &mut self.proposers[sequence];
+            let mut layer = self.layers.as_mut().map(|layers| layers.of(job.request.owner));
             if !std::mem::replace(&mut job.drafting, true) {
                 let shortest = self.settings.shortest_repeat.min(LONGEST_MATCH);
                 let text = backend.tokens(sequence);
                 proposer.begin((shortest > 0).then(|| Lookup::new(shortest, text)), job.feed[0]);
-                self.layer.iter_mut().for_each(|layer| [text, &job.feed].iter().for_each(|tokens| layer.learn(tokens)));
+                layer.iter_mut().for_each(|layer| [text, &job.feed].iter().for_each(|tokens| layer.learn(tokens)));
             }
             let share = widest.saturating_sub(window.rows).div_ceil(granted.len() - done);
             let room = if timing { 0 } else { room.min(share) };
             let (began, mut failure) = (Instant::now(), None);
             let ask = |pending: &[u32]| {
                 let began = Instant::now();
-                let guess = self.layer.as_mut()?.guess(backend, sequence, pending, &job.sampler);
+                let guess = layer.as_mut()?.guess(backend, sequence, pending, &job.sampler);
                 Some((guess.map_err(|error| failure = Some(error)).ok()?, began.elapsed().as_secs_f32()))
             };
             window = proposer.propose(&self.settings, &mut self.costs, window, room, &mut job.feed, ask);
@@ -118,7 +121,7 @@ impl Drafter {
 
     /// Makes as many drafts as a benchmark's forced tokens stand in for, so that it pays their cost.
     fn rehearse(&mut self, backend: &mut dyn Backend, job: &mut Job) -> Result<(), StepError> {
-        let Some(layer) = &mut self.layer else { return Ok(()) };
+        let Some(layer) = self.layers.as_mut().map(|layers| layers.of(job.request.owner)) else { return Ok(()) };
         let (began, mut pending) = (Instant::now(), vec![job.feed[0]]);
         while pending.len() < job.feed.len() {
             pending.push(layer.guess(backend, job.sequence, &pending, &job.sampler)?.token);
@@ -135,7 +138,7 @@ impl Drafter {
     pub fn settle(&mut self, backend: &mut dyn Backend, job: &Job) -> Result<(), StepError> {
         if job.drafting {
             self.proposers[job.sequence].settle(&job.yielded);
-            self.layer.iter_mut().for_each(|layer| layer.learn(&job.yielded));
+            self.layers.iter_mut().for_each(|layers| layers.of(job.request.owner).learn(&job.yielded));
         } else if job.drafts == 0 {
             return Ok(());
         }

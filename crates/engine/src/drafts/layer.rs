@@ -1,5 +1,8 @@
 //! Guesses from the model's draft layer, over the part of the vocabulary that is likely to be needed.
 
+use std::collections::HashMap;
+
+use cuesta_conversations::Owner;
 use cuesta_formats::{Metadata, Value};
 use cuesta_model::{Backend, Logits, StepError};
 
@@ -27,7 +30,27 @@ pub struct Guess {
     pub confidence: f32,
 }
 
+/// A vocabulary for each API key, as the drafts that hold would tell one key which rare tokens another has used.
+pub(super) struct Vocabularies {
+    fresh: DraftLayer,
+    learned: HashMap<Owner, DraftLayer>,
+    last: Owner,
+}
+
+impl Vocabularies {
+    pub fn new(fresh: DraftLayer) -> Self {
+        Self { fresh, learned: HashMap::new(), last: Owner::default() }
+    }
+
+    pub fn of(&mut self, owner: Owner) -> &mut DraftLayer {
+        let layer = self.learned.entry(owner).or_insert_with(|| self.fresh.clone());
+        layer.sent &= std::mem::replace(&mut self.last, owner) == owner;
+        layer
+    }
+}
+
 /// Drives one backend's draft layer, for all its sequences.
+#[derive(Clone)]
 pub struct DraftLayer {
     /// The common and the special tokens, then the learned ones.
     tokens: Vec<u32>,
@@ -117,6 +140,18 @@ mod tests {
         let mut layer = DraftLayer::new(5, &[4, 9]);
         layer.learn(&[1, 77]);
         assert_eq!(layer.tokens(), [0, 1, 2, 3, 4]);
+    }
+
+    #[test]
+    fn keys_learn_nothing_from_each_other() {
+        let mut all = Vocabularies::new(DraftLayer::new(250_000, &[]));
+        let (first, second) = (Owner::of_key("a", true), Owner::of_key("b", false));
+        all.of(first).learn(&[100_000]);
+        all.of(first).sent = true;
+        assert!(all.of(first).sent);
+        assert!(!all.of(second).tokens().contains(&100_000));
+        // The backend may have the second's list by now.
+        assert!(!all.of(first).sent && all.of(first).tokens().contains(&100_000));
     }
 
     #[test]

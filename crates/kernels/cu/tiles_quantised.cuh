@@ -12,12 +12,8 @@ static_assert(TILE_ROWS == TILE_TOKENS, "both sides have one stride");
 
 struct Scales {
     f32 weights[2][TILE_STEPS][SCALE_STRIDE];
-    union {
-        // The scale, and the sum of the values.
-        f32 input[2][TILE_STEPS][SCALE_STRIDE];
-        // For IN_PAIRS: both steps' scales, and what `multiply_pair` takes off for MAGIC.
-        Floats input_pairs[TILE_STEPS / 2][SCALE_STRIDE];
-    };
+    // The scale, and the sum of the values.
+    f32 input[2][TILE_STEPS][SCALE_STRIDE];
 };
 
 // Q2_K, with two scales and two offsets, takes two passes, each with the other half's codes as zeros.
@@ -61,17 +57,14 @@ constexpr f32 MAGIC = 12582912.0f;
 struct View {
     const u8 *weights, *input;
     const f32 *weight_scales, *input_scales;
-    const Floats *input_pairs;
 
     DEVICE View(const Tile &tile, const Scales &scales)
         : weights(tile.weights[wave_row(0)]), input(tile.input[wave_token(0)]),
           weight_scales(&scales.weights[0][0][wave_row(0) + right_row(0)]),
-          input_scales(&scales.input[0][0][wave_token(0) + left_row(0)]),
-          input_pairs(&scales.input_pairs[0][wave_token(0) + left_row(0)]) {}
+          input_scales(&scales.input[0][0][wave_token(0) + left_row(0)]) {}
     DEVICE void advance(u32 steps) {
         weights += steps * 32, input += steps * 32;
         weight_scales += steps * SCALE_STRIDE, input_scales += steps * SCALE_STRIDE;
-        input_pairs += steps / 2 * SCALE_STRIDE;
     }
     DEVICE Right right(u32 m, u32 step = 0) const {
         return load_right(weights + m * 16 * TILE_STRIDE + step * 32, TILE_STRIDE);
@@ -86,10 +79,9 @@ struct View {
             own[j] = pair.at[0], own[j + 1] = pair.at[1];
         }
     }
-    DEVICE f32 of_token(u32 plane, u32 n, u32 i) const {
-        return input_scales[plane * TILE_STEPS * SCALE_STRIDE + n * 32 + left_step(i)];
+    DEVICE f32 of_token(u32 plane, u32 n, u32 i, u32 step = 0) const {
+        return input_scales[(plane * TILE_STEPS + step) * SCALE_STRIDE + n * 32 + left_step(i)];
     }
-    DEVICE Floats pair_of_token(u32 n, u32 i) const { return load<Floats>(input_pairs + n * 32 + left_step(i)); }
 };
 
 // One step of the rows from fragment `FIRST` on. The wave has `parts` fragments of tokens.
@@ -138,9 +130,8 @@ template <u32 M> DEVICE void multiply_pair(const View &view, u32 parts, Results 
         Sums<i32> first = multiply_bytes(lefts[0], rights[0], MAGIC_BITS);
         Sums<i32> second = multiply_bytes(lefts[1], rights[1], MAGIC_BITS);
         each_result([&](u32 i, u32 j) {
-            Floats pair = view.pair_of_token(n, i);
-            f32 value = mul_add(as_f32(first.at[i][j]), pair.at[0], pair.at[2]), &own = results[n][M].at[i][j];
-            value = mul_add(as_f32(second.at[i][j]), pair.at[1], value);
+            f32 x = view.of_token(0, n, i), y = view.of_token(0, n, i, 1), &own = results[n][M].at[i][j];
+            f32 value = mul_add(as_f32(second.at[i][j]), y, mul_add(as_f32(first.at[i][j]), x, -MAGIC * (x + y)));
             own = mul_add(value, scales[j], own);
         });
     }
@@ -175,7 +166,6 @@ template <Kind OWN>
 DEVICE void multiply_rows(const Activations &input, const Matrix &matrix, StagedCodes &staged, Results &results) {
     constexpr u32 LINES = TILE_THREADS / TILE_STEPS;
     u32 groups = matrix.columns / 32, line = thread_id() / TILE_STEPS, step = thread_id() % TILE_STEPS;
-    u32 group_bytes = matrix.row_bytes / groups;
     bool by_halves = OWN == WITH_OFFSET && matrix.format == FORMAT_Q2_K;
 #pragma unroll 1
     for (u32 first = 0, pass = 0; first < groups; pass ^= by_halves, first += pass ? 0 : TILE_STEPS) {
@@ -205,19 +195,10 @@ DEVICE void multiply_rows(const Activations &input, const Matrix &matrix, Staged
         });
 #pragma unroll
         for (u32 turn = 0; turn < 2; turn++) {
-            if constexpr (OWN == IN_PAIRS) {
-                f32 x = own[turn].scale, y = exchange(x, 1);
-                Floats *pair = &staged.scales.input_pairs[step / 2][turn * LINES + line];
-                if (step % 2 == 0) store(pair, Floats{{x, y, -MAGIC * (x + y), 0}});
-                continue;
-            }
             staged.scales.input[0][step][turn * LINES + line] = own[turn].scale;
             i32 sum = (pass ? 0 : own[turn].low_sum) + (by_halves && !pass ? 0 : own[turn].high_sum);
             if (OWN == WITH_OFFSET) staged.scales.input[1][step][turn * LINES + line] = own[turn].scale * (f32)sum;
         }
-        // An expert's few tokens do not hide a wait for the VRAM.
-        if (step < 2 && first + 3 * TILE_STEPS <= groups)
-            prefetch(matrix.data + staged.rows[step * LINES + line] + (first + 3 * TILE_STEPS) * group_bytes - 1, 1, 0, 1);
         await_copies();
         barrier();
         u32 steps = min_u32(TILE_STEPS, groups - first), parts = (staged.tokens + 31 - wave_token(0)) / 32;

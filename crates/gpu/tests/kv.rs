@@ -145,7 +145,7 @@ fn a_pool_that_is_full_refuses_a_step_and_changes_nothing() {
     assert_eq!((backend.limits().context, backend.limits().pool), (1024, 1024));
     invent(backend, 0, 1000);
     let refused = backend.step(&[Span { sequence: 1, tokens: &[5], outputs: 1 }]).map(drop);
-    assert!(matches!(refused, Err(StepError::Refused(_))) && backend.tokens(1).is_empty(), "{refused:?}");
+    assert!(matches!(refused, Err(StepError::Unavailable(_))) && backend.tokens(1).is_empty(), "{refused:?}");
     assert!(backend.truncate(0, 700));
     advance(backend, &[(0, 1), (1, 1)]);
 }

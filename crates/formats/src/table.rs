@@ -137,9 +137,9 @@ impl Gguf {
     }
 
     /// Starts reading a sequence's rows in the background, in place of those announced for it before. `announcement`
-    /// is not called if the table is in RAM.
+    /// is not called if the table has a copy in RAM.
     pub fn announce_rows(&self, sequence: usize, announcement: impl FnOnce() -> Announcement) {
-        if self.table().io != TableIo::Ram && !self.shards().iter().all(|shard| shard.is_in_ram()) {
+        if self.table().io != TableIo::Ram {
             let announcement = announcement();
             self.row_reader(announcement.row_bytes).announce(sequence, announcement);
         }

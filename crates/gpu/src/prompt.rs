@@ -24,7 +24,7 @@ use crate::sharing::is_kept;
 pub const HOST_SHARE_ROWS: usize = host_share::MOST_ROWS + host_share::MOST_USES;
 /// A chunk of about this many tokens computes for as long as its experts take to cross the link, so none is cut shorter
 /// by choice.
-const LEAST_CUT_ROWS: usize = 5120;
+const LEAST_CUT_ROWS: usize = 6144;
 
 pub struct Prompts {
     experts: ExpertRunner,
@@ -93,7 +93,7 @@ impl Prompts {
         // The disk reads the next chunk's n-gram rows during this one.
         let ready = |input: &Input| input.tokens_ready(&machine.file, pieces[0].sequence, pieces[0].start);
         let ready = machine.program.inputs.iter().map(ready).min().unwrap_or(usize::MAX);
-        needs.rows_within(room).min(efficient.min(ready).max(LEAST_CUT_ROWS))
+        needs.rows_within(room).min(even_cut(rows_of(pieces), efficient.min(ready)))
     }
 
     pub fn new(machine: &Machine, most_rows: usize) -> Result<Prompts> {
@@ -219,6 +219,11 @@ impl Prompts {
     }
 }
 
+/// The length of equal chunks that have at most `wanted` rows, or as few more as keeps them from being too short.
+fn even_cut(rows: usize, wanted: usize) -> usize {
+    rows.div_ceil(rows.div_ceil(wanted.max(1)).min(rows / LEAST_CUT_ROWS).max(1))
+}
+
 /// Returns the number of rows.
 fn queue_logits(machine: &mut Machine, batch: &MicroBatch<'_>, first_output: usize) -> Result<usize> {
     let (logits, outputs) = (machine.program.logits, batch.pieces.iter().map(|piece| piece.outputs).sum::<usize>());
@@ -227,4 +232,13 @@ fn queue_logits(machine: &mut Machine, batch: &MicroBatch<'_>, first_output: usi
     // SAFETY: the memory is pinned and outlives the stream, and nothing reads it before the step has ended.
     unsafe { machine.gpu.card.stream.download(to.as_mut_ptr().cast(), from, size_of_val(to))? };
     Ok(outputs)
+}
+
+#[test]
+fn no_prompt_is_cut_into_chunks_that_would_wait_for_the_link() {
+    for (rows, wanted) in (1..40_000).step_by(7).flat_map(|rows| [0, 3000, 7500, 20_000].map(|wanted| (rows, wanted))) {
+        let cut = even_cut(rows, wanted);
+        assert!(cut >= LEAST_CUT_ROWS.min(rows) && cut <= wanted.max(2 * LEAST_CUT_ROWS), "{rows} {wanted}");
+    }
+    assert_eq!([8000, 15_000, 21_000].map(|rows| even_cut(rows, 7500)), [8000, 7500, 7000]);
 }

@@ -128,7 +128,7 @@ pub fn offsets(program: &Program, sizes: &[usize]) -> Vec<usize> {
     place(&stages(program), sizes)
 }
 
-/// Greedy first-fit by size: buffers may overlap if they are never live together.
+/// First-fit by size, improved by moving buffers to the front. They may overlap if they are never live together.
 fn place(stages: &[Stage], sizes: &[usize]) -> Vec<usize> {
     let count = sizes.len();
     let (mut together, mut needed) = (vec![false; count * count], Vec::new());
@@ -139,20 +139,32 @@ fn place(stages: &[Stage], sizes: &[usize]) -> Vec<usize> {
         needed.iter().for_each(|one: &usize| needed.iter().for_each(|other| together[one * count + other] = true));
         needed.retain(|index| !stage.fills.contains(index) || stage.reads.contains(index));
     }
-    let mut by_size: Vec<_> = (0..count).collect();
-    by_size.sort_by_key(|&index| std::cmp::Reverse(sizes[index]));
-    let mut offsets = vec![0; count];
-    for (placed, &own) in by_size.iter().enumerate() {
-        let mut others: Vec<_> =
-            by_size[..placed].iter().copied().filter(|other| together[own * count + other]).collect();
-        others.sort_by_key(|&other| offsets[other]);
-        for other in others {
+    let mut order: Vec<_> = (0..count).filter(|&index| sizes[index] > 0).collect();
+    order.sort_by_key(|&index| std::cmp::Reverse(sizes[index]));
+    let mut best = first_fit(&order, &together, sizes);
+    let with_first = |order: &[usize], at: usize| {
+        let order = [&order[at..=at], &order[..at], &order[at + 1..]].concat();
+        (first_fit(&order, &together, sizes), order)
+    };
+    while let Some(better) = (1..order.len()).map(|at| with_first(&order, at)).min().filter(|own| own.0.0 < best.0) {
+        (best, order) = better;
+    }
+    best.1
+}
+
+/// Returns the end of the last buffer, and the offsets.
+fn first_fit(order: &[usize], together: &[bool], sizes: &[usize]) -> (usize, Vec<usize>) {
+    let (mut offsets, mut placed, mut end) = (vec![0; sizes.len()], Vec::<usize>::new(), 0);
+    for &own in order {
+        for &other in placed.iter().filter(|&other| together[own * sizes.len() + other]) {
             if offsets[other] < offsets[own] + sizes[own] {
                 offsets[own] = offsets[own].max(offsets[other] + sizes[other]);
             }
         }
+        placed.insert(placed.partition_point(|&other| offsets[other] <= offsets[own]), own);
+        end = end.max(offsets[own] + sizes[own]);
     }
-    offsets
+    (end, offsets)
 }
 
 #[cfg(test)]

@@ -17,8 +17,10 @@ use super::{Announcement, Row};
 /// For 256 reads in flight. More would gain little on a flash disk, and delay the reads of a decoding step.
 pub const QUEUE_BYTES: usize = 2 << 20;
 const IDLE: Duration = Duration::from_secs(10);
-/// If a row of each of this many tokens is in the page cache, nearly all are, and reading ahead would only cost time.
+/// If a row of each of this many tokens is in the page cache, nearly all are.
 const SAMPLED_TOKENS: usize = 64;
+/// Rows in the page cache cost a system call each, which is worth doing ahead only if one chunk can hide the next's.
+const LEAST_CACHED_TOKENS: usize = 8192;
 
 pub struct Shared {
     pub schedule: Schedule,
@@ -44,9 +46,10 @@ type Batch = (Ticket, Vec<u64>);
 
 impl RowReader {
     pub fn announce(self: &Arc<Self>, sequence: usize, announcement: Announcement) {
-        match self.seems_cached(&announcement) {
+        let cached = self.seems_cached(&announcement);
+        match cached && announcement.positions.len() < LEAST_CACHED_TOKENS {
             true => self.advance(|schedule| schedule.cancel(sequence)),
-            false => self.advance(|schedule| schedule.announce(sequence, announcement)),
+            false => self.advance(|schedule| schedule.announce(sequence, announcement, cached)),
         }
     }
 
@@ -146,15 +149,22 @@ impl RowReader {
 
     /// Adds the next batch's rows to `unstarted`, less those that are cached or already on their way.
     fn take_batch(&self, unstarted: &mut VecDeque<Row>) -> Option<Batch> {
-        let (mut rows, mut bytes) = (Vec::new(), Vec::new());
+        let mut rows = Vec::new();
         let ticket = self.shared().schedule.take_batch(&mut rows)?;
         let mut cache = self.cache_mut();
         rows.retain(|row| !cache.keep(row.key()));
         drop(cache);
+        let (mut bytes, mut found) = (vec![0; rows.len() * self.row_bytes], Vec::new());
+        let mut places = bytes.chunks_exact_mut(self.row_bytes);
         rows.retain(|row| {
-            bytes.resize(row.len, 0);
-            !self.read_from_page_cache(row, &mut bytes)
+            let out = &mut places.next().expect("each row has a place")[..row.len];
+            let cached = self.read_from_page_cache(row, out);
+            found.extend(cached.then_some((row.key(), &*out)));
+            !cached
         });
+        let mut cache = self.cache_mut();
+        found.into_iter().for_each(|(key, row)| cache.insert(key, row));
+        drop(cache);
         let mut shared = self.shared();
         unstarted.extend(rows.iter().filter(|row| shared.schedule.pending.insert(row.key())));
         Some((ticket, unstarted.iter().map(Row::key).collect()))

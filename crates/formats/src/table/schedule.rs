@@ -13,6 +13,8 @@ struct Progress {
     sequence: usize,
     rows_at: RowsAt,
     rows_per_token: usize,
+    /// Whether the page cache has the rows, so that nobody need wait for them.
+    cached: bool,
     /// The consumer has asked for the tokens before this.
     consumed: usize,
     /// The reads of the tokens before this have ended.
@@ -58,14 +60,14 @@ impl Schedule {
     }
 
     /// The announcement must not be empty.
-    pub fn announce(&mut self, sequence: usize, Announcement { positions, rows_at, .. }: Announcement) {
+    pub fn announce(&mut self, sequence: usize, Announcement { positions, rows_at, .. }: Announcement, cached: bool) {
         self.cancel(sequence);
         let (mut rows, first, end) = (Vec::new(), positions.start, positions.end);
         rows_at(first, &mut rows);
         self.count += 1;
         let (id, rows_per_token) = (self.count, rows.len().max(1));
         let progress =
-            Progress { id, sequence, rows_at, rows_per_token, consumed: first, ready: first, next: first, end };
+            Progress { id, sequence, rows_at, rows_per_token, cached, consumed: first, ready: first, next: first, end };
         self.announced.push(progress);
     }
 
@@ -98,7 +100,7 @@ impl Schedule {
         };
         progress.consume(first);
         let ready = progress.ready.max(progress.consumed);
-        if ready == progress.end { usize::MAX } else { ready.saturating_sub(first) }
+        if progress.cached || ready == progress.end { usize::MAX } else { ready.saturating_sub(first) }
     }
 
     /// The sequence that is least ahead of its consumer, of those that may go further.
@@ -143,7 +145,7 @@ mod tests {
     /// Each sequence's rows are in a shard of its own.
     fn announce(schedule: &mut Schedule, sequence: usize, positions: std::ops::Range<usize>) {
         let rows_at = Box::new(move |position, rows: &mut Vec<Row>| rows.extend(rows_of(sequence, position)));
-        schedule.announce(sequence, Announcement { positions, row_bytes: 1, rows_at });
+        schedule.announce(sequence, Announcement { positions, row_bytes: 1, rows_at }, false);
     }
 
     fn read_all(schedule: &mut Schedule) -> Vec<Row> {

@@ -71,7 +71,7 @@ fn ask(vendor: Vendor, device: &'static str) -> Result<DriverReport, Error> {
             return Ok(DriverReport::new(device, false, format!("cannot load {library}: {reason}")));
         }
         // The one library that the variable names is the other vendor's.
-        Err(Error::MissingFunction { library, symbol }) if is_replaced && symbol.ends_with("GetErrorName") => {
+        Err(ref error @ Error::MissingFunction { ref library, .. }) if is_replaced && error.is_foreign_library() => {
             return Ok(DriverReport::new(device, false, format!("{library} is not its driver")));
         }
         driver => driver?,

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Context;
-use cuesta_engine::{CardOptions, Device, Fallbacks, LoadOptions, Precision};
+use clap::builder::PossibleValuesParser;
+use cuesta_engine::{CardOptions, Device, Fallbacks, LoadOptions, Precision, Remedy};
 use cuesta_formats::Gguf;
 use cuesta_model::{Backend, KvType, ModelOptions, RopeScaling, Tuning};
 
@@ -93,6 +94,9 @@ pub struct EngineFlags {
     /// Do not try the fast paths on tiny models before the load
     #[arg(long)]
     no_trial: bool,
+    /// Keep these fast paths on, whatever has failed; a switch that turns one off still wins
+    #[arg(long, value_name = "PATHS", value_delimiter = ',', value_parser = path_names())]
+    force_on: Vec<String>,
     /// Turn every fast path off, the processor's too: slow, for finding what fails
     #[arg(long)]
     pub safe: bool,
@@ -144,6 +148,12 @@ fn auto_or(least: usize, most: usize) -> impl Fn(&str) -> Result<Auto, String> +
     }
 }
 
+const ALL_PATHS: &str = "all";
+
+fn path_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(Remedy::ALL.map(Remedy::path).into_iter().chain([ALL_PATHS]))
+}
+
 /// The record of the fast paths that have failed.
 pub fn fallbacks_file() -> Option<PathBuf> {
     cuesta_hub::Settings::from_env().ok().map(|settings| settings.home.join("fallbacks.json"))
@@ -160,6 +170,7 @@ impl EngineFlags {
 
     fn options_as_given(&self) -> LoadOptions {
         let memory = self.memory.options();
+        let is_forced = |remedy: &Remedy| self.force_on.iter().any(|name| name == ALL_PATHS || name == remedy.path());
         LoadOptions {
             device: match self.device {
                 DeviceFlag::Auto => Device::Auto,
@@ -194,6 +205,7 @@ impl EngineFlags {
                 no_prompt_kernels: self.no_prompt_kernels,
                 no_trial: self.no_trial,
                 fallbacks: fallbacks_file().map_or(Fallbacks::Forgotten, Fallbacks::InFile),
+                forced_on: Remedy::ALL.into_iter().filter(is_forced).collect(),
             },
             model: ModelOptions {
                 own_draft_layer: false,

@@ -39,4 +39,9 @@ impl Error {
     pub fn is_out_of_memory(&self) -> bool {
         matches!(self, Self::Call { code: OUT_OF_MEMORY, .. })
     }
+
+    /// Whether the library is not this vendor's driver at all, as it lacks even the first function.
+    pub fn is_foreign_library(&self) -> bool {
+        matches!(self, Self::MissingFunction { symbol, .. } if crate::table::ERROR_NAME.contains(symbol))
+    }
 }

@@ -28,3 +28,4 @@ pub use library::FOLDERS_VARIABLE;
 pub use memory::{DeviceMemory, MappedMemory, Registration};
 pub use module::{Function, Module};
 pub use stream::{Graph, LaunchSize, Stream};
+pub use table::Purpose;

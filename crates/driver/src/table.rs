@@ -11,6 +11,18 @@ use crate::{Error, Result, Vendor};
 
 /// The code that both vendors give for work still in flight.
 const NOT_READY: c_int = 600;
+/// The first function that is looked up, in CUDA and in HIP.
+pub const ERROR_NAME: [&str; 2] = ["cuGetErrorName", "hipDrvGetErrorName"];
+const LAUNCH_WITH: &str = "cuLaunchKernelEx";
+
+/// What a driver function is for, where that decides what to do about its failure.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Purpose {
+    Start,
+    PinnedMemory,
+    Graphs,
+    OverlappedLaunch,
+}
 
 /// A context, module, function, stream, event or graph, as the driver names it.
 #[derive(Clone, Copy, Debug)]
@@ -73,7 +85,18 @@ fn open(path: &Path) -> std::result::Result<Library, libloading::Error> {
 }
 
 macro_rules! table {
-    ($($field:ident = $cuda:literal | $hip:literal ($($argument:ty),*);)*) => {
+    ($($field:ident = $cuda:literal | $hip:literal ($($argument:ty),*) $(for $purpose:ident)?;)*) => {
+        impl Purpose {
+            /// `function` is a name from [`Error::Call`] or from a [`Call`](crate::Call).
+            pub fn of(function: &str) -> Option<Self> {
+                match function {
+                    $($($cuda | $hip => Some(Self::$purpose),)?)*
+                    LAUNCH_WITH => Some(Self::OverlappedLaunch),
+                    _ => None,
+                }
+            }
+        }
+
         pub struct Table {
             pub vendor: Vendor,
             error_name: Entry<unsafe extern "C" fn(c_int, *mut *const c_char) -> c_int>,
@@ -92,12 +115,12 @@ macro_rules! table {
             fn fill(symbols: &Symbols) -> Result<Self> {
                 Ok(Self {
                     vendor: symbols.vendor,
-                    error_name: symbols.entry(&"cuGetErrorName", &"hipDrvGetErrorName")?,
+                    error_name: symbols.entry(&ERROR_NAME[0], &ERROR_NAME[1])?,
                     properties: match symbols.vendor {
                         Vendor::Nvidia => None,
                         Vendor::Amd => Some(symbols.named(&"hipGetDevicePropertiesR0600")?),
                     },
-                    launch_with: symbols.named(&"cuLaunchKernelEx").ok(),
+                    launch_with: symbols.named(&LAUNCH_WITH).ok(),
                     luid: symbols.named(&"cuDeviceGetLuid").ok(),
                     mapping: Mapping::find(symbols).ok(),
                     $($field: symbols.entry(&$cuda, &$hip)?,)*
@@ -108,7 +131,7 @@ macro_rules! table {
 }
 
 table! {
-    init = "cuInit" | "hipInit" (c_uint);
+    init = "cuInit" | "hipInit" (c_uint) for Start;
     version = "cuDriverGetVersion" | "hipDriverGetVersion" (*mut c_int);
     device_count = "cuDeviceGetCount" | "hipGetDeviceCount" (*mut c_int);
     device_get = "cuDeviceGet" | "hipDeviceGet" (*mut c_int, c_int);
@@ -122,11 +145,12 @@ table! {
     memory_info = "cuMemGetInfo_v2" | "hipMemGetInfo" (*mut usize, *mut usize);
     allocate = "cuMemAlloc_v2" | "hipMalloc" (*mut u64, usize);
     free = "cuMemFree_v2" | "hipFree" (u64);
-    host_allocate = "cuMemHostAlloc" | "hipHostMalloc" (*mut *mut u8, usize, c_uint);
-    host_free = "cuMemFreeHost" | "hipHostFree" (*mut u8);
-    host_address = "cuMemHostGetDevicePointer_v2" | "hipHostGetDevicePointer" (*mut u64, *mut u8, c_uint);
-    host_register = "cuMemHostRegister_v2" | "hipHostRegister" (*mut u8, usize, c_uint);
-    host_unregister = "cuMemHostUnregister" | "hipHostUnregister" (*mut u8);
+    host_allocate = "cuMemHostAlloc" | "hipHostMalloc" (*mut *mut u8, usize, c_uint) for PinnedMemory;
+    host_free = "cuMemFreeHost" | "hipHostFree" (*mut u8) for PinnedMemory;
+    host_address = "cuMemHostGetDevicePointer_v2" | "hipHostGetDevicePointer"
+        (*mut u64, *mut u8, c_uint) for PinnedMemory;
+    host_register = "cuMemHostRegister_v2" | "hipHostRegister" (*mut u8, usize, c_uint) for PinnedMemory;
+    host_unregister = "cuMemHostUnregister" | "hipHostUnregister" (*mut u8) for PinnedMemory;
     module_load = "cuModuleLoadData" | "hipModuleLoadData" (*mut Handle, *const c_void);
     module_unload = "cuModuleUnload" | "hipModuleUnload" (Handle);
     module_function = "cuModuleGetFunction" | "hipModuleGetFunction" (*mut Handle, Handle, *const c_char);
@@ -145,13 +169,14 @@ table! {
     download = "cuMemcpyDtoHAsync_v2" | "hipMemcpyDtoHAsync" (*mut u8, u64, usize, Handle);
     copy = "cuMemcpyDtoDAsync_v2" | "hipMemcpyDtoDAsync" (u64, u64, usize, Handle);
     fill_bytes = "cuMemsetD8Async" | "hipMemsetD8Async" (u64, u8, usize, Handle);
-    capture_begin = "cuStreamBeginCapture_v2" | "hipStreamBeginCapture" (Handle, c_int);
-    capture_end = "cuStreamEndCapture" | "hipStreamEndCapture" (Handle, *mut Handle);
-    graph_destroy = "cuGraphDestroy" | "hipGraphDestroy" (Handle);
-    graph_instantiate = "cuGraphInstantiateWithFlags" | "hipGraphInstantiateWithFlags" (*mut Handle, Handle, u64);
-    graph_upload = "cuGraphUpload" | "hipGraphUpload" (Handle, Handle);
-    graph_launch = "cuGraphLaunch" | "hipGraphLaunch" (Handle, Handle);
-    graph_instance_destroy = "cuGraphExecDestroy" | "hipGraphExecDestroy" (Handle);
+    capture_begin = "cuStreamBeginCapture_v2" | "hipStreamBeginCapture" (Handle, c_int) for Graphs;
+    capture_end = "cuStreamEndCapture" | "hipStreamEndCapture" (Handle, *mut Handle) for Graphs;
+    graph_destroy = "cuGraphDestroy" | "hipGraphDestroy" (Handle) for Graphs;
+    graph_instantiate = "cuGraphInstantiateWithFlags" | "hipGraphInstantiateWithFlags"
+        (*mut Handle, Handle, u64) for Graphs;
+    graph_upload = "cuGraphUpload" | "hipGraphUpload" (Handle, Handle) for Graphs;
+    graph_launch = "cuGraphLaunch" | "hipGraphLaunch" (Handle, Handle) for Graphs;
+    graph_instance_destroy = "cuGraphExecDestroy" | "hipGraphExecDestroy" (Handle) for Graphs;
 }
 
 /// Calls a function of a [`Table`] and turns its code into a [`Result`]. Must stand in an `unsafe` block.

@@ -49,4 +49,6 @@ pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request,
 pub use sampler::Sampler;
 pub use sampling::Sampling;
 pub use score::{Perplexity, ScoreError, ScoredDrafts, check_scorable, score, score_drafts, score_with_pictures};
-pub use supervisor::{Fallback, Machine, PLAIN_CPU, Parent, Supervision, Tenancy, lacks_vram, make_safe};
+pub use supervisor::{
+    Fallback, Machine, PLAIN_CPU, Parent, Remedy, Supervision, Tenancy, lacks_vram, make_safe, recorded_fallbacks,
+};

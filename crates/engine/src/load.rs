@@ -13,7 +13,7 @@ use cuesta_experts::Adaptation;
 use cuesta_formats::{Gguf, TableIo};
 use cuesta_gpu::{CacheSize, Card, Error as GpuError, GpuBackend, GpuOptions, Sizing, Vendor, Vram};
 pub use cuesta_gpu::{LoadObserver, LoadProgress, LoadStage};
-use cuesta_model::{Backend, MAX_WINDOW, ModelError, ModelOptions, Program, Tower};
+use cuesta_model::{Backend, FaultKind, MAX_WINDOW, ModelError, ModelOptions, Program, Tower};
 pub use cuesta_plan::Parts;
 pub use cuesta_simd::Precision;
 pub use dry_run::{DryRun, Route, dry_run};
@@ -21,7 +21,7 @@ pub use memory::MemoryOptions;
 use tracing::{debug, info, warn};
 pub use trial::Fallbacks;
 
-use crate::ExpertProfile;
+use crate::{ExpertProfile, Remedy};
 
 const CPU_PREFILL: usize = 512;
 /// Under a limit the user has already left room for other programs, and only graphs need some.
@@ -82,6 +82,8 @@ pub struct CardOptions {
     pub no_prompt_kernels: bool,
     pub no_trial: bool,
     pub fallbacks: Fallbacks,
+    /// The fallbacks that are never taken, nor recalled.
+    pub forced_on: Vec<Remedy>,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -100,8 +102,19 @@ pub enum LoadError {
     Trace { path: PathBuf, source: std::io::Error },
     #[error("{0}")]
     Cpu(String),
-    #[error("{0}")]
-    Trial(String),
+    #[error(transparent)]
+    Trial(#[from] trial::TrialFailure),
+}
+
+impl LoadError {
+    /// `None` if the GPU and its driver are not at fault.
+    pub fn fault_kind(&self) -> Option<FaultKind> {
+        match self {
+            Self::Gpu(error) => error.fault_kind(),
+            Self::Trial(failure) => failure.kind,
+            _ => None,
+        }
+    }
 }
 
 pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, LoadError> {
@@ -121,8 +134,9 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
     if options.device != Device::Cpu {
         options.observer.begin(LoadStage::Card, 0);
     }
-    if let Some(card) = choose_card(&program, options)? {
-        let options = &mut trial::recall(&card, options);
+    let card = choose_card(&program, options)?;
+    let options = &trial::recall(card.as_ref(), options);
+    if let Some(card) = card {
         let ram = memory::ram_beside_card(ram, card.vram()?, options);
         let options = &mut with_fitting_tower(&program, options, ram, card.vram()?);
         let expert_profile = options.card.expert_profile.locate(&file, &program);
@@ -199,25 +213,32 @@ fn choose_card(program: &Program, options: &LoadOptions) -> Result<Option<Card>,
     };
     let precision = (options.precision == Precision::F32).then_some("--precision f32");
     match (options.device, precision.or(options.dump_routing.as_ref().map(|_| "--dump-routing"))) {
-        (Device::Cpu, _) => return Ok(None),
+        (Device::Cpu, _) => Ok(None),
         (Device::Auto, Some(flag)) => {
             info!("running on the processor, as {flag} needs");
-            return Ok(None);
+            Ok(None)
         }
-        (_, Some(flag)) => return Err(LoadError::NotOnCard(flag)),
-        (Device::Cuda, _) => return Ok(Some(open(Vendor::Nvidia)?)),
-        (Device::Hip, _) => return Ok(Some(open(Vendor::Amd)?)),
-        (Device::Auto, _) => {}
+        (_, Some(flag)) => Err(LoadError::NotOnCard(flag)),
+        (Device::Cuda, _) => Ok(Some(open(Vendor::Nvidia)?)),
+        (Device::Hip, _) => Ok(Some(open(Vendor::Amd)?)),
+        (Device::Auto, _) => Ok(of_any_vendor(open)?),
     }
-    let mut reasons = Vec::new();
+}
+
+/// A `--gpu` that one vendor's driver does not list may be the other's.
+fn of_any_vendor<T>(open: impl Fn(Vendor) -> Result<T, GpuError>) -> Result<Option<T>, GpuError> {
+    let (mut reasons, mut unlisted) = (Vec::new(), None);
     for vendor in [Vendor::Nvidia, Vendor::Amd] {
         match open(vendor) {
             Ok(card) => return Ok(Some(card)),
-            Err(error @ GpuError::NoSuchCard { .. }) => return Err(error.into()),
-            Err(error) if error.is_card_failure() => return Err(error.into()),
+            Err(error @ GpuError::NoSuchCard { .. }) => unlisted = unlisted.or(Some(error)),
+            Err(error) if error.is_card_failure() => return Err(error),
             Err(error) if error.is_no_driver() => debug!("{error}"),
             Err(error) => reasons.push(error.to_string()),
         }
+    }
+    if let Some(error) = unlisted {
+        return Err(error);
     }
     if reasons.is_empty() {
         reasons.push("no NVIDIA driver or HIP runtime was found (--device cuda or hip says more)".into());
@@ -269,4 +290,12 @@ pub fn available_ram() -> Option<u64> {
     system.refresh_memory();
     let container = system.cgroup_limits().map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
     Some(system.available_memory().min(container)).filter(|&bytes| bytes > 0)
+}
+
+#[test]
+fn a_gpu_number_is_sought_with_both_vendors() {
+    let unlisted = || Err(GpuError::NoSuchCard { wanted: 1, count: 1 });
+    let with_amd = |amd: fn() -> _| of_any_vendor(|vendor| if vendor == Vendor::Amd { amd() } else { unlisted() });
+    assert!(matches!(with_amd(|| Ok(())), Ok(Some(()))));
+    assert!(matches!(with_amd(|| Err(GpuError::NoCard)), Err(GpuError::NoSuchCard { .. })));
 }

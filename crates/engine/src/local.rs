@@ -15,6 +15,7 @@ use crate::generation::Outlet;
 use crate::handle::{HEALTH_INTERVAL, Service, SlotAction};
 use crate::job::Waiting;
 use crate::pictures::Namer;
+use crate::supervisor::fault::Cause;
 use crate::supervisor::wire::Pulse;
 use crate::worker::{SAVE_DEADLINE, Worker};
 use crate::{Drafting, EngineError, Life, Load, QUEUE_LIMIT, Request, Setup, Slot};
@@ -35,7 +36,7 @@ pub(crate) trait Observer: Send + Sync {
     fn pulse(&self, pulse: Pulse);
 
     /// Before any request hears of it.
-    fn fail(&self, reason: &str);
+    fn fail(&self, cause: &Cause);
 }
 
 #[derive(Default)]
@@ -82,10 +83,10 @@ impl Shared {
         }
     }
 
-    fn fail(&self, reason: &str) {
-        self.observer.iter().for_each(|observer| observer.fail(reason));
-        tracing::error!("the engine has stopped: {reason}");
-        self.stop(reason);
+    fn fail(&self, cause: &Cause) {
+        self.observer.iter().for_each(|observer| observer.fail(cause));
+        tracing::error!("the engine has stopped: {cause}");
+        self.stop(&cause.to_string());
     }
 
     /// The first reason stands. Waiting requests learn it as their streams close.
@@ -109,10 +110,9 @@ impl Host for Shared {
         state.health().map_err(stopped)?;
         state.errands.push(Box::new(move |sequences, backend| {
             let result = errand(sequences, backend);
-            let failure = if let Err(SlotError::Step(StepError::Failed(why))) = &result {
-                Err(StepError::Failed(why.clone()))
-            } else {
-                Ok(())
+            let failure = match &result {
+                Err(SlotError::Step(error)) if error.is_fatal() => Err(error.clone()),
+                _ => Ok(()),
             };
             // The caller leaves early only if the engine has stopped.
             let _ = reply.send(result);
@@ -156,7 +156,7 @@ impl Local {
         };
         let serve = move || work(Worker::new(backend, sequences, &shared, drafting), &shared);
         if let Err(error) = thread::Builder::new().name("engine".into()).spawn(serve) {
-            local.shared.fail(&format!("its thread could not start: {error}"));
+            local.shared.fail(&Cause::Host(format!("its thread could not start: {error}")));
             local.shared.lock().exited = true;
         }
         local
@@ -251,11 +251,11 @@ impl Service for Local {
 
 fn work(mut worker: Worker<'_>, shared: &Shared) {
     let failure = match catch_unwind(AssertUnwindSafe(|| worker.run())) {
-        Ok(result) => result.err().map(|error| error.to_string()),
-        Err(_) => Some("its thread panicked; the log has the message".into()),
+        Ok(result) => result.err().map(Cause::from),
+        Err(_) => Some(Cause::Panicked),
     };
-    if let Some(reason) = failure {
-        shared.fail(&reason);
+    if let Some(cause) = failure {
+        shared.fail(&cause);
     }
     drop(worker);
     shared.lock().exited = true;

@@ -1,19 +1,22 @@
 //! An engine in a child process, so that a driver that hangs or crashes cannot take the server with it.
 //!
 //! [`Supervised`] is the server's side: it keeps each request in `state` until the engine has begun on it. The `keeper`
-//! runs one `process` after another, and asks the `ladder` which [`Remedy`] follows a failure; `record` remembers it.
+//! runs one `process` after another, and asks the `ladder` which [`Remedy`] follows a `fault`; `record` keeps that
+//! [`Fallback`] until the path is tried again.
 //! [`Parent`] is the child's side, and `wire` holds the messages between the two. Engines that share a
 //! [`Machine`] take turns with its memory.
 
 mod appetite;
 mod child;
 pub(crate) mod fallback;
+pub(crate) mod fault;
 mod keeper;
 mod ladder;
 mod machine;
 mod process;
 pub(crate) mod record;
 mod remedy;
+mod server_link;
 mod state;
 pub(crate) mod wire;
 
@@ -33,8 +36,10 @@ pub use self::fallback::Fallback;
 use self::keeper::{KILL_DEADLINE, Keeper};
 use self::machine::Place;
 pub use self::machine::{Machine, Tenancy};
+pub use self::record::recorded_fallbacks;
 pub(crate) use self::remedy::switches;
 pub use self::remedy::{PLAIN_CPU, Remedy, make_safe};
+pub(crate) use self::server_link::ServerLink;
 use self::state::{Pending, State};
 use self::wire::{Order, Reply};
 use crate::generation::Outlet;

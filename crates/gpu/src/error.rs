@@ -1,6 +1,7 @@
 //! Why the card cannot run a model, or stopped.
 
-use cuesta_model::StepError;
+use cuesta_driver::Purpose;
+use cuesta_model::{FaultKind, StepError};
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -44,7 +45,30 @@ pub enum Error {
 impl Error {
     /// Whether a driver that started has failed a call.
     pub fn is_card_failure(&self) -> bool {
-        matches!(self, Error::Driver(cuesta_driver::Error::Call { call, .. }) if !call.ends_with("Init"))
+        matches!(self, Error::Driver(cuesta_driver::Error::Call { call, .. }) if Purpose::of(call) != Some(Purpose::Start))
+    }
+
+    /// `None` if the GPU and its driver are not at fault.
+    pub fn fault_kind(&self) -> Option<FaultKind> {
+        use cuesta_driver::Error as Driver;
+        match self {
+            Error::Driver(error) => match error {
+                Driver::Call { call, .. } => Some(match (kind_of_hang(call), error.is_out_of_memory()) {
+                    (kind, false) | (kind @ FaultKind::PinnedMemory, true) => kind,
+                    (FaultKind::Graphs, true) => FaultKind::OutOfVramInGraphs,
+                    (_, true) => FaultKind::OutOfVram,
+                }),
+                Driver::AddressInUse { .. } => Some(FaultKind::PinnedMemory),
+                Driver::Deadline(_) => Some(FaultKind::Other),
+                Driver::Load { .. }
+                | Driver::MissingFunction { .. }
+                | Driver::NoDevice { .. }
+                | Driver::NoSuchKernel(_) => None,
+            },
+            Error::Step(StepError::Device { kind, .. }) => Some(*kind),
+            Error::HandOff(_) | Error::Hung(_) => Some(FaultKind::Graphs),
+            _ => None,
+        }
     }
 
     pub(crate) fn is_out_of_memory(&self) -> bool {
@@ -57,12 +81,40 @@ impl Error {
     }
 }
 
+/// The kind of fault if this driver function does not return.
+pub fn kind_of_hang(function: &str) -> FaultKind {
+    match Purpose::of(function) {
+        Some(Purpose::Graphs) => FaultKind::Graphs,
+        Some(Purpose::OverlappedLaunch) => FaultKind::OverlappedLaunch,
+        Some(Purpose::PinnedMemory) => FaultKind::PinnedMemory,
+        Some(Purpose::Start) | None => FaultKind::Other,
+    }
+}
+
 impl From<Error> for StepError {
     fn from(error: Error) -> StepError {
         match error {
             Error::Step(error) => error,
             Error::File(error) => StepError::Unreadable(error.to_string()),
-            other => StepError::Failed(other.to_string()),
+            other => match other.fault_kind() {
+                Some(kind) => StepError::Device { kind, message: other.to_string() },
+                None => StepError::Failed(other.to_string()),
+            },
         }
+    }
+}
+
+#[test]
+fn a_failed_call_has_one_kind_with_either_vendor() {
+    for (calls, code, kind) in [
+        (["cuStreamEndCapture", "hipGraphLaunch"], 1, FaultKind::Graphs),
+        (["cuGraphUpload", "hipGraphInstantiateWithFlags"], 2, FaultKind::OutOfVramInGraphs),
+        (["cuMemHostAlloc", "hipHostRegister"], 2, FaultKind::PinnedMemory),
+        (["cuMemCreate", "hipMalloc"], 2, FaultKind::OutOfVram),
+        (["cuLaunchKernelEx"; 2], 1, FaultKind::OverlappedLaunch),
+        (["cuLaunchKernel", "hipStreamQuery"], 719, FaultKind::Other),
+    ] {
+        let kind_of = |call| Error::Driver(cuesta_driver::Error::Call { call, code, name: String::new() }).fault_kind();
+        assert_eq!(calls.map(kind_of), [Some(kind); 2], "{calls:?}");
     }
 }

@@ -41,7 +41,7 @@ mod window;
 pub use backend::GpuBackend;
 pub use card::Card;
 pub use cuesta_driver::Vendor;
-pub use error::Error;
+pub use error::{Error, kind_of_hang};
 pub use experts::arena_bytes;
 pub use options::{CacheSize, GpuOptions};
 pub use progress::{LoadObserver, LoadProgress, LoadStage, Meter};

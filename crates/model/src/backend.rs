@@ -132,9 +132,30 @@ pub enum StepError {
     /// A model file was cut or could not be read. The step's sequences must be emptied; the others are as they were.
     #[error("{0}")]
     Unreadable(String),
-    /// The device or a file failed. No sequence's state can be trusted.
+    /// Something on the host failed. No sequence's state can be trusted.
     #[error("{0}")]
     Failed(String),
+    /// The same for the GPU or its driver.
+    #[error("{message}")]
+    Device { kind: FaultKind, message: String },
+}
+
+impl StepError {
+    /// Whether the backend can serve nothing more.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self, Self::Failed(_) | Self::Device { .. })
+    }
+}
+
+/// What failed on the GPU, as far as that says which fast path to turn off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FaultKind {
+    Graphs,
+    OverlappedLaunch,
+    PinnedMemory,
+    OutOfVram,
+    OutOfVramInGraphs,
+    Other,
 }
 
 /// A loaded model, with the state of its sequences.

@@ -62,7 +62,6 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     if std::env::args().nth(2).is_some_and(|role| role == AS_ENGINE) {
         let parent = Parent::connect(|| None)?;
-        parent.agree(None, &mut LoadOptions::default());
         script.into_model_with(|backend, drafting, cache, tokenizer| {
             let mut guides = Guides::new(tokenizer);
             parent.serve(backend, drafting, cache, |recipe| guides.follow(recipe))

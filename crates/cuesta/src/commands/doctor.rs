@@ -2,6 +2,7 @@
 
 mod card;
 mod disk;
+mod fast_paths;
 mod host;
 mod privacy;
 
@@ -62,6 +63,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let default = drivers.iter().flat_map(|driver| &driver.cards).find(|card| card.default);
     let mut findings = host::check(default.map_or(0, |card| card.total_mib << 20));
     findings.extend(card::check(&drivers));
+    findings.extend(fast_paths::check());
     findings.extend(disk::check(args.file.as_deref()));
     let names = privacy::Names::of_this_user();
     findings.iter_mut().for_each(|finding| finding.detail = names.remove_from(&finding.detail));

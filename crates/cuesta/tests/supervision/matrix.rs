@@ -89,6 +89,8 @@ fn run(Place { call, skip, with_trial }: &Place, kind: &str, times: &str) -> boo
         served.gives_up_with(&["the engine failed while ", cause, "docs/troubleshooting.md"]);
     }
     assert!(served.log().matches("Restarting").count() < MOST_STARTS, "{order}\n{}", served.log());
+    let is_remembered = scratch.path().join("home/fallbacks.json").exists();
+    assert!(times == "always" || !is_remembered, "{order}\n{}", served.log());
     served.log().contains("injecting")
 }
 

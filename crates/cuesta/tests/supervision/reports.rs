@@ -7,13 +7,13 @@ use crate::common::Scratch;
 use crate::served::{RIGHT_ANSWER, SILENCE, Served, inject};
 
 #[test]
-fn a_hang_in_graph_capture_is_not_repeated_by_any_restart() {
+fn a_lasting_hang_in_graph_capture_is_not_repeated_by_the_next_run() {
     let scratch = Scratch::new();
     inject(&scratch, "cuStreamEndCapture hang 0 always");
     let first = Served::start(&scratch, SILENCE).ready();
     let log = first.log();
     assert!(log.contains("cuStreamEndCapture did not return within 6s. Restarting it with --no-graphs"), "{log}");
-    assert_eq!((log.matches("injecting").count(), first.answer()), (1, RIGHT_ANSWER.clone()));
+    assert_eq!((log.matches("injecting").count(), first.answer()), (2, RIGHT_ANSWER.clone()));
     drop(first);
 
     let next = Served::start(&scratch, "").ready();
@@ -31,14 +31,25 @@ fn a_stream_that_cannot_be_created_is_named_before_any_weight_is_loaded() {
 }
 
 #[test]
-fn a_start_that_hangs_with_a_calibrations_advice_drops_the_advice() {
+fn a_calibration_is_dropped_only_if_starts_fail_with_it_twice_and_not_without() {
     let scratch = Scratch::new();
     let (_, file) = store(&scratch, json!({"pcie_frac": 0.0}));
-    inject(&scratch, "cuStreamEndCapture hang 0 once");
-    let served = Served::start(&scratch, SILENCE).ready();
+    for (times, switches) in [("once", 0), ("always", 1)] {
+        inject(&scratch, &format!("cuStreamEndCapture crash 0 {times}"));
+        let log = Served::start(&scratch, "").ready().log();
+        assert!(file.exists() && log.matches("Restarting it with --").count() == switches, "{log}");
+    }
+
+    inject(&scratch, "cuStreamEndCapture hang 0 always");
+    let served = Served::start(&scratch, "--force-on graphs");
+    for (hangs, next) in [(1, "cuStreamEndCapture hang 0 always"), (2, "record")] {
+        served.wait_until(|served| served.log().matches("injecting").count() == hangs);
+        inject(&scratch, next);
+        served.kill_engine();
+    }
+    let served = served.ready();
     let log = served.log();
-    assert!(log.contains("did not return within 6s. Dropping the calibration (--pcie-frac 0)"), "{log}");
-    assert!(!file.exists() && !log.contains("Restarting it with"), "{log}");
+    assert!(!file.exists() && log.contains("was killed. Dropping the calibration (--pcie-frac 0)"), "{log}");
     assert_eq!(served.answer(), *RIGHT_ANSWER);
 }
 
@@ -60,7 +71,7 @@ fn an_allocation_that_fails_says_what_to_do() {
 
     inject(&scratch, "cuMemAlloc_v2 2 0 once");
     let served = Served::start(&scratch, "").ready();
-    assert!(served.log().contains("Restarting it with --vram-reserve-mib"), "the step that did not help was kept");
+    assert!(!served.log().contains("--vram-reserve-mib"), "{}", served.log());
     assert_eq!(served.answer(), *RIGHT_ANSWER);
 }
 

@@ -132,6 +132,16 @@ impl Served {
         self.log().rsplit("as process ").next().unwrap().lines().next().unwrap().parse().unwrap()
     }
 
+    /// Also one that is still starting, which the log has not named.
+    pub fn kill_engine(&self) {
+        let parent = format!("\nPPid:\t{}\n", self.id());
+        let is_child =
+            |id: &i32| std::fs::read_to_string(format!("/proc/{id}/status")).is_ok_and(|text| text.contains(&parent));
+        let mut ids =
+            std::fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+        signal(ids.find(is_child).unwrap(), libc::SIGKILL);
+    }
+
     pub fn send(&self, path: &str, body: Option<Value>) -> Option<TcpStream> {
         let mut socket = TcpStream::connect(&self.address).ok()?;
         socket.set_read_timeout(Some(DEADLINE)).unwrap();

@@ -1,13 +1,14 @@
 //! The trial before a load. Tiny models take each fast path on the card, and must agree with the processor.
 
 use std::fmt;
-use std::path::PathBuf;
-use std::sync::Arc;
-use std::time::Instant;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::{Instant, SystemTime};
 
 use cuesta_formats::Format;
 use cuesta_gpu::{Card, LoadStage};
-use cuesta_selftest::{Case, Check, Phase, Verdict, compare_towers};
+use cuesta_model::{FaultKind, StepError};
+use cuesta_selftest::{Case, Check, Failure, Phase, Verdict, compare_towers};
 use cuesta_synthetic::{Layer, Miniature};
 use tracing::{info, warn};
 
@@ -15,7 +16,8 @@ use super::{LoadError, LoadOptions, gpu_options};
 use crate::supervisor::Remedy::{
     self, NoFetch, NoGraphs, NoMatrixInstructions, NoOverlap, NoPinning, NoPromptKernels, NoTiledAttention,
 };
-use crate::supervisor::{record, switches};
+use crate::supervisor::record::History;
+use crate::supervisor::{ServerLink, switches};
 
 /// Who remembers the fast paths that have failed.
 #[derive(Clone, Default)]
@@ -23,8 +25,7 @@ pub enum Fallbacks {
     #[default]
     Forgotten,
     InFile(PathBuf),
-    /// The server, which has already applied them and is told of each new one.
-    WithServer(Arc<dyn Fn(Remedy) + Send + Sync>),
+    WithServer(Arc<ServerLink>),
 }
 
 impl fmt::Debug for Fallbacks {
@@ -34,27 +35,48 @@ impl fmt::Debug for Fallbacks {
 }
 
 impl Fallbacks {
-    fn add(&self, card: &Card, remedy: Remedy) {
+    fn add(&self, card: &Card, remedy: Remedy, cause: String) {
         match self {
             Self::Forgotten => {}
-            Self::InFile(path) => record::add(path, &describe(card), remedy),
-            Self::WithServer(tell) => tell(remedy),
+            Self::InFile(path) => drop(history(path, card).add(remedy, cause, SystemTime::now())),
+            Self::WithServer(server) => server.add(remedy, cause),
         }
     }
 }
 
-/// As a server names a machine's only card.
+/// The card's name in the record, for every command.
 fn describe(card: &Card) -> String {
     format!("{}, driver {}", card.name(), card.driver_version())
 }
 
-/// The options, less what has failed on this card before.
-pub(super) fn recall(card: &Card, options: &LoadOptions) -> LoadOptions {
+fn history(path: &Path, card: &Card) -> History {
+    let mut history = History::new(Some(path.into()));
+    history.load(&describe(card));
+    history
+}
+
+/// The options, less what has lately failed on this card.
+pub(super) fn recall(card: Option<&Card>, options: &LoadOptions) -> LoadOptions {
+    let remedies = match (&options.card.fallbacks, card) {
+        (Fallbacks::WithServer(server), _) => server.recall(card.map(describe), options),
+        (Fallbacks::InFile(path), Some(card)) => {
+            let fallbacks = history(path, card).in_effect(SystemTime::now(), &options.card.forced_on);
+            let fallbacks = fallbacks.into_iter().filter(|fallback| !fallback.remedy.is_on(options));
+            fallbacks.inspect(|fallback| warn!("starting with {fallback}")).map(|fallback| fallback.remedy).collect()
+        }
+        _ => Vec::new(),
+    };
     let mut recalled = options.clone();
-    if let Fallbacks::InFile(path) = &options.card.fallbacks {
-        record::recall_aloud(path, &describe(card)).into_iter().for_each(|remedy| remedy.apply(&mut recalled));
-    }
+    remedies.into_iter().for_each(|remedy| remedy.apply(&mut recalled));
     recalled
+}
+
+/// Why a probe failed. `kind` is `None` if the card ran it, and was wrong.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct TrialFailure {
+    message: String,
+    pub(super) kind: Option<FaultKind>,
 }
 
 /// Each has a stage of its own, so that a server knows what to switch off if the process dies in it.
@@ -130,43 +152,64 @@ impl Probe {
         self.attempt(card, options, &[]).or_else(|failure| self.narrow_down(card, options, &failure))
     }
 
-    fn attempt(&self, card: &Card, options: &LoadOptions, off: &[Remedy]) -> Result<(), String> {
+    fn attempt(&self, card: &Card, options: &LoadOptions, off: &[Remedy]) -> Result<(), TrialFailure> {
         let mut options = options.clone();
         off.iter().for_each(|remedy| remedy.apply(&mut options));
         let (gpu, kv, subject) = (Case::fit(gpu_options(&options, None)), options.model.kv, self.subject);
-        let check = Check::new("", move |tester| match subject {
-            Subject::Model(layers, phases) => {
-                Case::new(Miniature::FlashNext(layers, Format::Bf16), kv)?.compare(tester, &gpu, phases)
-            }
-            Subject::Tower { head_size } => compare_towers(tester, "picture", head_size, gpu.clone()),
+        // A check's outcome keeps only the text of an error.
+        let kind = Arc::new(OnceLock::new());
+        let noted = kind.clone();
+        let check = Check::new("", move |tester| {
+            let ran = match subject {
+                Subject::Model(layers, phases) => {
+                    Case::new(Miniature::FlashNext(layers, Format::Bf16), kv)?.compare(tester, &gpu, phases)
+                }
+                Subject::Tower { head_size } => compare_towers(tester, "picture", head_size, gpu.clone()),
+            };
+            noted.get_or_init(|| match &ran {
+                Err(Failure::Card(error)) => error.fault_kind(),
+                Err(Failure::Step(StepError::Device { kind, .. })) => Some(*kind),
+                _ => None,
+            });
+            ran
         });
         let outcome = check.run(card);
-        outcome.detail.filter(|_| outcome.verdict == Verdict::Failure).map_or(Ok(()), Err)
+        let failure = outcome.detail.filter(|_| outcome.verdict == Verdict::Failure);
+        failure.map_or(Ok(()), |message| Err(TrialFailure { message, kind: kind.get().copied().flatten() }))
     }
 
     /// Starts with every suspect off, and brings back each fast path that passes.
-    fn narrow_down(&self, card: &Card, options: &mut LoadOptions, failure: &str) -> Result<(), LoadError> {
-        let suspects: Vec<_> = self.suspects.iter().copied().filter(|remedy| !remedy.is_on(options)).collect();
+    fn narrow_down(&self, card: &Card, options: &mut LoadOptions, failure: &TrialFailure) -> Result<(), LoadError> {
+        let (forced, free): (Vec<_>, Vec<_>) =
+            self.suspects.iter().partition(|remedy| options.card.forced_on.contains(remedy));
+        let suspects: Vec<Remedy> = free.iter().copied().filter(|remedy: &Remedy| !remedy.is_on(options)).collect();
         let fallbacks = options.card.fallbacks.clone();
         // Only a new process can use a card that has faulted.
-        let unless_lost = |failure: &str, switch: &[Remedy]| match (card.is_alive(), &fallbacks) {
-            (true, _) => Ok(()),
-            (false, Fallbacks::WithServer(_)) => Err(LoadError::Trial(failure.into())),
-            (false, _) => Err(LoadError::Trial(format!(
-                "the card faulted while {}: {failure}. Try {}; `cuesta serve` finds the switch by itself",
-                self.stage,
-                if switch.is_empty() { "--safe".into() } else { switches(switch) }
-            ))),
+        let unless_lost = |failure: &TrialFailure, switch: &[Remedy]| {
+            let message = match (card.is_alive(), &fallbacks) {
+                (true, _) => return Ok(()),
+                (false, Fallbacks::WithServer(_)) => failure.message.clone(),
+                (false, _) => format!(
+                    "the card faulted while {}: {failure}. Try {}; `cuesta serve` finds the switch by itself",
+                    self.stage,
+                    if switch.is_empty() { "--safe".into() } else { switches(switch) }
+                ),
+            };
+            Err(TrialFailure { message, kind: failure.kind.or(Some(FaultKind::Other)) })
         };
         unless_lost(failure, &suspects)?;
         if let Err(failure) = self.attempt(card, options, &suspects) {
             unless_lost(&failure, &[])?;
-            return Err(LoadError::Trial(format!(
-                "the card fails while {}, even with {}: {failure}. Report the output of `cuesta selftest`, and use \
-                 --device cpu meanwhile",
-                self.stage,
-                switches(self.suspects)
-            )));
+            let message = match forced[..] {
+                [] => format!(
+                    "the card fails while {}, even with {}: {failure}. Report the output of `cuesta selftest`, and \
+                     use --device cpu meanwhile",
+                    self.stage,
+                    switches(self.suspects)
+                ),
+                _ => format!("the card fails while {}: {failure}. Try without --force-on", self.stage),
+            };
+            return Err(TrialFailure { message, ..failure }.into());
         }
         let mut explained = false;
         for (index, &remedy) in suspects.iter().enumerate() {
@@ -174,7 +217,7 @@ impl Probe {
                 unless_lost(&failure, &[remedy])?;
                 warn!("while {}, {failure}. Going on with {}: {}", self.stage, remedy.switch(), remedy.cost());
                 remedy.apply(options);
-                fallbacks.add(card, remedy);
+                fallbacks.add(card, remedy, format!("the card failed while {}: {failure}", self.stage));
                 explained = true;
             }
         }

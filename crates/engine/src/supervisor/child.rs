@@ -9,9 +9,11 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cuesta_model::{Backend, Span};
+use cuesta_model::{Backend, FaultKind, Span};
 use cuesta_system::process;
 
+use super::fault::{Cause, DriverCall};
+use super::server_link::ServerLink;
 use super::wire::{self, About, Order, Pulse, Reply, Report, Stage};
 use crate::generation::{Outlet, Wishes};
 use crate::handle::Service;
@@ -25,10 +27,10 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Any thread may report, and does so itself: a token costs one write.
 #[derive(Clone)]
-struct Reporter(Arc<Mutex<File>>);
+pub(super) struct Reporter(Arc<Mutex<File>>);
 
 impl Reporter {
-    fn send(&self, report: &Report) {
+    pub fn send(&self, report: &Report) {
         let frame = wire::frame(report);
         if self.0.lock().unwrap_or_else(PoisonError::into_inner).write_all(&frame).is_err() {
             process::exit(1);
@@ -39,8 +41,8 @@ impl Reporter {
         self.send(&Report::Stage { stage, name: name.to_string(), progress });
     }
 
-    fn fail(&self, reason: &str) -> ! {
-        self.send(&Report::Failed(reason.into()));
+    pub fn fail(&self, cause: Cause) -> ! {
+        self.send(&Report::Failed(cause));
         process::exit(1)
     }
 }
@@ -49,36 +51,33 @@ impl Reporter {
 pub struct Parent {
     reporter: Reporter,
     orders: Receiver<Order>,
+    link: Arc<ServerLink>,
 }
 
 impl Parent {
     /// Takes over standard input and output. `driver_call` names the driver's function that is running.
     pub fn connect(driver_call: fn() -> Option<&'static str>) -> io::Result<Self> {
         let reporter = Reporter(Arc::new(Mutex::new(process::become_child()?)));
-        let (sender, orders) = channel();
+        let ((sender, orders), (answer, answers)) = (channel(), channel());
         thread::Builder::new().name("orders".into()).spawn(move || {
             let mut pipe = BufReader::with_capacity(1 << 16, io::stdin().lock());
-            while wire::receive(&mut pipe).is_ok_and(|order| sender.send(order).is_ok()) {}
+            let pass_on = |order| match order {
+                Order::Load { version, paths } => answer.send((version, paths)).is_ok(),
+                order => sender.send(order).is_ok(),
+            };
+            while wire::receive(&mut pipe).is_ok_and(pass_on) {}
             process::exit(1)
         })?;
         let watcher = reporter.clone();
         thread::Builder::new().name("watch".into()).spawn(move || watch(&watcher, driver_call))?;
-        reporter.stage(Stage::Opening, "looking for the card", None);
-        Ok(Self { reporter, orders })
+        reporter.stage(Stage::Opening, "opening the model", None);
+        let link = ServerLink::new(reporter.clone(), answers);
+        Ok(Self { reporter, orders, link: Arc::new(link) })
     }
 
-    /// Names the card and its driver, switches off what has failed on them, and has the load report its progress.
-    pub fn agree(&self, card: Option<String>, options: &mut LoadOptions) {
-        self.reporter.send(&Report::Card(card));
-        match self.orders.recv() {
-            Ok(Order::Load { version, remedies }) if version == wire::VERSION => {
-                remedies.into_iter().for_each(|remedy| remedy.apply(options));
-            }
-            _ => self.fail("cuesta was updated while the server ran; restart the server"),
-        }
-        let reporter = self.reporter.clone();
-        options.card.fallbacks =
-            Fallbacks::WithServer(Arc::new(move |remedy| reporter.send(&Report::Fallback(remedy))));
+    /// Has a load with these options take its fallbacks from the server, and report its progress.
+    pub fn agree(&self, options: &mut LoadOptions) {
+        options.card.fallbacks = Fallbacks::WithServer(self.link.clone());
         let reporter = self.reporter.clone();
         options.observer = options.observer.clone().and(move |LoadProgress { stage, done, total }| {
             let kind = match stage {
@@ -94,15 +93,19 @@ impl Parent {
         });
     }
 
-    pub fn fail(&self, reason: &str) -> ! {
-        self.reporter.fail(reason)
+    /// `kind` is `None` if the GPU and its driver are not at fault.
+    pub fn fail(&self, reason: String, kind: Option<FaultKind>) -> ! {
+        self.reporter.fail(match kind {
+            Some(kind) => Cause::Device(kind, reason),
+            None => Cause::Host(reason),
+        })
     }
 
-    /// Applies a calibration, which the server drops if the start fails from here on.
+    /// Applies a calibration, which the server suspects if the start fails from here on.
     pub fn calibrate(&self, backend: &mut dyn Backend, setup: &Setup) {
         self.reporter.send(&Report::Setup(Box::new(setup.clone())));
         if let Err(error) = setup.apply(backend) {
-            self.fail(&error.to_string());
+            self.reporter.fail(error.into());
         }
     }
 
@@ -114,18 +117,19 @@ impl Parent {
         cache: &CacheOptions,
         guidance: impl FnMut(&str) -> Result<Guidance, String>,
     ) -> ! {
-        let on_card = backend.counters().peak_vram_bytes > 0;
+        let on_card = self.link.is_on_card();
         if on_card {
             // Graphs are captured at their first use, and a start that cannot do that has not succeeded.
             self.reporter.stage(Stage::Trial, "running a first token", None);
             if let Err(error) = backend.step(&[Span { sequence: 0, tokens: &[0], outputs: 1 }]) {
-                self.fail(&error.to_string());
+                self.reporter.fail(error.into());
             }
             backend.truncate(0, 0);
         }
         let about = About { limits: backend.limits(), device_name: backend.device_name(), on_card };
         let pulses = Pulses { reporter: self.reporter.clone(), last: Mutex::new(None) };
-        let engine = Local::start(backend, drafting, cache, Some(Box::new(pulses)));
+        let cache = CacheOptions { paths: self.link.kernel_paths(), ..cache.clone() };
+        let engine = Local::start(backend, drafting, &cache, Some(Box::new(pulses)));
         self.reporter.send(&Report::Ready(about));
         thread::scope(|scope| {
             self.obey(&engine, guidance, scope);
@@ -191,7 +195,8 @@ fn watch(reporter: &Reporter, driver_call: fn() -> Option<&'static str>) {
             reporter.send(&Report::Disk);
         }
         if std::mem::replace(&mut call, driver_call()) != call {
-            reporter.send(&Report::Call(call.map(Into::into)));
+            let describe = |name: &str| DriverCall { name: name.into(), kind: cuesta_gpu::kind_of_hang(name) };
+            reporter.send(&Report::Call(call.map(describe)));
         }
     }
 }
@@ -217,7 +222,7 @@ impl Observer for Pulses {
         }
     }
 
-    fn fail(&self, reason: &str) {
-        self.reporter.fail(reason)
+    fn fail(&self, cause: &Cause) {
+        self.reporter.fail(cause.clone())
     }
 }

@@ -2,15 +2,17 @@
 
 use std::sync::mpsc::RecvTimeoutError;
 use std::sync::{Arc, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tracing::{debug, info, warn};
 
-use super::ladder::{Cause, Fault, Ladder, Verdict};
+use super::fault::{Cause, DriverCall, Fault};
+use super::ladder::{Ladder, Verdict};
 use super::machine::Place;
 use super::process::{Process, cause_of};
-use super::wire::{Order, Report, Stage, VERSION};
-use super::{PLAIN_CPU, Remedy, Shared, Supervision, record};
+use super::record::History;
+use super::wire::{Order, PathStates, Report, Stage, VERSION};
+use super::{Fallback, PLAIN_CPU, Remedy, Shared, Supervision};
 use crate::local::{EXIT_DEADLINE, STEP_DEADLINE};
 use crate::{EngineError, Life, Setup};
 
@@ -31,18 +33,29 @@ pub(super) struct Keeper {
     /// If it shares the machine.
     place: Option<Place>,
     ladder: Ladder,
-    /// The card and driver, once one has been seen, and what was remembered of them then.
-    card: Option<(String, Vec<Remedy>)>,
+    history: History,
+    /// Each path that this run has turned off on its card, and the failure that it had before.
+    steps: Vec<(Remedy, Option<Fallback>)>,
     on_card: bool,
     /// Of the process that is starting.
     setup: Option<Setup>,
-    /// Whether a calibration has failed that could not be removed.
-    shuns_calibration: bool,
+    calibration: Calibration,
     stage: Stage,
     doing: String,
-    call: Option<String>,
+    call: Option<DriverCall>,
     /// When the start last advanced, or was logged.
     shown: Instant,
+}
+
+/// A calibration is dropped only if starts fail with it twice, and the next succeeds without it.
+enum Calibration {
+    Trusted,
+    /// The next start leaves it out, after this failure.
+    Suspected(Box<Setup>, String),
+    /// A start has also failed without it.
+    Cleared,
+    /// It is at fault, and its file cannot be removed.
+    Shunned,
 }
 
 enum End {
@@ -57,16 +70,19 @@ impl Keeper {
     pub fn new(shared: Arc<Shared>, options: Supervision, place: Option<Place>) -> Self {
         let mut ladder = Ladder::default();
         ladder.given = Remedy::ALL.into_iter().filter(|remedy| remedy.is_on(&options.load)).collect();
+        ladder.forced_on = options.load.card.forced_on.clone();
+        let history = History::new(options.record.clone());
         let (stage, doing) = (Stage::Opening, String::new());
         Self {
             shared,
             options,
             place,
             ladder,
-            card: None,
+            history,
+            steps: Vec::new(),
             on_card: false,
             setup: None,
-            shuns_calibration: false,
+            calibration: Calibration::Trusted,
             stage,
             doing,
             call: None,
@@ -100,10 +116,12 @@ impl Keeper {
     fn run_process(&mut self) -> Result<(), String> {
         (self.stage, self.doing, self.call) = (Stage::Opening, super::FIRST_STAGE.into(), None);
         self.setup = None;
+        self.choose_fallbacks();
         (self.shared.lock().heard, self.shown) = (Instant::now(), Instant::now());
         let process = (self.options.command)().and_then(|mut command| {
             command.envs(self.ladder.taken.contains(&Remedy::PlainCpu).then_some(PLAIN_CPU));
-            command.args(self.shuns_calibration.then_some("--no-calibration"));
+            let uncalibrated = matches!(self.calibration, Calibration::Suspected(..) | Calibration::Shunned);
+            command.args(uncalibrated.then_some("--no-calibration"));
             Process::spawn(command, &self.shared)
         });
         let mut process = process.map_err(|error| format!("cannot start the engine's process: {error}"))?;
@@ -127,7 +145,7 @@ impl Keeper {
             process.wait(if stopping { Duration::from_secs(2) } else { KILL_DEADLINE })
         });
         let Some(status) = status else {
-            let call = self.call.as_deref().unwrap_or("the system");
+            let call = self.call.as_ref().map_or("the system", |call| &call.name);
             return Err(format!(
                 "the engine's process {} is stuck in {call} while {}, and cannot be killed. Reload the graphics driver \
                  or restart the machine. See docs/troubleshooting.md",
@@ -151,28 +169,31 @@ impl Keeper {
     }
 
     fn recover(&mut self, cause: Cause) -> Result<(), String> {
-        let fault = Fault { stage: self.stage, doing: self.doing.clone(), cause };
-        if let Some(setup) = self.setup.take().filter(Setup::is_in_effect) {
-            self.shuns_calibration = !setup.drop_after(&fault.to_string());
-            return Ok(());
+        let fault = Fault { stage: self.stage, doing: self.doing.clone(), on_card: self.on_card, cause };
+        match (&self.calibration, self.setup.take().filter(Setup::is_in_effect)) {
+            (Calibration::Trusted, Some(setup)) => {
+                if self.ladder.note(&fault, Instant::now()) {
+                    warn!("{fault}. Restarting it without the calibration");
+                    self.calibration = Calibration::Suspected(Box::new(setup), fault.to_string());
+                } else {
+                    warn!("{fault}. Restarting it");
+                }
+                return Ok(());
+            }
+            (Calibration::Suspected(..), _) => self.calibration = Calibration::Cleared,
+            _ => {}
         }
-        match self.ladder.after(&fault, self.on_card, Instant::now()) {
+        match self.ladder.after(&fault, Instant::now()) {
             Verdict::Restart => warn!("{fault}. Restarting it"),
             Verdict::StepDown(remedy) => {
-                let failed_at = super::fallback::unix_time(std::time::SystemTime::now());
-                self.shared.lock().fallbacks.push(super::Fallback {
-                    remedy,
-                    cause: fault.to_string(),
-                    times: 1,
-                    failed_at,
-                });
-                self.remember();
+                self.remember(remedy, fault.to_string());
                 warn!("{fault}. Restarting it with {}: {}", remedy.switch(), remedy.cost());
             }
             Verdict::GiveUp(diagnosis) => {
-                // The steps did not help, so the next run is not to pay for them.
-                self.ladder.taken = self.card.as_ref().map_or_else(Vec::new, |(_, known)| known.clone());
-                self.remember();
+                // A refusal says nothing of the steps. Otherwise they did not help, and the next run is not to pay.
+                if !fault.is_refusal() {
+                    self.steps.drain(..).rev().for_each(|(remedy, before)| self.history.set(remedy, before));
+                }
                 let mut state = self.shared.lock();
                 // Another program may hold the VRAM that the model gave up, and only for a while.
                 if !(state.was_unloaded && fault.is_refusal() && matches!(state.life, Life::Starting { .. })) {
@@ -186,12 +207,19 @@ impl Keeper {
         Ok(())
     }
 
-    /// The processor's kernels are chosen before the card is known, so that step is not kept.
-    fn remember(&self) {
-        let remedies: Vec<_> = self.ladder.taken.iter().copied().filter(|&remedy| remedy != Remedy::PlainCpu).collect();
-        if let (Some(path), Some((card, _))) = (&self.options.record, &self.card) {
-            record::remember(path, card, &remedies);
-        }
+    fn remember(&mut self, remedy: Remedy, cause: String) {
+        self.steps.push((remedy, self.history.latest(remedy).cloned()));
+        let fallback = self.history.add(remedy, cause, SystemTime::now());
+        self.shared.lock().fallbacks.push(fallback);
+    }
+
+    /// Settles what the coming load leaves off.
+    fn choose_fallbacks(&mut self) -> Vec<Fallback> {
+        let mut fallbacks = self.history.in_effect(SystemTime::now(), &self.ladder.forced_on);
+        fallbacks.retain(|fallback| !self.ladder.given.contains(&fallback.remedy));
+        self.ladder.taken = fallbacks.iter().map(|fallback| fallback.remedy).collect();
+        self.shared.lock().fallbacks = fallbacks.clone();
+        fallbacks
     }
 
     fn watch(&mut self, process: &Process) -> End {
@@ -212,6 +240,16 @@ impl Keeper {
             {
                 info!("unloading the model, as it has been idle; the next request loads it again");
             }
+            // A path that still hangs takes minutes to turn off again, so it is not tried between a user's requests.
+            if state.life == Life::Ready
+                && state.used.elapsed() >= self.longest_silence()
+                && let Some(due) = state.fallbacks.iter().find(|fallback| !fallback.is_in_effect(SystemTime::now()))
+                && let switch = due.remedy.switch()
+                && state.unload()
+            {
+                info!("restarting the idle engine, to try it without {switch} again");
+                state.wake();
+            }
             if state.is_dismissed() {
                 return End::Dismissed;
             }
@@ -225,7 +263,7 @@ impl Keeper {
                 && self.shown.elapsed() > LOG_INTERVAL
             {
                 let progress = progress.map_or(String::new(), |share| format!(", {:.0}%", 100.0 * share));
-                let call = self.call.as_ref().map_or(String::new(), |call| format!(", in {call}"));
+                let call = self.call.as_ref().map_or(String::new(), |call| format!(", in {}", call.name));
                 info!("still {stage}{progress}{call}, {} s after the start", began.elapsed().as_secs());
                 self.shown = Instant::now();
             }
@@ -243,12 +281,14 @@ impl Keeper {
 
     fn take_in(&mut self, report: Report, process: &Process, began: Instant) -> Result<(), Cause> {
         match report {
-            Report::Failed(message) => return Err(Cause::Reported(message)),
-            Report::Card(None) if self.card.is_some() => return Err(Cause::CardGone),
+            Report::Failed(cause) => return Err(cause),
+            Report::Card(None) if self.history.card.is_some() => return Err(Cause::CardGone),
             Report::Card(card) => {
                 self.on_card = card.is_some();
-                card.into_iter().for_each(|card| self.meet(card));
-                process.link.send(&Order::Load { version: VERSION.into(), remedies: self.ladder.taken.clone() });
+                card.inspect(|card| self.meet(card));
+                let failed = self.history.failures.iter().map(|failure| (failure.remedy, failure.failed_at)).collect();
+                let paths = PathStates { off: self.ladder.taken.clone(), failed };
+                process.link.send(&Order::Load { version: VERSION.into(), paths });
             }
             Report::Stage { stage, name, progress } => {
                 if name != self.doing {
@@ -264,13 +304,18 @@ impl Keeper {
             }
             Report::Call(call) => self.call = call,
             Report::Setup(setup) => self.setup = Some(*setup),
-            Report::Fallback(remedy) => {
+            Report::Fallback { remedy, cause } => {
                 self.ladder.taken.push(remedy);
-                self.remember();
+                self.remember(remedy, cause);
             }
             Report::Ready(about) => {
                 (self.stage, self.doing, self.on_card) = (Stage::Serving, "serving".into(), about.on_card);
                 self.ladder.started();
+                self.calibration = match &self.calibration {
+                    Calibration::Suspected(setup, failure) if !setup.drop_after(failure) => Calibration::Shunned,
+                    Calibration::Shunned => Calibration::Shunned,
+                    _ => Calibration::Trusted,
+                };
                 info!("the engine is up after {:.1} s, as process {}", began.elapsed().as_secs_f32(), process.id());
                 self.shared.lock().setup = self.setup.take();
                 self.shared.lock().connect(process.link.clone(), about);
@@ -281,19 +326,23 @@ impl Keeper {
         Ok(())
     }
 
-    fn meet(&mut self, card: String) {
-        if self.card.as_ref().is_some_and(|(known, _)| *known == card) {
-            return;
+    fn meet(&mut self, card: &str) {
+        if self.history.card.as_deref() != Some(card) {
+            self.steps.clear();
         }
-        let recall = |path: &std::path::PathBuf| record::recall_aloud(path, &card);
-        self.ladder.taken = self.options.record.as_ref().map_or_else(Vec::new, recall);
-        self.card = Some((card, self.ladder.taken.clone()));
+        let known = self.ladder.taken.clone();
+        self.history.load(card);
+        for fallback in self.choose_fallbacks().iter().filter(|fallback| !known.contains(&fallback.remedy)) {
+            warn!("starting with {fallback}");
+        }
     }
 }
 
 #[cfg(all(test, unix))]
 mod tests {
     use std::process::Command;
+
+    use cuesta_model::FaultKind;
 
     use super::*;
     use crate::Engine;
@@ -318,7 +367,9 @@ mod tests {
     fn a_start_that_reads_a_slow_disk_is_not_taken_for_one_that_hangs() {
         let reading = repeating(&Report::Disk);
         std::thread::sleep(SILENCE / 4);
-        let diagnosis = repeating(&Report::Call(Some("cuInit".into()))).await_ready().unwrap_err();
+        let diagnosis = repeating(&Report::Call(Some(DriverCall { name: "cuInit".into(), kind: FaultKind::Other })))
+            .await_ready()
+            .unwrap_err();
         assert!(diagnosis.contains("cuInit did not return within 2s"), "{diagnosis}");
         assert!(matches!(reading.life(), Life::Starting { .. }), "{:?}", reading.life());
     }

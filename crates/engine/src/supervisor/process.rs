@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use cuesta_system::process::{Ending, Tie, ending_of};
 
 use super::Shared;
-use super::ladder::Cause;
+use super::fault::Cause;
 use super::wire::{self, Order, Report};
 
 const EXIT_POLL: Duration = Duration::from_millis(5);

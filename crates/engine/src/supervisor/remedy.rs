@@ -25,7 +25,7 @@ pub enum Remedy {
 }
 
 impl Remedy {
-    pub(super) const ALL: [Self; 9] = [
+    pub const ALL: [Self; 9] = [
         Self::NoGraphs,
         Self::NoOverlap,
         Self::NoFetch,
@@ -37,7 +37,7 @@ impl Remedy {
         Self::PlainCpu,
     ];
 
-    /// The name of the fast path that it turns off.
+    /// The name of the fast path that it turns off. Stored conversations hold these names.
     pub fn path(self) -> &'static str {
         match self {
             Self::NoGraphs => "graphs",
@@ -49,6 +49,15 @@ impl Remedy {
             Self::NoTiledAttention => "tiled-attention",
             Self::NoPromptKernels => "prompt-kernels",
             Self::PlainCpu => "cpu-kernels",
+        }
+    }
+
+    /// Whether a fault in its path could leave a wrong KV cache or recurrent state.
+    pub(super) fn can_spoil_state(self, on_card: bool) -> bool {
+        match self {
+            Self::NoPinning | Self::MoreReserve => false,
+            Self::PlainCpu => true,
+            _ => on_card,
         }
     }
 

@@ -4,12 +4,14 @@
 
 use std::ffi::OsString;
 use std::io::{self, Read};
+use std::time::SystemTime;
 
 use cuesta_model::{Counters, Limits, StepError, VramUse};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::Remedy;
+use super::fault::{Cause, DriverCall};
 use crate::handle::SlotAction;
 use crate::{Event, Request, Setup, Slot, SlotError, SlotReport, Usage};
 
@@ -22,7 +24,7 @@ pub(super) enum Order {
     /// The answer to [`Report::Card`].
     Load {
         version: String,
-        remedies: Vec<Remedy>,
+        paths: PathStates,
     },
     Submit {
         ticket: u64,
@@ -50,9 +52,16 @@ pub(super) enum Order {
     Stop,
 }
 
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct PathStates {
+    pub off: Vec<Remedy>,
+    /// Each path's latest failure, also if it is on again.
+    pub failed: Vec<(Remedy, SystemTime)>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) enum Report {
-    /// The card and its driver, if there is one to use.
+    /// The card that the load has opened, and its driver.
     Card(Option<String>),
     Stage {
         stage: Stage,
@@ -62,17 +71,20 @@ pub(super) enum Report {
     /// The process has read from a disk, so it is slow and not stuck.
     Disk,
     /// The driver's function that is running. This is no sign of life.
-    Call(Option<String>),
+    Call(Option<DriverCall>),
     /// The calibration that it is about to apply, if any.
     Setup(Box<Setup>),
     /// The trial has switched off a fast path, and has said so.
-    Fallback(Remedy),
+    Fallback {
+        remedy: Remedy,
+        cause: String,
+    },
     Ready(About),
     Pulse(Pulse),
     Event(u64, Event),
     Reply(u64, Reply),
     /// Its last words.
-    Failed(String),
+    Failed(Cause),
 }
 
 /// How far the engine has come, as far as that decides which switches could matter.

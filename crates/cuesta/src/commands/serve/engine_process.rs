@@ -8,8 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use cuesta_driver::{Driver, Vendor};
-use cuesta_engine::{Device, Engine, LoadOptions, Machine, Parent, Precision, Supervision, Tenancy};
+use cuesta_engine::{Engine, LoadError, LoadOptions, Machine, Parent, Supervision, Tenancy};
 use cuesta_formats::Gguf;
 use cuesta_server::{Guides, ServedModel};
 use cuesta_text::Tokenizer;
@@ -91,7 +90,7 @@ impl SupervisionFlags {
         Supervision {
             command: Box::new(engine_command(file, flags)),
             load,
-            record: cuesta_hub::Settings::from_env().ok().map(|settings| settings.home.join("fallbacks.json")),
+            record: crate::engine_flags::fallbacks_file(),
             silence: unless_zero(self.engine_silence),
             idle_unload: unless_zero(self.idle_unload),
         }
@@ -141,7 +140,7 @@ fn this_program() -> io::Result<PathBuf> {
 pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags) -> anyhow::Result<()> {
     let parent = Parent::connect(cuesta_driver::call_in_progress)?;
     let mut options = flags.load_options();
-    parent.agree(describe_card(&options), &mut options);
+    parent.agree(&mut options);
     let load = || {
         let file = Arc::new(Gguf::open(path)?);
         let options = flags.tower.added_to(options, &file)?;
@@ -159,24 +158,6 @@ pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags)
         Ok((backend, drafting, cache, mut guides)) => {
             parent.serve(backend, drafting, &cache, |recipe| guides.follow(recipe))
         }
-        Err(error) => parent.fail(&crate::describe(&error)),
+        Err(error) => parent.fail(crate::describe(&error), error.downcast_ref().and_then(LoadError::fault_kind)),
     }
-}
-
-/// The cards that the engine may use, and their driver. A driver that fails here is left to the load to explain.
-fn describe_card(options: &LoadOptions) -> Option<String> {
-    let vendors: &[Vendor] = match options.device {
-        _ if options.precision == Precision::F32 || options.dump_routing.is_some() => &[],
-        Device::Cpu => &[],
-        Device::Cuda => &[Vendor::Nvidia],
-        Device::Hip => &[Vendor::Amd],
-        Device::Auto => &[Vendor::Nvidia, Vendor::Amd],
-    };
-    vendors.iter().find_map(|&vendor| {
-        let driver = Driver::load(vendor, None).ok()?;
-        let mut cards = driver.devices().ok()?;
-        cards.retain(|card| options.card.ordinal.is_none_or(|wanted| wanted == card.ordinal));
-        let names: Vec<_> = cards.iter().map(|card| format!("{} ({})", card.name, card.architecture)).collect();
-        (!names.is_empty()).then(|| format!("{}, driver {}", names.join(" + "), driver.version().unwrap_or(0)))
-    })
 }

@@ -1,0 +1,116 @@
+//! A passing fault passes. A lasting one is remembered, shown, and tried again later.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use serde_json::{Value, json};
+
+use crate::common::{Scratch, finish, fixture};
+use crate::served::{FAULT_FILE, RIGHT_ANSWER, Served, emulated, inject, question};
+
+const BROKEN_GRAPHS: &str = "cuGraphLaunch 1 0 always";
+const CAUSE: &str = "cuGraphLaunch failed with CUDA_ERROR_INVALID_VALUE (1)";
+const HOUR: u64 = 3600;
+
+fn record(scratch: &Scratch) -> PathBuf {
+    scratch.path().join("home/fallbacks.json")
+}
+
+fn uses_graphs(scratch: &Scratch, served: &Served) -> bool {
+    inject(scratch, "record");
+    assert_eq!(served.answer(), *RIGHT_ANSWER);
+    fs::read_to_string(scratch.path().join(FAULT_FILE)).unwrap().contains("cuGraphLaunch")
+}
+
+/// The `fast paths` lines of `doctor`.
+fn doctor(scratch: &Scratch) -> String {
+    let report = finish(emulated(scratch).arg("doctor").arg(fixture("granite.gguf")), "").stdout;
+    report.lines().filter(|line| line.contains(" fast paths ")).collect()
+}
+
+/// Makes the only failure in the record this old.
+fn age(scratch: &Scratch, seconds: u64) {
+    let mut stored: Value = serde_json::from_slice(&fs::read(record(scratch)).unwrap()).unwrap();
+    let failures = stored["cards"].as_object_mut().unwrap().values_mut().next().unwrap();
+    failures[0]["failed_at"] = json!(SystemTime::now() - std::time::Duration::from_secs(seconds));
+    fs::write(record(scratch), stored.to_string()).unwrap();
+}
+
+#[test]
+fn one_kill_in_a_start_and_one_failed_graph_leave_every_path_on() {
+    let scratch = Scratch::new();
+    inject(&scratch, "cuMemHostRegister_v2 hang 0 once");
+    let served = Served::start(&scratch, "");
+    served.wait_until(|served| served.log().contains("injecting"));
+    served.kill_engine();
+    let served = served.ready();
+    inject(&scratch, "cuGraphLaunch 1 0 once");
+    assert_eq!(served.post("/v1/completions", question()).0, 503);
+    served.wait_until(|served| served.log().matches("as process").count() == 2);
+    assert!(uses_graphs(&scratch, &served) && !record(&scratch).exists(), "{}", served.log());
+    assert_eq!(served.log().matches("Restarting it\n").count(), 2, "{}", served.log());
+}
+
+#[test]
+fn a_lasting_fault_is_shown_and_tried_again_later_each_time() {
+    let scratch = Scratch::new();
+    let faults_in_a_start = || Served::start(&scratch, "").ready().log().matches("injecting").count();
+    inject(&scratch, BROKEN_GRAPHS);
+    assert_eq!([faults_in_a_start(), faults_in_a_start()], [2, 0]);
+    age(&scratch, HOUR);
+    assert_eq!(faults_in_a_start(), 2);
+    age(&scratch, HOUR);
+    assert_eq!(faults_in_a_start(), 0);
+    let shown = doctor(&scratch);
+    assert!(["warning", "--no-graphs", CAUSE, "in 6 hours"].iter().all(|words| shown.contains(words)), "{shown}");
+
+    age(&scratch, 8 * HOUR);
+    inject(&scratch, "record");
+    assert!(uses_graphs(&scratch, &Served::start(&scratch, "").ready()));
+    assert!(doctor(&scratch).starts_with("ok"));
+}
+
+#[test]
+fn a_running_server_takes_a_path_back_while_it_is_idle() {
+    let scratch = Scratch::new();
+    inject(&scratch, BROKEN_GRAPHS);
+    drop(Served::start(&scratch, "").ready());
+    inject(&scratch, "record");
+    age(&scratch, HOUR - 4);
+    let served = Served::start(&scratch, crate::served::SILENCE).ready();
+    // On a slow machine the path is already due at the start.
+    let starts = 1 + usize::from(served.log().contains("starting with --no-graphs"));
+    served.wait_until(|served| served.log().matches("as process").count() == starts);
+    assert!(uses_graphs(&scratch, &served), "{}", served.log());
+}
+
+#[test]
+fn the_record_of_the_first_release_holds_unless_a_path_is_forced_on() {
+    let scratch = Scratch::new();
+    let old = fs::read_to_string(fixture("fallbacks-0.1.0.json")).unwrap();
+    fs::create_dir(scratch.path().join("home")).unwrap();
+    fs::write(record(&scratch), old.replace("0.1.0", env!("CARGO_PKG_VERSION"))).unwrap();
+    for (flags, graphs) in [("", false), ("--force-on pinning,graphs", true), ("--force-on all --no-graphs", false)] {
+        assert_eq!(uses_graphs(&scratch, &Served::start(&scratch, flags).ready()), graphs, "{flags}");
+    }
+    inject(&scratch, BROKEN_GRAPHS);
+    Served::start(&scratch, "--force-on all").gives_up_with(&[CAUSE, "Try without --force-on"]);
+}
+
+#[test]
+fn with_several_gpus_all_commands_share_a_fallback() {
+    let scratch = Scratch::new();
+    scratch.write("cases.json", r#"{"cases": [{"tokens": [5]}]}"#);
+    let log_of = |subcommand: &str, flags: &str| {
+        let mut command = emulated(&scratch);
+        command.env("CUESTA_DRIVER_LIBRARY", cuesta_emulator::hip_library_path());
+        command.arg(subcommand).arg(fixture("granite.gguf")).args(flags.split(' '));
+        let outcome = finish(command.args("--device hip --no-trial --max-context 16 --pool-workers 1".split(' ')), "");
+        outcome.success();
+        outcome.stderr
+    };
+    inject(&scratch, BROKEN_GRAPHS);
+    assert!(log_of("run", "--raw -p a -n 1").contains("Restarting it with --no-graphs"));
+    assert!(log_of("score", "--cases cases.json").contains("starting with --no-graphs"));
+}

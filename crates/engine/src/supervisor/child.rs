@@ -103,6 +103,8 @@ impl Parent {
 
     /// Applies a calibration, which the server suspects if the start fails from here on.
     pub fn calibrate(&self, backend: &mut dyn Backend, setup: &Setup) {
+        let mut setup = setup.clone();
+        setup.stored.take_if(|_| self.link.is_uncalibrated());
         self.reporter.send(&Report::Setup(Box::new(setup.clone())));
         if let Err(error) = setup.apply(backend) {
             self.reporter.fail(error.into());

@@ -120,8 +120,6 @@ impl Keeper {
         (self.shared.lock().heard, self.shown) = (Instant::now(), Instant::now());
         let process = (self.options.command)().and_then(|mut command| {
             command.envs(self.ladder.taken.contains(&Remedy::PlainCpu).then_some(PLAIN_CPU));
-            let uncalibrated = matches!(self.calibration, Calibration::Suspected(..) | Calibration::Shunned);
-            command.args(uncalibrated.then_some("--no-calibration"));
             Process::spawn(command, &self.shared)
         });
         let mut process = process.map_err(|error| format!("cannot start the engine's process: {error}"))?;
@@ -287,7 +285,8 @@ impl Keeper {
                 self.on_card = card.is_some();
                 card.inspect(|card| self.meet(card));
                 let failed = self.history.failures.iter().map(|failure| (failure.remedy, failure.failed_at)).collect();
-                let paths = PathStates { off: self.ladder.taken.clone(), failed };
+                let uncalibrated = matches!(self.calibration, Calibration::Suspected(..) | Calibration::Shunned);
+                let paths = PathStates { off: self.ladder.taken.clone(), failed, uncalibrated };
                 process.link.send(&Order::Load { version: VERSION.into(), paths });
             }
             Report::Stage { stage, name, progress } => {

@@ -64,6 +64,10 @@ impl ServerLink {
         self.lock().on_card
     }
 
+    pub(super) fn is_uncalibrated(&self) -> bool {
+        self.lock().paths.uncalibrated
+    }
+
     /// What decides which stored state this engine may reuse.
     pub(super) fn kernel_paths(&self) -> KernelPaths {
         let State { on_card, paths, .. } = &*self.lock();

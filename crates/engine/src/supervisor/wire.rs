@@ -57,6 +57,8 @@ pub(super) struct PathStates {
     pub off: Vec<Remedy>,
     /// Each path's latest failure, also if it is on again.
     pub failed: Vec<(Remedy, SystemTime)>,
+    /// Whether the stored calibration is to be left out.
+    pub uncalibrated: bool,
 }
 
 #[derive(Serialize, Deserialize)]

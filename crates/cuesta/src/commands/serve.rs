@@ -138,7 +138,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let starting = server.starting();
     server.run(move || {
         args.open(|file| {
-            let engine = args.supervision.start(file, args.serving.load_options(), crate::config::flags_for_child())?;
+            let engine = args.supervision.start(file, &args.serving, crate::config::flags_for_child())?;
             starting.show(&engine);
             engine.await_ready().map_err(anyhow::Error::msg)?;
             Ok(engine)

@@ -8,6 +8,7 @@ mod common;
 mod fallbacks;
 mod life;
 mod matrix;
+mod replaced;
 mod reports;
 mod selftest;
 mod served;

@@ -1,5 +1,7 @@
 //! The process in which `serve`, `run` and `calibrate` have their engine: this program again, with one more flag.
 
+mod stamp;
+
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,6 +15,7 @@ use cuesta_formats::Gguf;
 use cuesta_server::{Guides, ServedModel};
 use cuesta_text::Tokenizer;
 
+use self::stamp::Stamp;
 use crate::conversation_flags::ConversationFlags;
 use crate::numbers::real;
 use crate::serving::ServingFlags;
@@ -45,8 +48,9 @@ fn seconds(text: &str) -> Result<Duration, String> {
 
 impl SupervisionFlags {
     /// Returns while the engine is still starting. `flags` are those of `serve`.
-    pub fn start(&self, file: &Gguf, load: LoadOptions, flags: Vec<OsString>) -> anyhow::Result<Engine> {
-        Engine::supervise(self.supervision(file, load, flags)).context("cannot start the engine")
+    pub fn start(&self, file: &Gguf, serving: &ServingFlags, flags: Vec<OsString>) -> anyhow::Result<Engine> {
+        Engine::supervise(self.supervision(engine_command(file, serving, flags)?, serving.load_options()))
+            .context("cannot start the engine")
     }
 
     /// For a command that is no server, and so keeps no past conversations. `own_flags` are those that `serve` lacks.
@@ -60,7 +64,7 @@ impl SupervisionFlags {
         flags.retain(|word| !own_flags.iter().any(|own| word.to_string_lossy().split('=').next() == Some(own)));
         flags.push("--alone".into());
         serving.load(needs_template, |file| {
-            let engine = self.start(file, serving.load_options(), flags)?;
+            let engine = self.start(file, serving, flags)?;
             engine.await_ready().map_err(anyhow::Error::msg)?;
             Ok(engine)
         })
@@ -72,23 +76,28 @@ impl SupervisionFlags {
         machine: Arc<Machine>,
         name: String,
         file: &Gguf,
-        load: LoadOptions,
+        serving: &ServingFlags,
         flags: Vec<OsString>,
     ) -> anyhow::Result<Engine> {
-        let command = engine_command(file, flags.clone());
+        let (command, load) = (engine_command(file, serving, flags)?, serving.load_options());
+        let weigher = command.clone();
         let lacks_vram = move || {
-            let outcome = command().and_then(|mut command| succeeds(command.arg("--weigh")));
+            let outcome = weigher().and_then(|mut command| succeeds(command.arg("--weigh")));
             !outcome.inspect_err(|error| tracing::warn!("taking the card for full: {error}")).unwrap_or(false)
         };
         let tenancy = Tenancy::new(machine, name, (file.header(), &load), Box::new(lacks_vram));
         let tenancy = tenancy.with_context(|| format!("cannot load {}", file.paths()[0].display()))?;
-        Engine::supervise_among(self.supervision(file, load, flags), tenancy).context("cannot start the engine")
+        Engine::supervise_among(self.supervision(command, load), tenancy).context("cannot start the engine")
     }
 
-    fn supervision(&self, file: &Gguf, load: LoadOptions, flags: Vec<OsString>) -> Supervision {
+    fn supervision(
+        &self,
+        command: impl Fn() -> io::Result<Command> + Send + 'static,
+        load: LoadOptions,
+    ) -> Supervision {
         let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
         Supervision {
-            command: Box::new(engine_command(file, flags)),
+            command: Box::new(command),
             load,
             record: crate::engine_flags::fallbacks_file(),
             silence: unless_zero(self.engine_silence),
@@ -97,14 +106,20 @@ impl SupervisionFlags {
     }
 }
 
-fn engine_command(file: &Gguf, flags: Vec<OsString>) -> impl Fn() -> io::Result<Command> + Send + use<> {
+fn engine_command(
+    file: &Gguf,
+    serving: &ServingFlags,
+    flags: Vec<OsString>,
+) -> anyhow::Result<impl Fn() -> io::Result<Command> + Clone + Send + use<>> {
+    let stamp = Stamp::new(file, serving.tower.rules(file)?)?;
     let mut engine_for = OsString::from("--engine-for=");
     engine_for.push(&file.paths()[0]);
-    move || {
+    Ok(move || {
         let mut command = Command::new(this_program()?);
         command.arg("serve").arg(&engine_for).args(&flags);
+        stamp.pass_to(&mut command)?;
         Ok(command)
-    }
+    })
 }
 
 fn succeeds(command: &mut Command) -> io::Result<bool> {
@@ -142,8 +157,10 @@ pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags)
     let mut options = flags.load_options();
     parent.agree(&mut options);
     let load = || {
-        let file = Arc::new(Gguf::open(path)?);
+        let (stamp, file) = (Stamp::of_server()?, Arc::new(Gguf::open(path)?));
+        stamp.check_model(&file)?;
         let options = flags.tower.added_to(options, &file)?;
+        stamp.check_tower(options.tower.as_deref())?;
         let cache = conversations.options(&file, &options);
         let (backend, tokenizer) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::from_metadata(file.header().metadata()));

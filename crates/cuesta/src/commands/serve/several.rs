@@ -103,7 +103,7 @@ impl Offers {
                 let args = Args::from_arg_matches(matches.subcommand_matches("serve").context("it is no server")?)?;
                 args.open(|file| {
                     let name = args.alias.clone().unwrap_or_else(|| file.paths()[0].display().to_string());
-                    args.supervision.share(machine.clone(), name, file, args.serving.load_options(), flags.clone())
+                    args.supervision.share(machine.clone(), name, file, &args.serving, flags.clone())
                 })
             };
             match open() {

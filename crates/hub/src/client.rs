@@ -2,7 +2,7 @@
 
 use std::io::Read;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use cuesta_formats::quoted;
 use serde::Deserialize;
@@ -18,9 +18,24 @@ use crate::listing::Entry;
 use crate::{Error, HubName, Settings};
 
 const MAX_REDIRECTS: usize = 10;
-const MAX_RETRIES: u32 = 4;
+/// The pause doubles up to 64 times the first, so by default these take 7.5 s and about 10 minutes.
+const BRIEF_RETRIES: u32 = 4;
+const LONG_RETRIES: u32 = 24;
+const MOST_DOUBLINGS: u32 = 6;
+/// For rate limits, in all since the last progress. The hub counts in windows of five minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(30 * 60);
 const MAX_PAGES: usize = 100;
 const MAX_PAGE_BYTES: u64 = 64 << 20;
+
+/// Which failures are worth minutes of waiting.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Patience {
+    /// None, as an earlier download can be used.
+    Brief,
+    /// A rate limit. Any other failure before the first byte is likely a wrong setting.
+    ForLimits,
+    Long,
+}
 
 pub(crate) struct Client<'a> {
     agent: Agent,
@@ -82,7 +97,7 @@ impl<'a> Client<'a> {
     }
 
     /// The commit that `name` stands for, and its files.
-    pub fn list(&self, name: &HubName) -> Result<(String, Vec<Entry>), Error> {
+    pub fn list(&self, name: &HubName, patience: Patience) -> Result<(String, Vec<Entry>), Error> {
         #[derive(Deserialize)]
         struct Revision {
             sha: String,
@@ -90,13 +105,14 @@ impl<'a> Client<'a> {
         let base = format!("{}/api/models/{}", self.endpoint, name.repo);
         let subject = format!("{} at {}", name.repo, name.revision);
         let revision = format!("{base}/revision/{}", name.revision.replace('/', "%2F"));
-        let (Revision { sha: commit }, _) = self.json(&revision, &subject)?;
+        let (Revision { sha: commit }, _) = self.json(&revision, &subject, patience)?;
         if !is_hex(&commit, 40) {
             return Err(Error::Hub(format!("{} gave {} as a commit id", self.origin.host, quoted(&commit))));
         }
         let (mut files, mut query) = (Vec::new(), "recursive=true".to_owned());
         for _ in 0..MAX_PAGES {
-            let (page, next): (Vec<TreeItem>, _) = self.json(&format!("{base}/tree/{commit}?{query}"), &subject)?;
+            let (page, next): (Vec<TreeItem>, _) =
+                self.json(&format!("{base}/tree/{commit}?{query}"), &subject, patience)?;
             files.extend(page.into_iter().filter_map(TreeItem::into_entry));
             match next {
                 Some(next) => query = next,
@@ -112,7 +128,14 @@ impl<'a> Client<'a> {
         let response = self.get(url, offset, &format!("{repo}/{}", file.path))?;
         let range_start = header(&response, "content-range")
             .and_then(|range| range.strip_prefix("bytes ")?.split('-').next()?.parse::<u64>().ok());
+        let length = header(&response, "content-length").and_then(|length| length.parse::<u64>().ok());
+        let is_page =
+            header(&response, "content-type").is_some_and(|kind| kind.to_lowercase().starts_with("text/html"));
         match (response.status().as_u16(), range_start) {
+            // A sign-in page or a proxy's error must not take the place of what has been downloaded.
+            (200, _) if length.map_or(is_page, |length| length != file.bytes) => {
+                Err(Error::Network(format!("{} sent a web page or another file for {}", self.origin.host, file.path)))
+            }
             (200, _) => Ok((response.into_body().into_reader(), 0)),
             (206, Some(start)) if start == offset => Ok((response.into_body().into_reader(), offset)),
             _ => Err(Error::Hub(format!("{} sent another part of {} than was asked for", self.origin.host, file.path))),
@@ -120,34 +143,50 @@ impl<'a> Client<'a> {
     }
 
     /// Repeats `attempt` after network errors. An attempt that sets its flag got further, so the count starts again.
-    pub fn retry<T>(&self, mut attempt: impl FnMut(&mut bool) -> Result<T, Error>) -> Result<T, Error> {
-        let mut retries = 0;
+    pub fn retry<T>(
+        &self,
+        mut patience: Patience,
+        mut attempt: impl FnMut(&mut bool) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let (mut retries, mut waited) = (0, Duration::ZERO);
         loop {
             let mut advanced = false;
             let result = attempt(&mut advanced);
             if advanced {
-                retries = 0;
+                (retries, waited, patience) = (0, Duration::ZERO, Patience::Long);
             }
-            match result {
-                Err(Error::Network(cause)) if retries < MAX_RETRIES => {
-                    let pause = self.settings.retry_pause * (1 << retries);
-                    tracing::warn!("{cause}; trying again in {pause:?}");
-                    std::thread::sleep(pause);
-                    retries += 1;
-                }
+            let (cause, asked, is_patient, fix) = match result {
                 Err(Error::Network(cause)) => {
-                    let fix = "check the network, HTTPS_PROXY and HF_ENDPOINT, then run this again to resume";
-                    return Err(Error::Network(format!("{cause}; {fix}")));
+                    (cause, None, patience == Patience::Long, "check the network, HTTPS_PROXY and HF_ENDPOINT")
                 }
+                Err(Error::Limited { cause, wait }) => (cause, wait, patience != Patience::Brief, "wait a while"),
                 result => return result,
+            };
+            let backoff = self.settings.retry_pause * (1 << retries.min(MOST_DOUBLINGS));
+            let pause = backoff.max(asked.unwrap_or_default());
+            waited = waited.saturating_add(pause);
+            let is_over = match is_patient {
+                true => retries >= LONG_RETRIES || waited > LONGEST_WAIT,
+                false => retries >= BRIEF_RETRIES || pause > backoff,
+            };
+            if is_over {
+                return Err(Error::Network(format!("{cause}; {fix}, then run this again to resume")));
             }
+            tracing::warn!("{cause}; trying again in {pause:?}");
+            std::thread::sleep(pause);
+            retries += 1;
         }
     }
 
     /// One page of JSON, and the query of the next page.
-    fn json<T: DeserializeOwned>(&self, url: &str, subject: &str) -> Result<(T, Option<String>), Error> {
+    fn json<T: DeserializeOwned>(
+        &self,
+        url: &str,
+        subject: &str,
+        patience: Patience,
+    ) -> Result<(T, Option<String>), Error> {
         let host = &self.origin.host;
-        self.retry(|_| {
+        self.retry(patience, |_| {
             let response = self.get(url.to_owned(), 0, subject)?;
             // Only the query is kept, as a mirror's links may name the hub behind it.
             let next = header(&response, "link")
@@ -193,12 +232,27 @@ impl<'a> Client<'a> {
             Some(_) => "check the name, and that your token is valid and has access to it",
             None => "check the name; a private or gated model needs HF_TOKEN",
         };
+        let wait = asked_wait(header(response, "retry-after"), header(response, "ratelimit"), SystemTime::now());
+        let asks = wait.map_or(String::new(), |wait| format!(", and asks for a wait of {} s", wait.as_secs()));
         match response.status().as_u16() {
+            429 if self.settings.token.is_none() => {
+                Error::Limited { cause: format!("{answer}{asks} (with HF_TOKEN set, its limit is higher)"), wait }
+            }
+            status @ (429 | 503) if status == 429 || wait.is_some() => Error::Limited { cause: answer + &asks, wait },
             401 | 403 | 404 => Error::Hub(format!("{answer}; {access}")),
-            408 | 429 | 500.. => Error::Network(answer),
+            408 | 500.. => Error::Network(answer),
             _ => Error::Hub(answer),
         }
     }
+}
+
+/// The longer of `Retry-After`, as seconds or a date, and the time left in a window, as in `RateLimit: "api";r=0;t=55`.
+fn asked_wait(retry_after: Option<&str>, rate_limit: Option<&str>, now: SystemTime) -> Option<Duration> {
+    let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
+    let until = |date: &str| httpdate::parse_http_date(date.trim()).ok()?.duration_since(now).ok();
+    let parameters = rate_limit.unwrap_or_default().split([';', ',']);
+    let windows = parameters.filter_map(|parameter| seconds(parameter.trim().strip_prefix("t=")?));
+    windows.chain(retry_after.and_then(|text| seconds(text).or_else(|| until(text)))).max()
 }
 
 fn transport_error(host: &str, error: ureq::Error) -> Error {
@@ -269,6 +323,15 @@ impl TreeItem {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_wait_is_read_from_either_header() {
+        let wait = |after, limit| asked_wait(after, limit, SystemTime::UNIX_EPOCH).map(|wait| wait.as_secs());
+        assert_eq!(wait(Some("20"), None), Some(20));
+        assert_eq!(wait(Some("Thu, 01 Jan 1970 00:01:00 GMT"), None), Some(60));
+        assert_eq!(wait(Some("20"), Some(r#""resolvers";r=0;t=55"#)), Some(55));
+        assert_eq!(wait(Some("soon"), Some("t=-1")), None);
+    }
 
     #[test]
     fn locations_resolve_against_their_page() {

@@ -1,10 +1,10 @@
 //! Brings a snapshot's files onto this machine: by a link to a copy that is here, or else from the hub.
 
 use std::fs::{self, File};
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 
-use crate::client::Client;
+use crate::client::{Client, Patience};
 use crate::digest::{Digest, sha256};
 use crate::listing::Entry;
 use crate::lock::Lock;
@@ -90,7 +90,7 @@ impl Download<'_> {
             done => tracing::info!("resuming {} at {} of {}", entry.path, Size(done), Size(entry.bytes)),
         }
         let mut furthest = digest.bytes;
-        self.client.retry(|advanced| {
+        self.client.retry(Patience::ForLimits, |advanced| {
             let result = self.append(entry, partial, &mut digest);
             *advanced = digest.bytes > furthest;
             furthest = furthest.max(digest.bytes);
@@ -108,11 +108,14 @@ impl Download<'_> {
         if digest.bytes >= entry.bytes {
             return Ok(());
         }
-        let (body, start) = self.client.read(&self.snapshot.repo, &self.snapshot.commit, entry, digest.bytes)?;
-        if start != digest.bytes {
-            tracing::warn!("the server cannot resume {}; starting over", entry.path);
-            File::create(partial).map_err(Error::io(partial))?;
-            *digest = Digest::new(entry);
+        let (mut body, sent_from) =
+            self.client.read(&self.snapshot.repo, &self.snapshot.commit, entry, digest.bytes)?;
+        let start = digest.bytes;
+        if sent_from != start {
+            // What is here stays, as this answer may break off early, or not be the file at all.
+            tracing::warn!("the server cannot resume {}; passing over its first {}", entry.path, Size(start));
+            let skipped = io::copy(&mut body.by_ref().take(start), &mut io::sink());
+            skipped.map_err(|error| Error::Network(format!("the download of {} stopped: {error}", entry.path)))?;
         }
         let mut file = File::options().append(true).open(partial).map_err(Error::io(partial))?;
         let progress = Progress::new(entry.file_name().to_owned(), start, entry.bytes);
@@ -135,7 +138,7 @@ impl Download<'_> {
 }
 
 /// Makes `target` share `source`'s bytes, by the cheapest means that the file systems allow.
-fn link(source: &Path, target: &Path, partial: &Path) -> std::io::Result<()> {
+fn link(source: &Path, target: &Path, partial: &Path) -> io::Result<()> {
     let source = source.canonicalize()?;
     let linked = fs::hard_link(&source, target);
     #[cfg(unix)]

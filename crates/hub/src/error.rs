@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use crate::Size;
 
@@ -17,6 +18,9 @@ pub enum Error {
     /// The connection failed in a way that may pass, so it is worth another try.
     #[error("{0}")]
     Network(String),
+    /// The hub is rate-limiting, and may have said for how long.
+    #[error("{cause}")]
+    Limited { cause: String, wait: Option<Duration> },
     /// The hub refused, or gave an answer that cannot be used.
     #[error("{0}")]
     Hub(String),

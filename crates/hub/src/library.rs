@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use cuesta_formats::quoted;
 
-use crate::client::Client;
+use crate::client::{Client, Patience};
 use crate::download::Download;
 use crate::listing::{self, Selection};
 use crate::store::{self, Snapshot};
@@ -136,7 +136,8 @@ impl Library {
             return Err(Error::Setting(format!("{name} needs the hub, but HF_HUB_OFFLINE is set")));
         }
         let client = Client::new(&self.settings)?;
-        match (client.list(name), here) {
+        let patience = if here.is_some() { Patience::Brief } else { Patience::ForLimits };
+        match (client.list(name, patience), here) {
             (Ok((commit, files)), _) => {
                 self.download(&client, name, Snapshot::new(&self.settings, name, commit, files), freshness)
             }

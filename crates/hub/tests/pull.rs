@@ -114,6 +114,24 @@ fn broken_connections_resume_for_as_long_as_each_gets_further() {
 }
 
 #[test]
+fn a_rate_limit_is_waited_out_unless_it_is_too_long() {
+    let began = std::time::Instant::now();
+    Machine::with_faults([Fault::Page(429, "ratelimit: \"api\";r=0;t=1\r\n")]).assert_pulls_from(&[0, 0]);
+    assert!(began.elapsed() >= Duration::from_secs(1));
+    Machine::with_faults(vec![Fault::Status(429); 6]).assert_pulls_from(&[0; 7]);
+    let machine = Machine::with_faults([Fault::Page(429, "retry-after: 86400\r\n")]);
+    assert_fails(machine.pull(), &["86400 s", "HF_TOKEN", "resume"]);
+}
+
+#[test]
+fn a_page_or_an_outage_costs_a_partial_download_nothing() {
+    for fault in [Fault::Page(200, "content-type: text/html\r\n"), Fault::Page(200, ""), Fault::Status(502)] {
+        let machine = Machine::with_faults([Fault::CloseAfter(4000)].into_iter().chain(vec![fault; 6]));
+        machine.assert_pulls_from(&[&[0][..], &[4000; 7]].concat());
+    }
+}
+
+#[test]
 fn a_silent_connection_is_dropped_and_resumed() {
     let mut machine = Machine::with_faults([Fault::StallAfter(500)]);
     machine.settings.timeout = Duration::from_secs(1);
@@ -123,7 +141,7 @@ fn a_silent_connection_is_dropped_and_resumed() {
 
 #[test]
 fn a_download_that_gives_up_is_not_listed_and_resumes_next_time() {
-    let machine = Machine::with_faults([Fault::CloseAfter(4000)].into_iter().chain(vec![Fault::Status(500); 4]));
+    let machine = Machine::with_faults([Fault::CloseAfter(4000)].into_iter().chain(vec![Fault::Status(500); 24]));
     assert_fails(machine.pull(), &["500", "my model.gguf", "resume"]);
     assert!(machine.library().downloaded().is_empty());
     machine.hub.take_offsets();
@@ -131,7 +149,7 @@ fn a_download_that_gives_up_is_not_listed_and_resumes_next_time() {
 }
 
 #[test]
-fn a_server_without_ranges_starts_over_and_one_that_sends_nothing_is_given_up() {
+fn a_server_without_ranges_still_serves_and_one_that_sends_nothing_is_given_up() {
     Machine::with_faults([Fault::CloseAfter(4000), Fault::IgnoreRange]).assert_pulls_from(&[0, 4000]);
     assert_fails(Machine::with_faults(vec![Fault::CloseAfter(0); 9]).pull(), &["stopped at 0 B"]);
 }

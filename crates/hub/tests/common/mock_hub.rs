@@ -16,6 +16,8 @@ pub enum Fault {
     /// Sends this many bytes, then nothing until the client leaves.
     StallAfter(usize),
     Status(u16),
+    /// A status with these header lines, and a web page.
+    Page(u16, &'static str),
     IgnoreRange,
     Corrupt,
     Redirect(String),
@@ -106,6 +108,7 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> Option<()> {
     let mut sent = usize::MAX;
     match &fault {
         Some(Fault::Status(status)) => return respond(stream, *status, "", b"", 0),
+        Some(Fault::Page(status, headers)) => return respond(stream, *status, headers, b"<html>", usize::MAX),
         Some(Fault::Redirect(base)) => return respond(stream, 302, &format!("location: {base}{target}\r\n"), b"", 0),
         Some(Fault::CloseAfter(bytes) | Fault::StallAfter(bytes)) => sent = *bytes,
         Some(Fault::IgnoreRange) => offset = 0,

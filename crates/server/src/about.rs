@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuesta_engine::Life;
+use cuesta_engine::{Fallback, Life};
 use serde_json::{Value, json};
 
 use crate::ServedModel;
@@ -107,5 +107,6 @@ pub(crate) fn status(app: &App, model: &ServedModel) -> Value {
         "queued": load.queued,
         "prompt_per_second": latest.prompt_rate(),
         "predicted_per_second": latest.decode_rate(),
+        "fallbacks": Value::from_iter(model.engine.fallbacks().iter().map(Fallback::report)),
     })
 }

@@ -1,9 +1,11 @@
 //! Who may use the server: API keys, and without them a check that no web page is calling through the user's browser.
 
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::net::IpAddr;
 
 use axum::http::header::{AUTHORIZATION, HOST, ORIGIN};
 use axum::http::{HeaderMap, HeaderValue};
+use cuesta_engine::Owner;
 use sha2::{Digest, Sha256};
 
 use crate::error::{Cause, Refusal};
@@ -11,10 +13,17 @@ use crate::error::{Cause, Refusal};
 /// Names that no stranger's DNS can point at this machine. Containers reach their host by the last two.
 const LOCAL_NAMES: [&str; 3] = ["localhost", "host.docker.internal", "host.containers.internal"];
 
+/// A proxy on this machine adds one of these, for a client that may be anywhere.
+const PROXY_HEADERS: [&str; 3] = ["forwarded", "x-forwarded-for", "x-real-ip"];
+
+/// The address that a request's connection comes from.
+#[derive(Clone, Copy)]
+pub(crate) struct Peer(pub IpAddr);
+
 #[derive(Clone, Debug, Default)]
 pub struct Access {
     /// Digests, so that comparing takes the same time whatever the key.
-    keys: Vec<[u8; 32]>,
+    keys: Vec<([u8; 32], Owner)>,
     /// The user has said that there is to be no key.
     pub keyless_on_purpose: bool,
     /// Further names that `Host` may hold. `*` is any.
@@ -27,27 +36,41 @@ pub struct Access {
 
 impl Access {
     pub fn add_key(&mut self, key: &str) {
-        self.keys.push(Sha256::digest(key).into());
+        self.keys.push((Sha256::digest(key).into(), Owner::of_key(key, self.keys.is_empty())));
     }
 
     pub fn has_keys(&self) -> bool {
         !self.keys.is_empty()
     }
 
-    pub(crate) fn check_key(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+    /// Whose request it is.
+    pub(crate) fn check_key(&self, headers: &HeaderMap) -> Result<Owner, Refusal> {
         let bearer = headers.get(AUTHORIZATION).and_then(|value| {
             let (scheme, key) = value.as_bytes().split_at_checked("Bearer ".len())?;
             scheme.eq_ignore_ascii_case(b"Bearer ").then_some(key)
         });
-        let mut known = !self.has_keys();
+        let mut known = (!self.has_keys()).then(Owner::default);
         for offered in bearer.into_iter().chain(headers.get("x-api-key").map(HeaderValue::as_bytes)) {
             let digest = Sha256::digest(offered.trim_ascii());
-            for key in &self.keys {
-                known |= key.iter().zip(digest).fold(0, |difference, (a, b)| difference | (a ^ b)) == 0;
+            for (key, owner) in &self.keys {
+                let is_equal = key.iter().zip(digest).fold(0, |difference, (a, b)| difference | (a ^ b)) == 0;
+                known = known.or(is_equal.then_some(*owner));
             }
         }
         let advice = "the API key is missing or wrong; send it as `Authorization: Bearer KEY` or as `x-api-key`";
-        if known { Ok(()) } else { Err(Refusal::new(Cause::Unauthorized, advice)) }
+        known.ok_or_else(|| Refusal::new(Cause::Unauthorized, advice))
+    }
+
+    /// For the routes that change the server for everyone.
+    pub(crate) fn check_administrator(&self, Peer(peer): Peer, headers: &HeaderMap) -> Result<(), Refusal> {
+        let is_local =
+            peer.to_canonical().is_loopback() && !PROXY_HEADERS.iter().any(|&name| headers.contains_key(name));
+        if is_local || self.has_keys() || self.keyless_on_purpose {
+            return Ok(());
+        }
+        let advice = "with no API key, this route answers only the server's own machine; start the server with \
+                      --api-key KEY, or with --api-key none to let anyone use it";
+        Err(Refusal::new(Cause::Forbidden, advice))
     }
 
     /// A page cannot know a key, so with one there is nothing to check.
@@ -91,9 +114,26 @@ impl Access {
     }
 }
 
+/// Tells owners apart, for a cache that knows nothing of keys.
+pub(crate) fn cache_scope(owner: Owner) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one(owner)
+}
+
 pub(crate) fn lists(entries: &[String], wanted: &str) -> bool {
     entries
         .iter()
         .map(|entry| entry.trim().trim_end_matches('/'))
         .any(|entry| entry == "*" || entry.eq_ignore_ascii_case(wanted))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_administers_a_server_with_no_key() {
+        let allows = |peer: &str| Access::default().check_administrator(Peer(peer.parse().unwrap()), &HeaderMap::new());
+        assert!(["127.0.0.1", "::1", "::ffff:127.0.0.1"].iter().all(|peer| allows(peer).is_ok()));
+        assert!(["192.0.2.1", "2001:db8::1", "::ffff:192.0.2.1"].iter().all(|peer| allows(peer).is_err()));
+    }
 }

@@ -1,10 +1,11 @@
-//! Reads a request's body as JSON, within limits of size, time and nesting.
+//! Reads a request's body as JSON, within limits of size, memory, time and nesting.
 
 use std::time::Duration;
 
 use axum::body::{Body, BodyDataStream, HttpBody};
 use futures_util::StreamExt;
 use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::timeout;
 
 use crate::error::{Cause, Refusal};
@@ -13,6 +14,12 @@ use crate::error::{Cause, Refusal};
 pub const BODY_LIMIT: usize = 32 << 20;
 /// For a model that reads pictures: a few hundred screenshots.
 const LIMIT_WITH_PICTURES: usize = 256 << 20;
+/// For all the bodies that are being read or prepared.
+const BYTES_IN_FLIGHT: usize = 2 * LIMIT_WITH_PICTURES;
+/// What a body may take without counting, so that large ones cannot shut out ordinary ones.
+const UNCOUNTED_BYTES: usize = 256 << 10;
+/// Beside a token id for each place in the context. A parsed value takes about 100 bytes, however short its text.
+const MOST_VALUES: usize = 1 << 19;
 /// A run of base64 that is this long is taken for a picture.
 const LEAST_PICTURE_BYTES: usize = 1024;
 /// The limit that serde_json keeps.
@@ -21,42 +28,70 @@ const BODY_DEADLINE: Duration = Duration::from_secs(120);
 /// How long the rest of a refused body is read, so that its sender gets to see the refusal.
 const DRAIN_DEADLINE: Duration = Duration::from_secs(10);
 
-pub(crate) async fn read(body: Body, with_pictures: bool) -> Result<Vec<u8>, Refusal> {
-    let limit = if with_pictures { LIMIT_WITH_PICTURES } else { BODY_LIMIT };
-    let mut too_large = body.size_hint().lower() > limit as u64;
-    let mut chunks = body.into_data_stream();
-    let mut bytes = Vec::new();
-    let collect = async {
-        while !too_large && let Some(chunk) = chunks.next().await {
-            bytes.extend_from_slice(&chunk?);
-            too_large = bytes.len() > limit;
+static IN_FLIGHT: Semaphore = Semaphore::const_new(BYTES_IN_FLIGHT);
+
+/// A body's share of [`BYTES_IN_FLIGHT`], until it is dropped.
+#[derive(Default)]
+pub(crate) struct Share(Option<SemaphorePermit<'static>>);
+
+impl Share {
+    fn grow_to(&mut self, bytes: usize, budget: &'static Semaphore) -> Result<(), Refusal> {
+        let held = self.0.as_ref().map_or(0, SemaphorePermit::num_permits);
+        let more = budget.try_acquire_many(bytes.saturating_sub(UNCOUNTED_BYTES + held) as u32).map_err(|_| {
+            let limit = BYTES_IN_FLIGHT >> 20;
+            Refusal::new(Cause::Busy, format!("the bodies being read fill the limit of {limit} MiB; try again shortly"))
+        })?;
+        match &mut self.0 {
+            Some(permit) => permit.merge(more),
+            None => self.0 = Some(more),
         }
-        Ok::<_, axum::Error>(())
-    };
-    timeout(BODY_DEADLINE, collect)
-        .await
-        .map_err(|_| Refusal::new(Cause::Timeout, format!("the body took over {} s", BODY_DEADLINE.as_secs())))?
-        .map_err(|error| Refusal::new(Cause::Invalid, format!("the body could not be read: {error}")))?;
-    if too_large {
-        drain(chunks);
-        return Err(Refusal::new(Cause::TooLarge, format!("the body is over the limit of {} MiB", limit >> 20)));
+        Ok(())
     }
-    Ok(bytes)
+}
+
+/// The body of a route that takes a few settings.
+pub(crate) async fn read_settings(body: Body) -> Result<Value, Refusal> {
+    parse(read(body, false).await?.0, 0)
+}
+
+pub(crate) async fn read(body: Body, with_pictures: bool) -> Result<(Vec<u8>, Share), Refusal> {
+    let limit = if with_pictures { LIMIT_WITH_PICTURES } else { BODY_LIMIT };
+    let check_size = |bytes: u64| match bytes > limit as u64 {
+        true => Err(Refusal::new(Cause::TooLarge, format!("the body is over the limit of {} MiB", limit >> 20))),
+        false => Ok(()),
+    };
+    let (announced, mut chunks) = (body.size_hint().lower(), body.into_data_stream());
+    let collect = async {
+        check_size(announced)?;
+        let (mut bytes, mut share) = (Vec::new(), Share::default());
+        while let Some(chunk) = chunks.next().await {
+            let unreadable = |error| Refusal::new(Cause::Invalid, format!("the body could not be read: {error}"));
+            bytes.extend_from_slice(&chunk.map_err(unreadable)?);
+            check_size(bytes.len() as u64)?;
+            share.grow_to(bytes.len(), &IN_FLIGHT)?;
+        }
+        Ok((bytes, share))
+    };
+    let too_slow = |_| Refusal::new(Cause::Timeout, format!("the body took over {} s", BODY_DEADLINE.as_secs()));
+    timeout(BODY_DEADLINE, collect).await.map_err(too_slow)?.inspect_err(|_| drain(chunks))
 }
 
 pub(crate) fn drain(mut chunks: BodyDataStream) {
     tokio::spawn(timeout(DRAIN_DEADLINE, async move { while let Some(Ok(_)) = chunks.next().await {} }));
 }
 
-/// No body is an object with no fields.
-pub(crate) fn parse(mut bytes: Vec<u8>) -> Result<Value, Refusal> {
+/// No body is an object with no fields. `context` is the longest of the server's models.
+pub(crate) fn parse(mut bytes: Vec<u8>, context: usize) -> Result<Value, Refusal> {
     if bytes.is_empty() {
         return Ok(Value::Object(Default::default()));
     }
-    // Small values take many times their size once they are parsed.
     if bytes.len() > BODY_LIMIT && bytes_beside_pictures(&bytes) > BODY_LIMIT {
         let problem = format!("the body is over the limit of {} MiB, not counting its pictures", BODY_LIMIT >> 20);
         return Err(Refusal::new(Cause::TooLarge, problem));
+    }
+    let most = MOST_VALUES.saturating_add(context);
+    if bytes.len() > most && values_at_most(&bytes) > most {
+        return Err(Refusal::new(Cause::TooLarge, format!("the body is over the limit of {most} JSON values")));
     }
     let read = |bytes: &[u8]| serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
     let parsed = read(&bytes).or_else(|_| {
@@ -72,6 +107,16 @@ pub(crate) fn parse(mut bytes: Vec<u8>) -> Result<Value, Refusal> {
         Err(error) => format!("is not valid JSON: {error}"),
     };
     Err(Refusal::new(Cause::Invalid, format!("the body {problem}")))
+}
+
+/// Counts what can come before a value. It looks inside strings too, since a call's arguments are JSON in a string.
+fn values_at_most(json: &[u8]) -> usize {
+    let precedes_value = |&at: &usize| match json[at] {
+        b',' | b'[' | b'{' => true,
+        b'\\' => matches!(json[at..], [_, b'u', b'0', b'0', b'2', b'c' | b'C', ..]),
+        _ => false,
+    };
+    (0..json.len()).filter(precedes_value).count()
 }
 
 /// Some clients escape each `/`, or wrap their lines with `\n`.
@@ -109,6 +154,21 @@ fn replace_lone_surrogates(json: &mut [u8]) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(bytes: Vec<u8>) -> Result<Value, Refusal> {
+        super::parse(bytes, 0)
+    }
+
+    #[test]
+    fn large_bodies_share_a_budget_and_small_ones_are_always_read() {
+        static BUDGET: Semaphore = Semaphore::const_new(100);
+        let [mut first, mut second] = [(); 2].map(|()| Share::default());
+        assert!([40, 100].iter().all(|bytes| first.grow_to(UNCOUNTED_BYTES + bytes, &BUDGET).is_ok()));
+        assert!(second.grow_to(UNCOUNTED_BYTES, &BUDGET).is_ok());
+        assert_eq!(second.grow_to(UNCOUNTED_BYTES + 1, &BUDGET).unwrap_err().cause, Cause::Busy);
+        drop(first);
+        assert!(second.grow_to(UNCOUNTED_BYTES + 100, &BUDGET).is_ok());
+    }
 
     #[test]
     fn half_an_emoji_and_a_byte_order_mark_are_accepted() {

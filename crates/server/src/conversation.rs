@@ -38,7 +38,7 @@ pub(crate) fn to_chat(conversation: &mut Conversation, template: &str) -> (Chat,
     conversation.tools.sort_by(|a, b| a.name.cmp(&b.name));
     let listed = conversation.tools.iter().filter(|tool| !tool.deferred);
     let tools = listed.map(|tool| tool.declaration.clone()).collect();
-    (Chat { messages, tools, add_generation_prompt: true, variables }, pictures)
+    (Chat { messages, tools, add_generation_prompt: true, variables, ..Chat::default() }, pictures)
 }
 
 fn drop_billing_lines(messages: &mut Vec<Message>) {

@@ -11,6 +11,7 @@ use axum::extract::Request;
 use axum::http::Uri;
 use axum::http::header::{CACHE_CONTROL, CONTENT_TYPE, RETRY_AFTER};
 use axum::response::{IntoResponse, Response};
+use cuesta_engine::Owner;
 use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::Instant;
@@ -24,6 +25,8 @@ use crate::{Delta, ServedModel, Task, anthropic, body, openai};
 
 const SESSION_HEADERS: [&str; 3] = ["x-claude-code-agent-id", "x-session-affinity", "session_id"];
 const RETRY_SECONDS: u32 = 2;
+/// Each answer's request to the engine holds its own copy of the prompt, the pictures and the grammar.
+const MOST_COPIED_BYTES: usize = 256 << 20;
 
 /// Spells answers in one protocol.
 pub(crate) trait Writer: Send + 'static {
@@ -70,13 +73,17 @@ pub(crate) struct Call {
     pub app: Arc<App>,
     pub model: Arc<ServedModel>,
     pub uri: Uri,
+    pub owner: Owner,
     pub session: Option<String>,
     pub tally: Tally,
     body: Value,
+    body_bytes: usize,
 }
 
 pub(crate) enum Prepared {
     Json(Value),
+    /// JSON that is already text, for a long list that would take many times its size as a [`Value`].
+    Written(String),
     /// A stream that is already complete.
     Events(Events),
     Stream(Box<dyn Writer>, Box<Reply>),
@@ -92,12 +99,29 @@ impl Call {
         Ok(self.body().get("stream").boolean()?.unwrap_or(false))
     }
 
+    /// Refuses a request whose answers would together hold too many copies of it.
+    pub fn check_copies(&self, prompts: usize, choices: usize) -> Result<(), Refusal> {
+        let shared = ["response_format", "json_schema", "logit_bias"].iter().filter(|_| prompts > 1);
+        let shared: usize = shared.map(|&field| self.body[field].to_string().len()).sum();
+        // A parsed value takes up to this many times its text.
+        const GROWTH: usize = 40;
+        match choices * self.body_bytes + prompts * shared * choices.max(GROWTH) > MOST_COPIED_BYTES {
+            true => Err(Refusal::invalid(
+                if choices > 1 { "n" } else { "prompt" },
+                format!("asks for copies of the request that are over the limit of {} MiB", MOST_COPIED_BYTES >> 20),
+            )),
+            false => Ok(()),
+        }
+    }
+
     /// Submits tasks that all have the same number of choices.
     pub fn answer(&self, tasks: Vec<Task>, writer: impl Writer, names: FieldNames) -> Result<Prepared, Refusal> {
         let prepared = if self.streams()? { Prepared::Stream } else { Prepared::Gather };
         let (choices, mut answers) = (tasks.first().map_or(1, |task| task.choices), Vec::new());
         for task in tasks {
-            answers.extend(self.model.start(task).map_err(|error| Refusal::of_task(error, names))?);
+            answers.extend(
+                self.model.start(Task { owner: self.owner, ..task }).map_err(|error| Refusal::of_task(error, names))?,
+            );
         }
         self.app.shelf()?.note_use(&self.model);
         let reply =
@@ -112,6 +136,7 @@ pub(crate) async fn serve(app: Arc<App>, protocol: Protocol, request: Request) -
     let dialect = Dialect::of(&request);
     match prepare(app.clone(), protocol, request).await {
         Ok(Prepared::Json(value)) => json_response(&value),
+        Ok(Prepared::Written(json)) => written_response(json),
         Ok(Prepared::Events(events)) => event_response(events.0.into()),
         Ok(Prepared::Stream(writer, reply)) => stream(writer, reply, app.settings.keep_alive),
         Ok(Prepared::Gather(writer, reply)) => gather(writer, reply, app.settings.keep_alive, dialect).await,
@@ -121,14 +146,16 @@ pub(crate) async fn serve(app: Arc<App>, protocol: Protocol, request: Request) -
 
 async fn prepare(app: Arc<App>, protocol: Protocol, request: Request) -> Result<Prepared, Refusal> {
     let (head, body) = request.into_parts();
-    let bytes = body::read(body, app.reads_pictures()).await?;
-    app.shelf()?;
+    let (bytes, share) = body::read(body, app.reads_pictures()).await?;
+    let context = app.shelf()?.models.iter().map(|model| model.engine.limits().context).fold(0, usize::max);
     let session = SESSION_HEADERS.iter().find_map(|&name| head.headers.get(name)?.to_str().ok()).map(String::from);
+    let owner = *head.extensions.get().expect("`admit` has checked the key");
     // A long prompt takes a while to parse and tokenize, which must not hold up other connections.
     let work = move || {
-        let body = body::parse(bytes)?;
+        let (_share, body_bytes) = (share, bytes.len());
+        let body = body::parse(bytes, context)?;
         let model = app.model_of(&head.uri, &body)?;
-        protocol(&Call { app, model, uri: head.uri, session, tally: Tally::default(), body })
+        protocol(&Call { app, model, uri: head.uri, owner, session, tally: Tally::default(), body, body_bytes })
     };
     let panicked = |_| Refusal::new(Cause::Failed, "the request could not be prepared; the server's log says why");
     tokio::task::spawn_blocking(work).await.map_err(panicked)?
@@ -210,7 +237,20 @@ impl Dialect {
 }
 
 pub(crate) fn json_response(value: &Value) -> Response {
-    ([(CONTENT_TYPE, "application/json")], value.to_string()).into_response()
+    written_response(value.to_string())
+}
+
+fn written_response(json: String) -> Response {
+    ([(CONTENT_TYPE, "application/json")], json).into_response()
+}
+
+/// A JSON array, written item by item.
+pub(crate) fn json_list(items: impl IntoIterator<Item: Display>) -> String {
+    let mut list = String::from("[");
+    for (index, item) in items.into_iter().enumerate() {
+        let _ = write!(list, "{}{item}", if index == 0 { "" } else { "," });
+    }
+    list + "]"
 }
 
 fn event_response(body: Body) -> Response {

@@ -1,5 +1,7 @@
 //! Grammars that hold an answer to a JSON schema, or to calls in the model's own syntax.
 
+mod limits;
+
 use std::collections::HashSet;
 use std::fmt::Write;
 use std::sync::{Arc, OnceLock};
@@ -17,6 +19,10 @@ use crate::output::{CALL, CALL_LIST, END_CALL, END_FUNCTION, END_PARAMETER, FUNC
 const LONGEST_ERROR: usize = 300;
 /// Each parameter with a reference takes a copy of its tool's schema, so a grammar can far outgrow its request.
 const LONGEST_GRAMMAR: usize = 16 << 20;
+/// For the deepest schema that `limits` lets through, in a debug build. Only what is used takes RAM.
+const COMPILER_STACK_BYTES: usize = limits::MOST_SUBSCHEMAS * (32 << 10);
+/// The parser's items for one optional property, with room for the rest of the grammar.
+const ITEMS_A_PROPERTY: usize = 16;
 
 /// How a model writes its calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,10 +70,19 @@ pub(crate) struct Grammars(OnceLock<Result<ParserFactory, String>>);
 
 impl Grammars {
     pub fn compile(&self, shape: &Shape<'_>, tokenizer: &Tokenizer) -> Result<Grammar, String> {
-        self.compile_lark(lark(shape, tokenizer), tokenizer)
+        on_deep_stack(|| {
+            let schemas = shape.tools.iter().map(|tool| tool.parameters().0);
+            schemas.chain(shape.format).try_for_each(limits::check)?;
+            self.build(lark(shape, tokenizer), tokenizer)
+        })
     }
 
+    /// For the text of a grammar that [`Self::compile`] has made.
     pub fn compile_lark(&self, lark: String, tokenizer: &Tokenizer) -> Result<Grammar, String> {
+        on_deep_stack(|| self.build(lark, tokenizer))
+    }
+
+    fn build(&self, lark: String, tokenizer: &Tokenizer) -> Result<Grammar, String> {
         let factory = self.0.get_or_init(|| factory(tokenizer)).as_ref().map_err(String::clone)?;
         if lark.len() > LONGEST_GRAMMAR {
             return Err(format!("its grammar is over the limit of {} MiB", LONGEST_GRAMMAR >> 20));
@@ -76,6 +91,14 @@ impl Grammars {
         matcher.compute_mask().map_err(explain)?;
         Ok(Grammar { lark, matcher })
     }
+}
+
+fn on_deep_stack(compile: impl FnOnce() -> Result<Grammar, String> + Send) -> Result<Grammar, String> {
+    std::thread::scope(|scope| {
+        let builder = std::thread::Builder::new().name("grammar".into()).stack_size(COMPILER_STACK_BYTES);
+        let thread = builder.spawn_scoped(scope, compile).map_err(|error| format!("cannot start a thread: {error}"))?;
+        thread.join().unwrap_or_else(|_| Err("the grammar compiler failed on it; simplify the schema".into()))
+    })
 }
 
 pub(crate) fn explain(error: impl ToString) -> String {
@@ -93,7 +116,10 @@ fn factory(tokenizer: &Tokenizer) -> Result<ParserFactory, String> {
     let trie = TokTrie::from(&TokRxInfo::new(words.len() as u32, end), &words).with_eos_tokens(stops);
     let tokens: TokEnv = Arc::new(ApproximateTokEnv::new(trie));
     let mut factory = ParserFactory::new_simple(&tokens).map_err(explain)?;
-    factory.quiet().limits_mut().verbose_errors = false;
+    let parser = factory.quiet().limits_mut();
+    parser.verbose_errors = false;
+    parser.max_items_in_row = ITEMS_A_PROPERTY * limits::MOST_OPTIONAL;
+    parser.step_max_items = 16 * parser.max_items_in_row;
     Ok(factory)
 }
 

@@ -11,6 +11,7 @@ mod answer;
 mod anthropic;
 mod blocks;
 mod body;
+mod connections;
 mod content;
 mod conversation;
 mod error;

@@ -73,7 +73,7 @@ async fn change(
     let dialect = Dialect::of(&request);
     let (head, body) = request.into_parts();
     let outcome = async {
-        let body = body::parse(body::read(body, false).await?)?;
+        let body = body::read_settings(body).await?;
         change(&app.model_of(&head.uri, &body)?.engine).await
     };
     let outcome = outcome.await;

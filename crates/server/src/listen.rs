@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use axum::Router;
 use cuesta_engine::{Engine, Life};
+use futures_util::TryFutureExt;
 use futures_util::future::{Either, select};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
@@ -18,6 +19,8 @@ use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
 use tokio::sync::{oneshot, watch};
 
+use crate::access::Peer;
+use crate::connections::{self, Connection, Connections};
 use crate::patience::Impatient;
 use crate::routes::{self, App};
 use crate::shelf::Shelf;
@@ -41,6 +44,8 @@ pub struct Settings {
     pub keep_alive: Duration,
     /// How long a client may leave its reply unread before its request is cancelled.
     pub write_deadline: Duration,
+    /// At this many, a new connection takes the place of an idle one.
+    pub most_connections: usize,
     pub access: Access,
     /// Where `/slots` saves conversations.
     pub slot_folder: Option<PathBuf>,
@@ -54,6 +59,7 @@ impl Default for Settings {
             port: 8080,
             keep_alive: Duration::from_secs(10),
             write_deadline: Duration::from_secs(300),
+            most_connections: connections::limit(),
             access: Access::default(),
             slot_folder: None,
             picture_sources: PictureSources::default(),
@@ -95,7 +101,7 @@ pub struct Server {
 
 impl Server {
     pub fn bind(mut settings: Settings) -> Result<Self, ServerError> {
-        let (host, port, write_deadline) = (settings.host.clone(), settings.port, settings.write_deadline);
+        let (host, port) = (settings.host.clone(), settings.port);
         settings.access.allowed_hosts.push(host.clone());
         let mut builder = tokio::runtime::Builder::new_multi_thread();
         let runtime = builder.worker_threads(THREADS).max_blocking_threads(2 * THREADS).enable_all().build()?;
@@ -109,7 +115,7 @@ impl Server {
         let address = listener.local_addr()?;
         let app = Arc::new(App::new(settings));
         let (stopping, stop) = watch::channel(false);
-        runtime.spawn(accept(listener, routes::router(app.clone()), write_deadline, stop));
+        runtime.spawn(accept(listener, app.clone(), stop));
         Ok(Self { runtime: Some(runtime), address, app, stopping })
     }
 
@@ -126,7 +132,7 @@ impl Server {
         self.app.loaded.get_or_init(|| Shelf::new(vec![model]));
     }
 
-    /// Loads a model on a thread of its own and serves it, until SIGTERM or Ctrl-C, which also end the wait for it.
+    /// Loads a model on a thread of its own and serves it, until a signal to stop, which also ends the wait for it.
     /// An engine that fails for good ends it with an error.
     pub fn run<E>(self, load: impl FnOnce() -> Result<ServedModel, E> + Send + 'static) -> Result<(), E>
     where
@@ -202,15 +208,18 @@ async fn stopped(mut stop: watch::Receiver<bool>) {
     let _ = stop.wait_for(|&stopping| stopping).await;
 }
 
-async fn accept(listener: TcpListener, router: Router, write_deadline: Duration, stop: watch::Receiver<bool>) {
+async fn accept(listener: TcpListener, app: Arc<App>, stop: watch::Receiver<bool>) {
+    let (router, mut connections) = (routes::router(app.clone()), Connections::new(app.settings.most_connections));
     while let Either::Right((accepted, _)) = select(pin!(stopped(stop.clone())), pin!(listener.accept())).await {
         match accepted {
-            Ok((socket, _)) => {
+            Ok((socket, peer)) => {
                 // Each token is a small packet that should leave at once.
                 if let Err(error) = socket.set_nodelay(true) {
                     tracing::debug!("cannot set TCP_NODELAY: {error}");
                 }
-                tokio::spawn(converse(Impatient::new(socket, write_deadline), router.clone(), stop.clone()));
+                let (socket, place) = (Impatient::new(socket, app.settings.write_deadline), connections.admit().await);
+                let conversation = converse(socket, Peer(peer.ip()), place.clone(), router.clone(), stop.clone());
+                tokio::spawn(async move { drop(select(pin!(conversation), pin!(place.evicted.notified())).await) });
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");
@@ -220,11 +229,13 @@ async fn accept(listener: TcpListener, router: Router, write_deadline: Duration,
     }
 }
 
-async fn converse(socket: Impatient, router: Router, stop: watch::Receiver<bool>) {
+async fn converse(socket: Impatient, peer: Peer, place: Arc<Connection>, router: Router, stop: watch::Receiver<bool>) {
     let router = TowerToHyperService::new(router);
     let service = service_fn(move |mut request: hyper::Request<hyper::body::Incoming>| {
         *request.uri_mut() = routes::canonical(request.uri());
-        router.call(request)
+        request.extensions_mut().insert(peer);
+        let busy = place.begin();
+        router.call(request).map_ok(|response| response.map(|body| busy.until_sent(body)))
     });
     let mut http = http1::Builder::new();
     http.timer(TokioTimer::new()).header_read_timeout(HEADER_DEADLINE);

@@ -90,6 +90,16 @@ impl Metrics {
             ("cuesta_checkpoints", load.cache.checkpoints as f64, "Checkpoints held"),
             ("cuesta_conversation_ram_bytes", load.cache.ram_bytes as f64, "RAM that conversations take"),
             ("cuesta_conversation_disk_bytes", load.cache.disk_bytes as f64, "Disk that conversations take"),
+            (
+                "cuesta_conversation_written_today_bytes",
+                load.cache.written_today_bytes as f64,
+                "Written for conversations since midnight UTC",
+            ),
+            (
+                "cuesta_conversation_daily_write_limit_bytes",
+                load.cache.daily_write_limit_bytes as f64,
+                "The most that is written for conversations in a day",
+            ),
         ];
         let mut text = String::new();
         for (names, value, help) in rows {

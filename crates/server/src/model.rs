@@ -2,11 +2,14 @@
 
 use std::sync::Arc;
 
-use cuesta_engine::{Engine, EngineError, Hints, PictureRules, PlacedPicture, Request, Sampling, Section, Subject};
+use cuesta_engine::{
+    Engine, EngineError, Hints, Owner, PictureRules, PlacedPicture, Request, Sampling, Section, Subject,
+};
 use cuesta_model::MAX_WINDOW;
 use cuesta_text::{Chat, ChatTemplate, PICTURE_PAD, Tokenizer};
 use serde_json::{Map, Value, json};
 
+use crate::access::cache_scope;
 use crate::answer::{Reading, Scoring};
 use crate::field::Field;
 use crate::grammar::{Grammar, Grammars, Shape, Syntax};
@@ -147,8 +150,8 @@ impl ServedModel {
     }
 
     /// The tokens that the model would read. The engine is not involved.
-    pub(crate) fn prompt(&self, mut input: Input) -> Result<Vec<u32>, TaskError> {
-        Ok(self.encode(&mut input)?.tokens)
+    pub(crate) fn prompt(&self, mut input: Input, owner: Owner) -> Result<Vec<u32>, TaskError> {
+        Ok(self.encode(&mut input, owner)?.tokens)
     }
 
     /// Refuses a text that is too long to be worth tokenizing.
@@ -162,7 +165,7 @@ impl ServedModel {
     }
 
     /// Takes the input's messages or tokens.
-    fn encode(&self, input: &mut Input) -> Result<Encoded, TaskError> {
+    fn encode(&self, input: &mut Input, owner: Owner) -> Result<Encoded, TaskError> {
         self.check_size(input.text_bytes())?;
         match input {
             Input::Tokens(tokens) => Ok(Encoded { tokens: std::mem::take(tokens), ..Encoded::default() }),
@@ -179,7 +182,8 @@ impl ServedModel {
                 for (name, value) in &self.chat.variables {
                     conversation.variables.entry(name).or_insert_with(|| value.clone());
                 }
-                let (chat, pictures) = conversation::to_chat(conversation, template.source());
+                let (mut chat, pictures) = conversation::to_chat(conversation, template.source());
+                chat.cache_scope = cache_scope(owner);
                 let mut tokens = template.encode(&self.tokenizer, &chat)?;
                 let pictures = match self.pictures.zip(self.tokenizer.token(PICTURE_PAD)) {
                     _ if pictures.is_empty() => Vec::new(),
@@ -196,10 +200,10 @@ impl ServedModel {
     pub fn start(&self, mut task: Task) -> Result<Vec<Answer>, TaskError> {
         let mut sent_messages = 0;
         if let Input::Conversation(conversation) = &mut task.input {
-            self.sessions.carry_tools(conversation);
+            self.sessions.carry_tools(conversation, task.owner);
             sent_messages = conversation.messages.len();
         }
-        let Encoded { tokens: prompt, pictures, chat } = self.encode(&mut task.input)?;
+        let Encoded { tokens: prompt, pictures, chat } = self.encode(&mut task.input, task.owner)?;
         if self.log_prompts {
             tracing::info!("prompt: {:?}", self.tokenizer.decode(&prompt));
         }
@@ -229,6 +233,7 @@ impl ServedModel {
             pictures,
             logprobs: task.logprobs,
             cache_prompt: task.cache_prompt,
+            owner: task.owner,
             hints: Hints { outline, pin, call_token, transient: task.transient },
             ..Request::new(prompt, max_tokens.max(1))
         };
@@ -242,7 +247,7 @@ impl ServedModel {
             let budget = self.thinking_budget(conversation, max_tokens);
             let rules =
                 Rules { tokenizer: self.tokenizer.clone(), thinking, budget, calls: !tools.is_empty(), grammar };
-            request.guidance = Some(rules.into_guidance()?);
+            request.guidance = Some(rules.into_guidance(cache_scope(task.owner))?);
         }
 
         let start_choice = |choice: usize| {
@@ -267,6 +272,7 @@ impl ServedModel {
         let scoring = Request {
             logprobs: request.logprobs,
             cache_prompt: false,
+            owner: request.owner,
             forced: rest.to_vec(),
             window: MAX_WINDOW.min(self.engine.limits().rows),
             ..Request::new(first.to_vec(), rest.len())

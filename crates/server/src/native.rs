@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use crate::error::{FieldNames, Refusal};
-use crate::exchange::{self, Call, Events, Prepared, fresh_id};
+use crate::exchange::{self, Call, Events, Prepared, fresh_id, json_list};
 use crate::field::Field;
 use crate::reply::Usage;
 use crate::{Delta, Ending, Input, Piece, ServedModel, Task, openai, options};
@@ -78,9 +78,10 @@ pub(crate) fn tokenize(call: &Call) -> Result<Prepared, Refusal> {
         let bytes = tokenizer.token_bytes(id);
         json!({"id": id, "piece": str::from_utf8(bytes).map_or_else(|_| json!(bytes), Value::from)})
     };
-    let tokens: Value =
-        if flag("with_pieces")? == Some(true) { tokens.map(with_piece).collect() } else { tokens.collect() };
-    Ok(Prepared::Json(json!({"tokens": tokens})))
+    let mut reply =
+        if flag("with_pieces")? == Some(true) { json_list(tokens.map(with_piece)) } else { json_list(tokens) };
+    reply.insert_str(0, r#"{"tokens":"#);
+    Ok(Prepared::Written(reply + "}"))
 }
 
 pub(crate) fn detokenize(call: &Call) -> Result<Prepared, Refusal> {
@@ -92,7 +93,7 @@ pub(crate) fn detokenize(call: &Call) -> Result<Prepared, Refusal> {
 }
 
 pub(crate) fn apply_template(call: &Call) -> Result<Prepared, Refusal> {
-    let prompt = call.model.prompt(Input::Conversation(openai::conversation(call)?));
+    let prompt = call.model.prompt(Input::Conversation(openai::conversation(call)?), call.owner);
     let tokens = prompt.map_err(|error| Refusal::of_task(error, openai::CHAT_FIELDS))?;
     Ok(Prepared::Json(json!({"prompt": call.model.tokenizer.decode(&tokens)})))
 }

@@ -2,7 +2,6 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use axum::Router;
 use axum::extract::{Request, State};
 use axum::http::header::{
     ACCESS_CONTROL_ALLOW_HEADERS, ACCESS_CONTROL_ALLOW_METHODS, ACCESS_CONTROL_ALLOW_ORIGIN,
@@ -12,8 +11,11 @@ use axum::http::{HeaderValue, Method, StatusCode, Uri};
 use axum::middleware::{Next, from_fn_with_state};
 use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
+use axum::{Extension, Router};
+use cuesta_engine::Owner;
 use serde_json::Value;
 
+use crate::access::Peer;
 use crate::error::{Cause, Refusal};
 use crate::exchange::{self, Dialect, Protocol, json_response, unix_time};
 use crate::metrics::{Metrics, Outcome};
@@ -95,19 +97,19 @@ pub(crate) fn router(app: Arc<App>) -> Router {
     let metrics = report(|app, model| {
         ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render(model, &app.gallery)).into_response()
     });
+    let administer =
+        |route: MethodRouter<Arc<App>>| route.route_layer(from_fn_with_state(app.clone(), admit_administrator));
     Router::new()
         .merge(crate::page::files())
         .route("/monitor", describe(crate::page::monitor))
         .route("/health", get(life::health))
-        .route("/load", post(life::load))
-        .route("/unload", post(life::unload))
-        .route(
-            "/vram",
-            accept(tuning::vram).merge(get(|app: Shared, request| exchange::serve(app.0, tuning::vram, request))),
-        )
-        .route("/calibrate", post(tuning::calibration))
-        .route("/models/load", post(life::load))
-        .route("/models/unload", post(life::unload))
+        .route("/load", administer(post(life::load)))
+        .route("/unload", administer(post(life::unload)))
+        .route("/vram", administer(accept(tuning::reserve_vram)))
+        .route("/vram", get(|app: Shared, request| exchange::serve(app.0, tuning::report_vram, request)))
+        .route("/calibrate", administer(post(tuning::calibration)))
+        .route("/models/load", administer(post(life::load)))
+        .route("/models/unload", administer(post(life::unload)))
         .route("/models", get(list_models))
         .route("/models/{*id}", describe(about::model))
         .route("/props", describe(about::props))
@@ -115,7 +117,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/metrics", metrics.clone())
         .route("/metrics/prometheus", metrics)
         .route("/slots", describe(|_, model| slots::list(model)))
-        .route("/slots/{id}", accept(slots::act))
+        .route("/slots/{id}", administer(accept(slots::act)))
         .route("/chat/completions", accept(openai::chat))
         .route("/completions", accept(openai::complete))
         .route("/responses", accept(responses::create))
@@ -165,24 +167,35 @@ fn describe(describe: fn(&App, &ServedModel) -> Value) -> MethodRouter<Arc<App>>
     report(move |app, model| json_response(&describe(app, model)))
 }
 
-async fn admit(app: Shared, request: Request, next: Next) -> Response {
+async fn admit_administrator(app: Shared, Extension(peer): Extension<Peer>, request: Request, next: Next) -> Response {
+    match app.settings.access.check_administrator(peer, request.headers()) {
+        Ok(()) => next.run(request).await,
+        Err(refusal) => app.turn_away(&refusal, request),
+    }
+}
+
+async fn admit(app: Shared, mut request: Request, next: Next) -> Response {
     let (access, headers) = (&app.settings.access, request.headers());
     let origin = access.cors_origin(headers);
     // A browser asks whether it may send a key before it sends one.
     let preflight = origin.is_some() && request.method() == Method::OPTIONS;
     let needs_key =
         !preflight && !OPEN_PATHS.contains(&request.uri().path()) && !crate::page::is_file(request.uri().path());
-    let verdict =
-        access.check_sender(headers).and_then(|()| if needs_key { access.check_key(headers) } else { Ok(()) });
+    let verdict = access
+        .check_sender(headers)
+        .and_then(|()| if needs_key { access.check_key(headers) } else { Ok(Owner::default()) });
     let mut response = match verdict {
         Err(refusal) => app.turn_away(&refusal, request),
-        Ok(()) if preflight => {
+        Ok(_) if preflight => {
             let wanted = headers.get(ACCESS_CONTROL_REQUEST_HEADERS).cloned().unwrap_or(HeaderValue::from_static("*"));
             let methods = HeaderValue::from_static("GET, POST");
             (StatusCode::NO_CONTENT, [(ACCESS_CONTROL_ALLOW_METHODS, methods), (ACCESS_CONTROL_ALLOW_HEADERS, wanted)])
                 .into_response()
         }
-        Ok(()) => next.run(request).await,
+        Ok(owner) => {
+            request.extensions_mut().insert(owner);
+            next.run(request).await
+        }
     };
     if let Some(origin) = origin {
         response

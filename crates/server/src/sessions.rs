@@ -7,6 +7,8 @@ use std::collections::VecDeque;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Mutex, PoisonError};
 
+use cuesta_engine::Owner;
+
 use crate::{Conversation, Role, Tool, ToolChoice};
 
 const MOST_SESSIONS: usize = 32;
@@ -20,15 +22,15 @@ pub(crate) struct Sessions {
 
 impl Sessions {
     /// A title request may have the same session, but it does not begin with the same messages.
-    fn key(&self, conversation: &Conversation) -> Option<u64> {
+    fn key(&self, conversation: &Conversation, owner: Owner) -> Option<u64> {
         let opening = conversation.messages.iter().take_while(|message| message.role != Role::Assistant);
         let texts: Vec<_> = opening.map(|message| &message.content).collect();
-        conversation.session.as_ref().map(|session| self.hasher.hash_one((session, texts)))
+        conversation.session.as_ref().map(|session| self.hasher.hash_one((owner, session, texts)))
     }
 
     /// Notes a conversation's tools, or gives them back to a later turn that has none.
-    pub fn carry_tools(&self, conversation: &mut Conversation) {
-        let Some(key) = self.key(conversation) else { return };
+    pub fn carry_tools(&self, conversation: &mut Conversation, owner: Owner) {
+        let Some(key) = self.key(conversation, owner) else { return };
         let mut known = self.tools.lock().unwrap_or_else(PoisonError::into_inner);
         if !conversation.tools.is_empty() {
             known.retain(|(other, _)| *other != key);

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use cuesta_engine::SlotError;
+use cuesta_model::StepError;
 use serde_json::{Value, json};
 
 use crate::ServedModel;
@@ -28,7 +29,7 @@ pub(crate) fn act(call: &Call) -> Result<Prepared, Refusal> {
     let Ok(_only_one) = call.app.slot_work.try_lock() else {
         return Err(Refusal::new(Cause::Conflict, "a slot is being saved or restored; try again when that has ended"));
     };
-    let (engine, began) = (&call.model.engine, Instant::now());
+    let (engine, began) = (call.model.engine.on_behalf_of(call.owner), Instant::now());
     let (outcome, [tokens, bytes, time]) = match action {
         Some("save") => (engine.save_slot(slot, &path(call)?), ["n_saved", "n_written", "save_ms"]),
         Some("restore") => (engine.restore_slot(slot, &path(call)?), ["n_restored", "n_read", "restore_ms"]),
@@ -75,8 +76,8 @@ fn refusal(error: SlotError) -> Refusal {
         SlotError::TooLong { .. } | SlotError::Read(_) => {
             return Refusal::invalid("filename", format!("cannot be restored: {error}"));
         }
-        SlotError::Busy(_) | SlotError::Full => Cause::Conflict,
-        SlotError::Stopped(_) => Cause::Unavailable,
+        SlotError::Busy(_) | SlotError::Full | SlotError::Step(StepError::Refused(_)) => Cause::Conflict,
+        SlotError::Stopped(_) | SlotError::Step(StepError::Unavailable(_)) => Cause::Unavailable,
         SlotError::Write(_) | SlotError::Step(_) => Cause::Failed,
     };
     Refusal::new(cause, error.to_string())

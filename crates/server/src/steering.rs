@@ -25,7 +25,8 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
-    pub fn into_guidance(self) -> Result<Guidance, cuesta_text::Error> {
+    /// [`Guides`] reuses a grammar only within one `cache_scope`.
+    pub fn into_guidance(self, cache_scope: u64) -> Result<Guidance, cuesta_text::Error> {
         let Self { tokenizer, thinking, budget, calls, grammar } = self;
         let closing: Arc<[u32]> = tokenizer.encode(&format!("\n{END_THINK}\n\n"), true)?.into();
         let phase = match (thinking, &grammar) {
@@ -33,7 +34,8 @@ impl Rules {
             (false, None) => Phase::Start,
             (false, Some(_)) => Phase::Answer,
         };
-        let recipe = json!([thinking, budget, calls, grammar.as_ref().map(|grammar| &grammar.lark)]).to_string();
+        let recipe =
+            json!([cache_scope, thinking, budget, calls, grammar.as_ref().map(|grammar| &grammar.lark)]).to_string();
         let grammar = Mutex::new(grammar.map(|grammar| grammar.matcher));
         let guidance = Guidance::new(move || {
             let grammar = grammar.lock().unwrap_or_else(PoisonError::into_inner).as_ref().map(Matcher::deep_clone);
@@ -61,12 +63,12 @@ impl Guides {
         if let Some((_, guidance)) = self.last.as_ref().filter(|(last, _)| last == recipe) {
             return Ok(guidance.clone());
         }
-        let (thinking, budget, calls, lark): (_, _, _, Option<String>) =
+        let (cache_scope, thinking, budget, calls, lark): (_, _, _, _, Option<String>) =
             serde_json::from_str(recipe).map_err(failure)?;
         let grammar =
             lark.map(|lark| self.grammars.compile_lark(lark, &self.tokenizer)).transpose().map_err(failure)?;
         let rules = Rules { tokenizer: self.tokenizer.clone(), thinking, budget, calls, grammar };
-        let guidance = rules.into_guidance().map_err(|error| error.to_string())?;
+        let guidance = rules.into_guidance(cache_scope).map_err(|error| error.to_string())?;
         self.last = Some((recipe.into(), guidance.clone()));
         Ok(guidance)
     }

@@ -1,6 +1,6 @@
 //! The one request type. Every protocol, and the terminal, maps to it.
 
-use cuesta_engine::Sampling;
+use cuesta_engine::{Owner, Sampling};
 use cuesta_picture::Picture;
 use serde_json::{Map, Value, json};
 
@@ -30,6 +30,8 @@ pub struct Task {
     /// Keep nothing of this request for later ones.
     pub transient: bool,
     pub pin: Option<Pin>,
+    /// Nothing that is cached for one owner serves another.
+    pub owner: Owner,
 }
 
 /// A prefix of the prompt that other prompts will share.
@@ -55,6 +57,7 @@ impl Task {
             cache_prompt: true,
             transient: false,
             pin: None,
+            owner: Owner::default(),
         }
     }
 }

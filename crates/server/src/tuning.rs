@@ -23,8 +23,17 @@ const MOST_RESERVE_MIB: i64 = 1 << 24;
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(200);
 
 /// A request with no body only asks.
-pub(crate) fn vram(call: &Call) -> Result<Prepared, Refusal> {
+pub(crate) fn reserve_vram(call: &Call) -> Result<Prepared, Refusal> {
     let reserve = call.body().get("reserve_mib").integer(0..=MOST_RESERVE_MIB)?.map(|mib| (mib as u64) << 20);
+    vram(call, reserve)
+}
+
+/// Anyone may ask, so a body is not heeded.
+pub(crate) fn report_vram(call: &Call) -> Result<Prepared, Refusal> {
+    vram(call, None)
+}
+
+fn vram(call: &Call, reserve: Option<u64>) -> Result<Prepared, Refusal> {
     let vram = call.model.engine.vram(reserve).map_err(|reason| Refusal::new(Cause::Conflict, reason))?;
     let mut reply = vram.map_or(json!({}), |vram| json!(vram));
     reply["loaded"] = vram.is_some().into();
@@ -39,7 +48,7 @@ pub(crate) async fn calibration(State(app): State<Arc<App>>, request: Request) -
 /// The reply is a line of JSON for each bit of progress, and then one with the `result` or an `error`.
 async fn begin(app: &App, request: Request) -> Result<Response, Refusal> {
     let (head, body) = request.into_parts();
-    let body = body::parse(body::read(body, false).await?)?;
+    let body = body::read_settings(body).await?;
     let range = *CALIBRATION_RANGE.start() as i64..=*CALIBRATION_RANGE.end() as i64;
     let seconds = Field::root(&body).get("budget_s").integer(range)?.map_or(CALIBRATION_SECONDS, |n| n as u64);
     let model = app.model_of(&head.uri, &body)?;

@@ -23,6 +23,9 @@ pub enum Error {
     /// The text needs a byte that the vocabulary lacks.
     #[error("the model has no token for the byte {0:#04x}; remove that character from the text")]
     UnknownByte(u8),
+    /// The text has a word that is too long to merge.
+    #[error("the text holds a word that is over the limit of 4 GiB")]
+    LongWord,
     /// The file has no `tokenizer.chat_template`.
     #[error("the model has no chat template; use an instruction-tuned model, or plain completions")]
     NoTemplate,

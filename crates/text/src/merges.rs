@@ -19,15 +19,15 @@ pub(crate) struct Merges {
     pairs: FxHashMap<(u32, u32), Merge>,
 }
 
-/// Marks a missing neighbour; no word is this long.
-const NONE: usize = usize::MAX;
+/// Marks a missing neighbour. Places take 32 bits, since a text of one long word needs a piece for each byte.
+const NONE: u32 = u32::MAX;
 
 /// A link in the list of a word's tokens. One that was merged away has no `next`.
 #[derive(Clone, Copy)]
 struct Piece {
     token: u32,
-    previous: usize,
-    next: usize,
+    previous: u32,
+    next: u32,
 }
 
 /// Buffers that the words of one text share.
@@ -35,7 +35,7 @@ struct Piece {
 pub(crate) struct Scratch {
     pieces: Vec<Piece>,
     /// Rank and place of each pair that could merge when it was last looked at.
-    candidates: BinaryHeap<Reverse<(u32, usize)>>,
+    candidates: BinaryHeap<Reverse<(u32, u32)>>,
 }
 
 impl Merges {
@@ -63,38 +63,39 @@ impl Merges {
     pub fn encode(&self, word: &[u8], scratch: &mut Scratch, out: &mut Vec<u32>) -> Result<(), Error> {
         let Scratch { pieces, candidates } = scratch;
         pieces.clear();
-        for (at, &byte) in word.iter().enumerate() {
+        let length = u32::try_from(word.len()).map_err(|_| Error::LongWord)?;
+        pieces.reserve(word.len());
+        for (at, &byte) in (0..length).zip(word) {
             pieces.push(Piece {
                 token: self.byte_tokens[usize::from(byte)].ok_or(Error::UnknownByte(byte))?,
                 previous: at.checked_sub(1).unwrap_or(NONE),
-                next: if at + 1 < word.len() { at + 1 } else { NONE },
+                next: if at + 1 < length { at + 1 } else { NONE },
             });
         }
         let candidate = |pieces: &[Piece], at| Some(Reverse((self.merge_at(pieces, at)?.rank, at)));
-        candidates.extend((0..pieces.len()).filter_map(|at| candidate(pieces, at)));
+        candidates.extend((0..length).filter_map(|at| candidate(pieces, at)));
 
         while let Some(Reverse((rank, at))) = candidates.pop() {
             let Some(merge) = self.merge_at(pieces, at).filter(|merge| merge.rank == rank) else {
                 continue;
             };
-            let absorbed = pieces[at].next;
-            let next = std::mem::replace(&mut pieces[absorbed].next, NONE);
-            pieces[at].token = merge.token;
-            pieces[at].next = next;
-            if let Some(piece) = pieces.get_mut(next) {
+            let Piece { previous, next: absorbed, .. } = pieces[at as usize];
+            let next = std::mem::replace(&mut pieces[absorbed as usize].next, NONE);
+            pieces[at as usize] = Piece { token: merge.token, previous, next };
+            if let Some(piece) = pieces.get_mut(next as usize) {
                 piece.previous = at;
             }
-            candidates.extend(candidate(pieces, pieces[at].previous));
+            candidates.extend(candidate(pieces, previous));
             candidates.extend(candidate(pieces, at));
         }
-        let list = std::iter::successors(pieces.first(), |piece| pieces.get(piece.next));
+        let list = std::iter::successors(pieces.first(), |piece| pieces.get(piece.next as usize));
         out.extend(list.map(|piece| piece.token));
         Ok(())
     }
 
-    fn merge_at(&self, pieces: &[Piece], at: usize) -> Option<Merge> {
-        let left = pieces.get(at)?;
-        let right = pieces.get(left.next)?;
+    fn merge_at(&self, pieces: &[Piece], at: u32) -> Option<Merge> {
+        let left = pieces.get(at as usize)?;
+        let right = pieces.get(left.next as usize)?;
         self.pairs.get(&(left.token, right.token)).copied()
     }
 }

@@ -32,6 +32,8 @@ pub struct Chat {
     pub add_generation_prompt: bool,
     /// Further variables, such as `enable_thinking`. They cannot replace the fields above.
     pub variables: Map<String, Value>,
+    /// Chats share the cache of tokenized turns only within one scope, so its timing tells nothing of another's text.
+    pub cache_scope: u64,
 }
 
 impl Chat {
@@ -132,7 +134,7 @@ impl ChatTemplate {
         for part in control.parts(&prompt) {
             match part {
                 Part::Token(id) => tokens.push(id),
-                Part::Text(text) => tokenizer.append_segment(text, &mask, &mut tokens)?,
+                Part::Text(text) => tokenizer.append_segment(chat.cache_scope, text, &mask, &mut tokens)?,
             }
         }
         Ok(tokens)

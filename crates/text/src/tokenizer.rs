@@ -164,12 +164,18 @@ impl Tokenizer {
     }
 
     /// Appends the tokens of a prompt's masked text between two control tokens, from memory if it was seen before.
-    pub(crate) fn append_segment(&self, text: &str, mask: &Mask, tokens: &mut Vec<u32>) -> Result<(), Error> {
+    pub(crate) fn append_segment(
+        &self,
+        scope: u64,
+        text: &str,
+        mask: &Mask,
+        tokens: &mut Vec<u32>,
+    ) -> Result<(), Error> {
         let segments = || self.segments.lock().unwrap_or_else(PoisonError::into_inner);
         let start = tokens.len();
-        if !text.is_empty() && !segments().append(text, &mask.swaps, tokens) {
+        if !text.is_empty() && !segments().append(scope, text, &mask.swaps, tokens) {
             self.append_text(text, Some(mask), tokens)?;
-            segments().insert(text, &mask.swaps, &tokens[start..]);
+            segments().insert(scope, text, &mask.swaps, &tokens[start..]);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 mod calibration;
 #[path = "../common/mod.rs"]
 mod common;
+mod hangup;
 mod life;
 mod matrix;
 mod reports;

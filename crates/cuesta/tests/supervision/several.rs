@@ -124,6 +124,25 @@ fn a_model_that_is_serving_is_waited_for() {
 }
 
 #[test]
+fn requests_that_come_later_do_not_keep_a_busy_model_in_the_way() {
+    let scratch = Scratch::new();
+    let served = serve_preset(&scratch, &[("a", ""), ("b", "")], "--device cpu --models-max 1");
+    let (answer, engine) = (tokens(&ask(&served, "a")), served.engine());
+    let send = |model: &str, queued: usize| {
+        let socket = served.send(COMPLETIONS, Some(question_for(model)));
+        served.wait_until(|served| served.get(&format!("/status?model={model}")).1["queued"] == queued);
+        socket
+    };
+    signal(engine, libc::SIGSTOP);
+    let (first, other) = (send("a", 1), send("b", 1));
+    served.wait_until(|served| served.log().contains("waiting for \"a\" to finish"));
+    let later = send("a", 2);
+    signal(engine, libc::SIGCONT);
+    assert!([first, other, later].into_iter().all(|socket| tokens(&socket.and_then(receive).unwrap().1) == answer));
+    assert_eq!(listed(&served, "loaded"), "a", "the later request came after the other model's");
+}
+
+#[test]
 fn a_lazy_server_loads_its_one_model_under_any_name() {
     let scratch = Scratch::new();
     let served = Served::start(&scratch, "--device cpu --lazy -a one").ready();

@@ -21,7 +21,7 @@ pub(crate) fn create(call: &Call) -> Result<Prepared, Refusal> {
 }
 
 pub(crate) fn count_tokens(call: &Call) -> Result<Prepared, Refusal> {
-    let prompt = call.model.prompt(Input::Conversation(request::conversation(call)?));
+    let prompt = call.model.prompt(Input::Conversation(request::conversation(call)?), call.owner);
     Ok(Prepared::Json(json!({"input_tokens": prompt.map_err(|error| Refusal::of_task(error, FIELDS))?.len()})))
 }
 

@@ -34,6 +34,7 @@ pub(super) fn parse(endpoint: Endpoint, call: &Call) -> Result<(Vec<Task>, Deliv
     if inputs.len() * choices > MOST_ANSWERS {
         return Err(body.get("prompt").invalid(format!("times `n` asks for over {MOST_ANSWERS} answers")));
     }
+    call.check_copies(inputs.len(), choices)?;
     let (logprobs, format) = (logprobs(&body)?, format(&body)?);
     let delivery = Delivery {
         stream: call.streams()?,

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
 
-use cuesta_engine::{PictureRules, PlacedPicture};
+use cuesta_engine::{Owner, PictureRules, PlacedPicture};
 use cuesta_picture::{Picture, PictureError};
 
 pub use self::source::PictureSources;
@@ -24,20 +24,22 @@ const MOST_VERDICTS: usize = 16 * MOST_PICTURES;
 const NO_TOWER: &str = "is a picture, but this model has no vision tower; put its mmproj file beside it or give \
                         --mmproj, or send text only";
 
+type Verdict = Result<(), PictureError>;
+
 /// What the server remembers of pictures, as a conversation brings all of its own again with every turn.
 #[derive(Default)]
 pub(crate) struct Gallery {
-    /// Whether the file with this id decodes.
-    verdicts: Mutex<HashMap<[u8; 32], Result<(), PictureError>>>,
+    /// Whether the file with this id decodes. By owner, or the time of a check would tell what another has sent.
+    verdicts: Mutex<HashMap<(Owner, [u8; 32]), Verdict>>,
     fetched: Fetched,
     decoded: AtomicU64,
 }
 
 impl Gallery {
     /// Decodes a picture the first time that it is seen, so that the engine gets no damaged one.
-    fn check(&self, picture: &Picture) -> Result<(), PictureError> {
+    fn check(&self, picture: &Picture, owner: Owner) -> Verdict {
         let verdicts = || self.verdicts.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(verdict) = verdicts().get(&picture.id()) {
+        if let Some(verdict) = verdicts().get(&(owner, picture.id())) {
             return verdict.clone();
         }
         self.decoded.fetch_add(1, Ordering::Relaxed);
@@ -46,7 +48,7 @@ impl Gallery {
         if verdicts.len() == MOST_VERDICTS {
             verdicts.clear();
         }
-        verdicts.insert(picture.id(), verdict.clone());
+        verdicts.insert((owner, picture.id()), verdict.clone());
         verdict
     }
 
@@ -86,12 +88,12 @@ pub(crate) fn read(call: &Call, part: &Field<'_>, is_new: bool) -> Result<Pictur
     let picture = source::inline(address).unwrap_or_else(|| {
         let deadline = tally.deadline.get().unwrap_or_else(|| Instant::now() + FETCH_DEADLINE);
         tally.deadline.set(Some(deadline));
-        gallery.fetched.get(address, is_new, || call.app.settings.picture_sources.read(address, deadline))
+        gallery.fetched.get(call.owner, address, is_new, || call.app.settings.picture_sources.read(address, deadline))
     })?;
     // Past the context the request is refused anyway, and small files can take long to decode.
     let before = tally.tokens.replace(tally.tokens.get() + tokens(&rules, &picture));
     if before < call.model.engine.limits().context {
-        gallery.check(&picture).map_err(|error| error.to_string())?;
+        gallery.check(&picture, call.owner).map_err(|error| error.to_string())?;
     }
     Ok(picture)
 }

@@ -11,6 +11,7 @@ use axum::http::Uri;
 use axum::http::header::LOCATION;
 use base64::Engine as _;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use cuesta_engine::Owner;
 use cuesta_picture::{MOST_BYTES, Picture};
 
 use super::MOST_PICTURES;
@@ -149,19 +150,20 @@ fn inside(folder: &Path, path: &str) -> Option<PathBuf> {
 
 /// What addresses gave, the latest used last. Reading a history's again would be slow, and could change the prompt.
 #[derive(Default)]
-pub(super) struct Fetched(Mutex<VecDeque<(String, Outcome)>>);
+pub(super) struct Fetched(Mutex<VecDeque<((Owner, String), Outcome)>>);
 
 impl Fetched {
-    pub fn get(&self, address: &str, anew: bool, read: impl FnOnce() -> Outcome) -> Outcome {
+    pub fn get(&self, owner: Owner, address: &str, anew: bool, read: impl FnOnce() -> Outcome) -> Outcome {
         if address.len() > LONGEST_ADDRESS {
             return Err(format!("has an address of over {LONGEST_ADDRESS} bytes"));
         }
+        let key = (owner, address.to_owned());
         let entries = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let known = entries().iter().find(|(known, _)| !anew && known == address).map(|(_, outcome)| outcome.clone());
+        let known = entries().iter().find(|(known, _)| !anew && *known == key).map(|(_, outcome)| outcome.clone());
         let outcome = known.unwrap_or_else(read);
         let mut entries = entries();
-        entries.retain(|(known, _)| known != address);
-        entries.push_back((address.into(), outcome.clone()));
+        entries.retain(|(known, _)| *known != key);
+        entries.push_back((key, outcome.clone()));
         let bytes = |(_, outcome): &(_, Outcome)| outcome.as_ref().map_or(0, |picture| picture.file().len());
         while entries.len() > MOST_PICTURES || entries.iter().map(bytes).sum::<usize>() > REMEMBERED_BYTES {
             entries.pop_front();

@@ -41,7 +41,7 @@ pub(crate) fn input(call: &Call) -> Result<Input, Refusal> {
 }
 
 pub(crate) fn count_tokens(call: &Call) -> Result<Prepared, Refusal> {
-    let prompt = call.model.prompt(input(call)?);
+    let prompt = call.model.prompt(input(call)?, call.owner);
     let tokens = prompt.map_err(|error| Refusal::of_task(error, FIELDS))?.len();
     Ok(Prepared::Json(json!({"object": "response.input_tokens", "input_tokens": tokens})))
 }

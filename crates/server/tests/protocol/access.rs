@@ -88,3 +88,20 @@ fn only_listed_origins_may_read_replies() {
             .contains("access-control")
     );
 }
+
+#[test]
+fn a_client_elsewhere_administers_only_with_a_key_or_by_the_owners_choice() {
+    let (open, elsewhere) = (serve_for(|_| {}), "X-Forwarded-For: 192.0.2.1\r\nX-Api-Key: one");
+    let allowing = [serve_for(|access| access.add_key("one")), serve_for(|access| access.keyless_on_purpose = true)];
+    for path in
+        ["/load", "/v1/unload", "/models/load", "/models/unload", "/vram", "/calibrate", "/slots/0?action=erase"]
+    {
+        let line = format!("POST {path}");
+        assert_eq!(status(&open, &line, elsewhere), 403, "{path}");
+        assert_ne!(status(&open, &line, "Accept: */*"), 403, "{path}");
+        assert!(allowing.iter().all(|server| status(server, &line, elsewhere) != 403), "{path}");
+    }
+    for line in ["GET /vram", "GET /slots", "POST /v1/chat/completions"] {
+        assert_ne!(status(&open, line, elsewhere), 403, "{line}");
+    }
+}

@@ -5,6 +5,7 @@ mod answers;
 mod client;
 mod constraints;
 mod life;
+mod limits;
 mod messages;
 mod native;
 mod pictures;

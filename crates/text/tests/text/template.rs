@@ -48,6 +48,7 @@ fn only_the_template_writes_control_tokens() {
             tools: vec![json!({text(): text()})],
             add_generation_prompt: true,
             variables: [("opening".into(), json!(text()))].into_iter().collect(),
+            ..Chat::default()
         };
         let tokens = template.encode(&tokenizer, &chat).unwrap();
         let control: Vec<u32> = tokens.iter().copied().filter(|&id| tokenizer.is_control(id)).collect();

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use anyhow::{Context, bail};
 use cuesta_server::Access;
 
+use crate::config::{read_text_file, without_comment};
+
 /// Strata's and llama-server's count too, so that a server which had a key never starts without one.
 pub const KEY_VARIABLES: [&str; 3] = ["CUESTA_API_KEY", "STRATA_API_KEY", "LLAMA_API_KEY"];
 pub const NO_KEY: &str = "none";
@@ -29,19 +31,23 @@ pub struct AccessFlags {
     cors_origins: Vec<String>,
 }
 
+/// Empty if the only variables that are set are empty.
 pub fn keys_from_environment() -> Option<String> {
     let keys = KEY_VARIABLES.iter().filter_map(std::env::var_os).map(|keys| keys.to_string_lossy().into_owned());
-    keys.into_iter().find(|keys| !keys.trim().is_empty())
+    keys.min_by_key(|keys| keys.trim().is_empty())
 }
 
 impl AccessFlags {
     pub fn access(&self) -> anyhow::Result<Access> {
         let mut lists = self.api_key.clone();
         if let Some(path) = &self.api_key_file {
-            let text =
-                crate::config::read_text_file(path).with_context(|| format!("cannot read {}", path.display()))?;
-            let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
-            lists.push(lines.collect::<Vec<_>>().join(","));
+            // The path is not quoted, as it may be a key that was given to the wrong flag.
+            let text = read_text_file(path).context("cannot read the file that --api-key-file names")?;
+            let lines: Vec<_> = text.lines().map(without_comment).collect();
+            if let Some(index) = lines.iter().position(|line| line.contains(',')) {
+                bail!("line {} of --api-key-file has a comma; give one key a line, and a space before a #", index + 1);
+            }
+            lists.push(lines.join(","));
         }
         if lists.is_empty() {
             lists.extend(keys_from_environment());

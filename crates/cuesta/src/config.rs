@@ -1,8 +1,8 @@
 //! From what the user typed, config files and variables to one plain list of our own flags.
 //!
 //! Each source becomes a [`Source`] of named [`Setting`]s. [`spellings`] turns other programs' names and values into
-//! ours, [`merge`] lets later sources win, and clap parses the result. What a command takes is looked up in its
-//! definition, so a new flag needs no entry here.
+//! ours, [`merge`] lets later sources win, and clap parses the result. [`safety`] refuses what must not be ignored.
+//! What a command takes is looked up in its definition, so a new flag needs no entry here.
 
 mod command_line;
 mod flags;
@@ -11,6 +11,7 @@ mod merge;
 mod own_file;
 mod paths;
 mod preset;
+mod safety;
 mod setting;
 mod several;
 mod spellings;
@@ -24,12 +25,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 
 use self::flags::Flags;
-use self::setting::{Kind, Source};
+use self::setting::{Kind, Setting, Source};
 pub use self::several::Section;
-pub use self::text_file::read as read_text_file;
+pub use self::text_file::{read as read_text_file, without_comment};
 pub use self::variables::Variables;
 
 /// Marks a list of flags as final.
@@ -119,28 +120,30 @@ pub fn resolve(program: &clap::Command, words: Vec<OsString>, variables: &Variab
             return Ok(Resolved { words: words.iter().map(Into::into).collect(), ..Resolved::default() });
         }
     }
-    let mut inherited = if flags.name() == "serve" { variables.llama_server() } else { Source::variables() };
-    let inherited_preset = inherited.take("models-preset");
-    let preset = typed.take("models-preset");
-    let file = match (typed.take("config"), preset.or(inherited_preset)) {
-        (Some(config), _) => Some((config.required_value()?.into(), false)),
-        (None, Some(preset)) => Some((preset.required_value()?.into(), true)),
-        (None, None) => default_file(flags.name(), variables).map(|path| (path, false)),
-    };
+    let mut inherited = if flags.name() == "serve" { variables.llama_server()? } else { Source::variables() };
+    let path_in =
+        |setting: Option<Setting>| setting.map(|setting| setting.required_value().map(PathBuf::from)).transpose();
+    let mut preset =
+        path_in(typed.take("models-preset").or(inherited.take("models-preset")))?.filter(|path| !is_none(path));
+    let mut config = path_in(typed.take("config"))?.or_else(|| default_file(flags.name(), variables));
+    if let Some(path) = config.take_if(|path| has_ending(path, "ini")) {
+        ensure!(preset.replace(path).is_none(), "--config and --models-preset both name a preset; give one");
+    }
+    let cannot_use = |path: &Path| format!("cannot use {}", path.display());
     let mut sources = Vec::new();
-    if let Some((path, is_preset)) = file.filter(|(path, _): &(PathBuf, _)| !is_none(path)) {
-        let cannot_use = || format!("cannot use {}", path.display());
-        let text = text_file::read(&path).with_context(cannot_use)?;
-        let mut source = if is_preset || has_ending(&path, "ini") {
-            let file = Source::file(Kind::Foreign, &path);
-            let all = several::resolve(&text, file.clone(), &flags, [&inherited, &typed], variables);
-            if let Some(resolved) = all.with_context(cannot_use)? {
-                return Ok(resolved);
-            }
-            preset::read(&text, file, &mut typed).with_context(cannot_use)?
-        } else {
-            read_file(&text, &path, &flags).with_context(cannot_use)?
-        };
+    if let Some(path) = config.filter(|path| !is_none(path)) {
+        let mut source = read_file(&path, &flags).with_context(|| cannot_use(&path))?;
+        variables.take_precedence_over(&mut source);
+        sources.push(source);
+    }
+    if let Some(path) = preset {
+        let (text, file) =
+            (text_file::read(&path).with_context(|| cannot_use(&path))?, Source::file(Kind::Foreign, &path));
+        let all = several::resolve(&text, file.clone(), &flags, &sources, [&inherited, &typed], variables);
+        if let Some(resolved) = all.with_context(|| cannot_use(&path))? {
+            return Ok(resolved);
+        }
+        let mut source = preset::read(&text, file, &mut typed).with_context(|| cannot_use(&path))?;
         variables.take_precedence_over(&mut source);
         sources.push(source);
     }
@@ -162,7 +165,8 @@ fn has_ending(path: &Path, ending: &str) -> bool {
     path.extension().is_some_and(|found| found.eq_ignore_ascii_case(ending))
 }
 
-fn read_file(text: &str, path: &Path, flags: &Flags) -> anyhow::Result<Source> {
+fn read_file(path: &Path, flags: &Flags) -> anyhow::Result<Source> {
+    let text = &text_file::read(path)?;
     if has_ending(path, "json") || text.trim_start().starts_with('{') {
         strata::read(text, Source::file(Kind::Foreign, path))
     } else {

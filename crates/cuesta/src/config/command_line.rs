@@ -7,6 +7,7 @@ use clap::Arg;
 
 use super::flags::{Flags, MODEL, nearest};
 use super::foreign_flags::{self, Takes};
+use super::safety;
 use super::setting::{Setting, Source, printable, truth};
 
 pub fn read(flags: &Flags, words: Vec<OsString>) -> anyhow::Result<Source> {
@@ -30,6 +31,12 @@ pub fn read(flags: &Flags, words: Vec<OsString>) -> anyhow::Result<Source> {
             }
             source.settings.push(setting);
         }
+    }
+    let mut keys = source.settings.iter().filter(|setting| setting.name == "api-key").peekable();
+    let has_keys = keys.peek().is_some();
+    // The stray word may be a key, so it must not be quoted here, or later as a model that is not found.
+    if (has_keys && models.len() > 1) || (!models.is_empty() && keys.any(|keys| keys.text().ends_with(','))) {
+        bail!("unexpected argument: give one MODEL, and the keys of --api-key with commas and no spaces between");
     }
     if let [first, second, ..] = &models[..] {
         bail!("unexpected argument {second:?}: the model is already given as {first:?}");
@@ -75,9 +82,7 @@ fn identify(flags: &Flags, word: &OsStr) -> anyhow::Result<(Setting, Takes, bool
     if let Some((name, takes)) = foreign_flags::find(name) {
         return Ok((Setting { value: equals.map(after), ..Setting::bare(&written, name) }, takes, false));
     }
-    if let Some(advice) = foreign_flags::alternative_to(name) {
-        bail!("llama-server's {written} is not supported; {advice}");
-    }
+    safety::check_unused(&Setting::bare(&written, name))?;
     if let Some(flag) = short.filter(|flag| flag.get_action().takes_values()) {
         return Ok(own(flag, &written[..2], Some(after(1))));
     }

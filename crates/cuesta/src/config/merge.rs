@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, bail};
 use clap::ArgAction;
 
-use super::flags::{Flags, MODEL, takes_a_path};
+use super::flags::{self, Flags, MODEL, takes_a_path};
 use super::setting::{Kind, Setting, Source};
 use super::{Resolved, foreign_flags, is_none, paths, spellings};
 
@@ -117,7 +117,10 @@ fn word(flags: &Flags, source: &mut Source, setting: &Setting) -> anyhow::Result
     }
     let may_be_in_a_file = |flag: &clap::Arg| !flag.is_hide_set() && !["config", "help"].contains(&name);
     let Some(flag) = flags.find(name).filter(|flag| source.kind == Kind::Typed || may_be_in_a_file(flag)) else {
-        source.has_no_effect(&setting.written);
+        match flags.commands().any(|command| flags::find(command, name).is_some()) {
+            true => source.has_no_effect(&setting.written),
+            false => source.pass_over(setting)?,
+        }
         return Ok(None);
     };
     if name == "lib-dirs" {
@@ -135,7 +138,7 @@ fn word(flags: &Flags, source: &mut Source, setting: &Setting) -> anyhow::Result
         match paths::locate(&value, source).filter(|path| needed(path)) {
             Some(path) => value = path.into(),
             // A server that had keys must not start without them.
-            None if name == "api-key-file" => bail!("{value:?} is not on this machine"),
+            None if name == "api-key-file" => bail!("the file is not on this machine"),
             None => {
                 source.idle.push(format!("{} (not found)", setting.written));
                 return Ok(None);

@@ -4,6 +4,7 @@ use anyhow::{Context, bail};
 
 use super::flags::{MODEL, nearest};
 use super::setting::{Setting, Source, printable};
+use super::text_file::without_comment;
 use super::{foreign_flags, variables};
 
 const EVERY_MODEL: &str = "*";
@@ -75,8 +76,12 @@ fn parse(text: &str) -> anyhow::Result<Vec<Section<'_>>> {
         if let Some(name) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
             sections.push(Section { name: name.trim(), settings: Vec::new() });
         } else if !line.is_empty() {
-            let (key, value) =
-                line.split_once('=').with_context(|| format!("line {number} is neither [section] nor key = value"))?;
+            // Names are logged, and an API key that ends in `=` must not pass for one.
+            let is_setting = |(key, value): &(&str, &str)| !key.trim().contains([' ', ':']) && !value.starts_with('=');
+            let (key, value) = line
+                .split_once('=')
+                .filter(is_setting)
+                .with_context(|| format!("line {number} is neither [section] nor key = value"))?;
             let (key, value) = (key.trim(), value.trim());
             let name = variables::llama_flag(key).unwrap_or_else(|| key.to_ascii_lowercase().replace('_', "-"));
             let name = name.trim_start_matches('-');
@@ -86,10 +91,4 @@ fn parse(text: &str) -> anyhow::Result<Vec<Section<'_>>> {
         }
     }
     Ok(sections)
-}
-
-/// `;` and `#` begin a comment at the start of a line or after a space.
-fn without_comment(line: &str) -> &str {
-    let mut marks = line.match_indices([';', '#']).map(|(at, _)| &line[..at]);
-    marks.find(|before| before.is_empty() || before.ends_with(char::is_whitespace)).unwrap_or(line)
 }

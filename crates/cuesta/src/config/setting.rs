@@ -98,6 +98,14 @@ impl Source {
         self.settings.extract_if(.., |setting| setting.name == name).last()
     }
 
+    /// For a setting that no command takes, which is refused if ignoring it would not be safe.
+    pub fn pass_over(&mut self, setting: &Setting) -> anyhow::Result<()> {
+        super::safety::check_unused(setting)?;
+        self.has_no_effect(&setting.written);
+        Ok(())
+    }
+
+    /// For what is known to be harmless.
     pub fn has_no_effect(&mut self, written: &str) {
         self.idle.push(printable(written));
     }

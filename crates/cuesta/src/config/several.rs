@@ -10,9 +10,17 @@ use super::{Resolved, Variables, merge, preset};
 
 /// With these, even one section is one model among others.
 const MORE_MODELS: [&str; 2] = ["models-dir", "all-models"];
-/// They are the server's, and no model's.
-const ADDRESS: [&str; 2] = ["host", "port"];
-const KEYS: [&str; 2] = ["api-key", "api-key-file"];
+/// They say who may use the server and what it may read, which no model decides for itself.
+const ACCESS: [&str; 8] = [
+    "api-key",
+    "api-key-file",
+    "host",
+    "allowed-hosts",
+    "trusted-origins",
+    "cors-origins",
+    "media-hosts",
+    "media-path",
+];
 
 #[derive(Clone, Debug)]
 pub struct Section {
@@ -21,18 +29,19 @@ pub struct Section {
     pub starts_loaded: bool,
 }
 
-/// `None` unless several models are to be served. The server's own flags then come from `[*]`. `stronger` are the
-/// sources that win over the file.
+/// `None` unless several models are to be served. The server's own flags then come from `[*]`. The file wins
+/// over `weaker`, and `stronger` over the file.
 pub fn resolve(
     text: &str,
     file: Source,
     flags: &Flags,
+    weaker: &[Source],
     stronger: [&Source; 2],
     variables: &Variables,
 ) -> anyhow::Result<Option<Resolved>> {
     let (common, sections) = preset::split(text, file)?;
     let sets = |source: &Source, names: &[&str]| source.settings.iter().any(|setting| names.contains(&&*setting.name));
-    let has_more = stronger.iter().chain([&&common]).any(|source| sets(source, &MORE_MODELS));
+    let has_more = weaker.iter().chain(stronger).chain([&common]).any(|source| sets(source, &MORE_MODELS));
     if flags.name() != "serve"
         || stronger.iter().any(|source| sets(source, &[MODEL]))
         || (sections.len() < 2 && !has_more)
@@ -41,16 +50,16 @@ pub fn resolve(
     }
     let merge_with = |mut file: Source| {
         variables.take_precedence_over(&mut file);
-        merge::merge(flags, [file].into_iter().chain(stronger.map(Source::clone)).collect())
+        merge::merge(flags, weaker.iter().cloned().chain([file]).chain(stronger.map(Source::clone)).collect())
     };
     let mut resolved = merge_with(common.clone())?;
     for section in sections {
         let (name, starts_loaded, mut own) = (printable(section.name), section.starts_loaded(), common.clone());
         // Passing over it would open a server that was meant to be locked.
-        if section.settings.iter().any(|setting| KEYS.contains(&&*setting.name)) {
-            bail!("[{name}] has an API key, but keys are for the whole server; move it to [*]");
+        if let Some(setting) = section.settings.iter().find(|setting| ACCESS.contains(&&*setting.name)) {
+            bail!("[{name}] has {}, which is for the whole server; move it to [*]", setting.written);
         }
-        for setting in section.settings.iter().filter(|setting| ADDRESS.contains(&&*setting.name)) {
+        for setting in section.settings.iter().filter(|setting| setting.name == "port") {
             own.idle.push(format!("{} in [{name}] (it belongs in [*])", setting.written));
         }
         section.add_to(&mut own);

@@ -4,15 +4,17 @@ use anyhow::{Context, bail};
 use serde_json::{Map, Value};
 
 use super::flags::nearest;
-use super::paths;
 use super::setting::{Setting, Source, printable};
+use super::{paths, safety};
+use crate::access_flags::KEY_VARIABLES;
 
 /// Keys, and the flags that they are.
-const KEYS: [(&str, &str); 20] = [
+const KEYS: [(&str, &str); 21] = [
     ("host", "host"),
     ("port", "port"),
     ("model_name", "alias"),
     ("api_key", "api-key"),
+    ("api_key_file", "api-key-file"),
     ("cors_origins", "cors-origins"),
     ("trusted_origins", "trusted-origins"),
     ("allowed_hosts", "allowed-hosts"),
@@ -58,9 +60,8 @@ pub fn read(text: &str, mut source: Source) -> anyhow::Result<Source> {
     engine_flags(&file, "args", &mut source)?;
     for (key, value) in file.iter().filter(|(key, _)| !STRUCTURED_KEYS.contains(&key.as_str())) {
         let Some((_, flag)) = KEYS.iter().find(|(known, _)| known.eq_ignore_ascii_case(key)) else {
+            safety::check_unused(&unused(key, value))?;
             match nearest(key, KEYS.iter().map(|(known, _)| *known).chain(STRUCTURED_KEYS)) {
-                // Serving with no key is no way to answer a slip of the hand.
-                Some("api_key") => bail!("there is no key {}; did you mean api_key?", printable(key)),
                 Some(meant) => source.idle.push(format!("{} (did you mean {meant}?)", printable(key))),
                 None => source.has_no_effect(key),
             }
@@ -82,7 +83,7 @@ pub fn read(text: &str, mut source: Source) -> anyhow::Result<Source> {
         let written = format!("sampling.{key}");
         match flat(value).filter(|_| SAMPLING.contains(&key.as_str())) {
             Some(value) => source.settings.push(Setting::new(&written, &key.replace('_', "-"), value)),
-            None => source.has_no_effect(&written),
+            None => source.pass_over(&unused(&written, value))?,
         }
     }
     vision(&file, &mut source)?;
@@ -128,7 +129,7 @@ fn vision(file: &Map<String, Value>, source: &mut Source) -> anyhow::Result<()> 
         let written = format!("vision.{key}");
         match KEYS.iter().find(|(known, _)| known == key).zip(flat(value)) {
             Some(((_, flag), value)) => source.settings.push(Setting::new(&written, flag, value)),
-            None => source.has_no_effect(&written),
+            None => source.pass_over(&unused(&written, value))?,
         }
     }
     Ok(())
@@ -138,7 +139,7 @@ fn variables(file: &Map<String, Value>, source: &mut Source) -> anyhow::Result<(
     for (name, value) in object(file, "env")? {
         let is_plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
         match (name.as_str(), flat(value).filter(|value| is_plain && !value.contains('\0'))) {
-            ("STRATA_API_KEY", Some(keys)) if !keys.trim().is_empty() => {
+            (name, Some(keys)) if KEY_VARIABLES.contains(&name) => {
                 source.settings.push(Setting::new(name, "api-key", keys));
             }
             ("STRATA_TRACE", Some(level)) => {
@@ -147,7 +148,7 @@ fn variables(file: &Map<String, Value>, source: &mut Source) -> anyhow::Result<(
             (_, Some(value)) if DRIVER_PREFIXES.iter().any(|prefix| name.starts_with(prefix)) => {
                 source.variables.push((name.clone(), value));
             }
-            _ => source.has_no_effect(name),
+            _ => source.pass_over(&unused(name, value))?,
         }
     }
     // The variable numbers the cards anew, from 0.
@@ -155,6 +156,10 @@ fn variables(file: &Map<String, Value>, source: &mut Source) -> anyhow::Result<(
         source.idle.push("gpu (env chooses the card)".into());
     }
     Ok(())
+}
+
+fn unused(key: &str, value: &Value) -> Setting {
+    Setting::new(key, &super::variables::llama_flag(key).unwrap_or(key.into()), flat(value).unwrap_or_default())
 }
 
 /// The value as it would be typed.

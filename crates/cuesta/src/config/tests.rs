@@ -260,6 +260,67 @@ fn with_no_model_named_every_section_is_served_and_the_keys_are_the_servers() {
 }
 
 #[test]
+fn a_preset_lies_over_the_config_file() {
+    let own = "api-key = 'k'\nconversation-disk-mib = 0\nport = 1\nmodel = 'starter'";
+    let folder = Folder::with(&[("config.toml", own), ("p.ini", "port = 2\n[a]\n[b]")]);
+    for start in
+        ["CUESTA_HOME=@ serve --models-preset @/p.ini", "LLAMA_ARG_MODELS_PRESET=@/p.ini serve --config @/config.toml"]
+    {
+        let (all, one) = (folder.resolve(start).unwrap(), folder.resolve(&format!("{start} b")).unwrap());
+        assert_eq!(one.words, "serve --api-key=k --conversation-disk-mib=0 b --alias=b --port=2");
+        assert!(all.words.contains("--api-key=k"), "{all:?}");
+        assert_eq!(all.sections[0], "--conversation-disk-mib=0 a --alias=a --port=2 --resolved");
+    }
+}
+
+#[test]
+fn a_setting_for_access_or_weights_is_honoured_or_refused_in_every_source() {
+    for (name, advice) in [
+        ("apikey", "api-key"),
+        ("api_keys", "api-key"),
+        ("api_kye", "api-key"),
+        ("auth_token", "api-key"),
+        ("conversation_disk_mb", "conversation-disk-mib"),
+        ("ssl_key_file", "proxy"),
+        ("tls_cert", "proxy"),
+        ("lora", "merge"),
+        ("control_vector", "merge"),
+    ] {
+        let (flag, variable) = (name.replace('_', "-"), name.to_uppercase());
+        let files = [
+            ("a.ini", format!("{flag} = SECRET")),
+            ("b.ini", format!("[a]\n[b]\n{flag} = SECRET")),
+            ("a.json", format!(r#"{{"{name}": "SECRET"}}"#)),
+            ("b.json", format!(r#"{{"args": ["--{flag}", "SECRET"]}}"#)),
+            ("c.json", format!(r#"{{"env": {{"LLAMA_ARG_{variable}": "SECRET"}}}}"#)),
+        ];
+        let folder = Folder::with(&files.each_ref().map(|(file, text)| (*file, &**text)));
+        let variables = ["LLAMA_ARG", "STRATA", "CUESTA"].map(|prefix| format!("{prefix}_{variable}=SECRET serve"));
+        let lines = files.iter().map(|(file, _)| format!("serve --config @/{file}")).chain(variables);
+        for line in lines.chain([format!("serve --{flag}=SECRET")]) {
+            let error = folder.resolve(&line).unwrap_err();
+            assert!(error.contains(advice) && !error.contains("SECRET"), "{line}: {error}");
+        }
+    }
+    let folder =
+        Folder::with(&[("a.json", r#"{"api_key_file": "k"}"#), ("k", ""), ("a.ini", "embeddings = 0\napi-key = k")]);
+    assert_eq!(folder.resolve("serve --config @/a.json").unwrap().words, "serve --api-key-file=@/k");
+    assert_eq!(folder.resolve("run --config @/a.ini").unwrap().words, "run");
+    Folder::with(&[("a.ini", "[a]\n[b]\nhost = ::1")]).refuses("serve --config @/a.ini", &["host", "move it to [*]"]);
+}
+
+#[test]
+fn no_error_quotes_a_key() {
+    let folder = Folder::with(&[("a.ini", "api-key: SECRET="), ("b.ini", "api-key = a,\n SECRET==")]);
+    for line in
+        ["m --api-key a SECRET", "--api-key a, SECRET", "--api-keySECRET", "--config @/a.ini", "--config @/b.ini"]
+    {
+        let error = folder.resolve(&format!("serve {line}")).unwrap_err();
+        assert!(!error.contains("SECRET"), "{error}");
+    }
+}
+
+#[test]
 fn our_file_is_found_and_has_a_table_for_each_command() {
     let file = "model = 'starter'\nmax_context = 32_768\nport = 9\nno-graphs = true\nlog-file = 'a.log'\n\
                 [serve]\nmax-context = 64\ncors-origins = ['a', 'b']\n[run]\ntemp = 0.5";
@@ -282,7 +343,7 @@ fn a_bad_file_is_refused_with_its_place_and_the_fix() {
         ("a.toml", "model = \"C:\\models\"", "single quotes"),
         ("a.toml", "no-graphs = 3", "true or false"),
         ("a.json", r#"{"cwd": "C:\Strata"}"#, "write each / of a path as //"),
-        ("a.json", r#"{"apikey": "k"}"#, "did you mean api_key?"),
+        ("a.json", r#"{"apikey": "k"}"#, "no setting apikey; give keys with api-key"),
         ("a.json", r#"{"args": "--spec 4"}"#, "list of strings"),
         ("a.json", r#"{"args": ["--spec"]}"#, "needs a value"),
         ("a.json", "[]", "one JSON object"),

@@ -23,3 +23,9 @@ pub fn read(path: &Path) -> anyhow::Result<String> {
     };
     text.context("it is not text in UTF-8 or UTF-16; save it as UTF-8")
 }
+
+/// `;` and `#` begin a comment at the start of a line or after a space.
+pub fn without_comment(line: &str) -> &str {
+    let mut marks = line.match_indices([';', '#']).map(|(at, _)| &line[..at]);
+    marks.find(|before| before.is_empty() || before.ends_with(char::is_whitespace)).unwrap_or(line)
+}

@@ -4,6 +4,9 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::PathBuf;
 
+use anyhow::Context;
+
+use super::safety;
 use super::setting::{Setting, Source};
 use crate::access_flags::KEY_VARIABLES;
 
@@ -21,9 +24,11 @@ const RENAMED: [(&str, &str); 6] = [
 pub struct Variables(pub BTreeMap<String, OsString>);
 
 impl Variables {
-    /// An empty variable counts as unset.
+    /// An empty variable counts as unset, but for one that would then open the server.
     pub fn of_this_process() -> Variables {
-        let set = std::env::vars_os().filter(|(_, value)| !value.to_string_lossy().trim().is_empty());
+        let is_for_keys = |name: &OsString| name.to_string_lossy().starts_with("LLAMA_ARG_API_KEY");
+        let set =
+            std::env::vars_os().filter(|(name, value)| is_for_keys(name) || !value.to_string_lossy().trim().is_empty());
         // Windows ignores the case of a name.
         let spell = |name: OsString| if cfg!(windows) { name.to_ascii_uppercase() } else { name }.into_string().ok();
         Variables(set.filter_map(|(name, value)| Some((spell(name)?, value))).collect())
@@ -45,18 +50,23 @@ impl Variables {
     }
 
     /// `LLAMA_ARG_*`. Strata's switches are named as having no effect.
-    pub(super) fn llama_server(&self) -> Source {
+    pub(super) fn llama_server(&self) -> anyhow::Result<Source> {
         let mut source = Source::variables();
         for (name, value) in &self.0 {
             if let Some(flag) = llama_flag(name) {
                 source.settings.push(Setting::new(name, &flag, value));
             } else if name == "STRATA_TRACE" {
                 source.settings.push(Setting::new(name, "trace", if value == "0" { "0" } else { "1" }));
-            } else if name.starts_with("STRATA_") && !KEY_VARIABLES.contains(&&**name) {
-                source.has_no_effect(name);
+            } else if let Some((program @ ("STRATA" | "CUESTA"), rest)) = name.split_once('_')
+                && !KEY_VARIABLES.contains(&&**name)
+            {
+                safety::check_unused(&Setting::new(name, rest, value)).context("in the environment")?;
+                if program == "STRATA" {
+                    source.has_no_effect(name);
+                }
             }
         }
-        source
+        Ok(source)
     }
 
     /// Takes from a file what the environment already says.

@@ -6,7 +6,7 @@ use std::process::{Child, Stdio};
 
 use serde_json::json;
 
-use crate::common::{DEADLINE, Scratch, fixture};
+use crate::common::{DEADLINE, Scratch, finish, fixture};
 
 struct Server(Child);
 
@@ -34,10 +34,11 @@ fn a_server_starts_from_stratas_file_and_flags_win() {
     std::fs::copy(fixture("granite.gguf"), scratch.path().join("Strata/models/m.gguf")).unwrap();
     let config = json!({
         "exe": r"Q:\Strata\strata.exe", "cwd": r"Q:\Strata", "log": "strata.log", "backend": "cuda", "port": 1,
-        "model_name": "mine", "api_key": "secret-key", "gpus_asked": true,
+        "model_name": "mine", "api_key_file": "keys", "gpus_asked": true,
         "args": ["--pack", r"pack\full", "--native", r"Q:\Strata\models\m.gguf", "--max-context", "96", "--kv", "int8"],
         "user_args": ["--max-context", "80", "--pool-workers", "1"],
     });
+    scratch.write("Strata/keys", "# mine\nsecret-key  # laptop, other\n");
     scratch.write("Strata/strata-m.json", format!("\u{feff}{config:#}").replace('\n', "\r\n"));
     let mut command = scratch.command();
     command.args("serve --config Strata/strata-m.json --port 0 --device cpu".split(' '));
@@ -80,5 +81,20 @@ fn every_shells_completions_name_the_flags() {
     for shell in ["bash", "zsh", "fish", "PowerShell", "elvish"] {
         let outcome = Scratch::new().run(["completions", shell]);
         assert!(["max-context", "config", "doctor"].iter().all(|word| outcome.success().contains(word)), "{shell}");
+    }
+}
+
+#[test]
+fn keys_that_are_empty_or_unclear_start_no_server_and_are_not_quoted() {
+    let scratch = Scratch::new();
+    for variable in ["CUESTA_API_KEY", "LLAMA_ARG_API_KEY"] {
+        let mut command = scratch.command();
+        finish(command.args(["serve", "absent.gguf", "--port=0"]).env(variable, ""), "").fails_with(&["key is empty"]);
+    }
+    scratch.write("keys", "sk-1\nsk-2#laptop, office");
+    for (file, cause) in [("keys", "line 2"), ("sk-3", "cannot read")] {
+        let outcome = scratch.run(["serve", "absent.gguf", "--port=0", "--api-key-file", file]);
+        outcome.fails_with(&[cause]);
+        assert!(!outcome.stderr.contains("sk-"), "{outcome:?}");
     }
 }

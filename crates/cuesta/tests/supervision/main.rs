@@ -6,6 +6,7 @@ mod calibration;
 #[path = "../common/mod.rs"]
 mod common;
 mod fallbacks;
+mod hangup;
 mod life;
 mod matrix;
 mod replaced;

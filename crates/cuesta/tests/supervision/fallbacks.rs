@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use crate::common::{Scratch, finish, fixture};
-use crate::served::{FAULT_FILE, RIGHT_ANSWER, Served, emulated, inject, question};
+use crate::served::{FAULT_FILE, RIGHT_ANSWER, SILENCE, Served, emulated, inject, question};
 
 const BROKEN_GRAPHS: &str = "cuGraphLaunch 1 0 always";
 const CAUSE: &str = "cuGraphLaunch failed with CUDA_ERROR_INVALID_VALUE (1)";
@@ -49,6 +49,7 @@ fn one_kill_in_a_start_and_one_failed_graph_leave_every_path_on() {
     assert_eq!(served.post("/v1/completions", question()).0, 503);
     served.wait_until(|served| served.log().matches("as process").count() == 2);
     assert!(uses_graphs(&scratch, &served) && !record(&scratch).exists(), "{}", served.log());
+    assert_eq!(served.get("/status").1["fallbacks"], json!([]));
     assert_eq!(served.log().matches("Restarting it\n").count(), 2, "{}", served.log());
 }
 
@@ -61,7 +62,12 @@ fn a_lasting_fault_is_shown_and_tried_again_later_each_time() {
     age(&scratch, HOUR);
     assert_eq!(faults_in_a_start(), 2);
     age(&scratch, HOUR);
-    assert_eq!(faults_in_a_start(), 0);
+    let served = Served::start(&scratch, "").ready();
+    let off = served.get("/status").1["fallbacks"].clone();
+    let [off] = &off.as_array().unwrap()[..] else { panic!("{off}") };
+    let wait = off["retry_at"].as_u64().unwrap() - off["failed_at"].as_u64().unwrap();
+    assert!(off["path"] == "graphs" && off["cause"].as_str().unwrap().contains(CAUSE) && wait == 8 * HOUR, "{off}");
+    assert!(!served.log().contains("injecting"), "{}", served.log());
     let shown = doctor(&scratch);
     assert!(["warning", "--no-graphs", CAUSE, "in 6 hours"].iter().all(|words| shown.contains(words)), "{shown}");
 
@@ -78,7 +84,7 @@ fn a_running_server_takes_a_path_back_while_it_is_idle() {
     drop(Served::start(&scratch, "").ready());
     inject(&scratch, "record");
     age(&scratch, HOUR - 4);
-    let served = Served::start(&scratch, crate::served::SILENCE).ready();
+    let served = Served::start(&scratch, SILENCE).ready();
     // On a slow machine the path is already due at the start.
     let starts = 1 + usize::from(served.log().contains("starting with --no-graphs"));
     served.wait_until(|served| served.log().matches("as process").count() == starts);

@@ -10,10 +10,11 @@ use crate::folder::Fetch;
 use crate::key::Key;
 use crate::marks::{self, Idle, LEAST_GAIN, Mark, Read, TAIL, shared_prefix};
 use crate::rank::Reason;
+use crate::recent::Recall;
 use crate::sequences::Sequence;
 use crate::store::{Store, unless_refused};
 use crate::tree::{Snapshot, page_range};
-use crate::{GoOn, Hints, Sequences};
+use crate::{GoOn, Hints, Owner, Sequences};
 
 /// What a request asks of the cache.
 #[derive(Clone, Copy)]
@@ -22,6 +23,7 @@ pub struct Prompt<'a> {
     /// Whether to use and add to the cache at all.
     pub cached: bool,
     pub hints: &'a Hints,
+    pub owner: Owner,
 }
 
 impl<'a> Prompt<'a> {
@@ -37,7 +39,12 @@ pub struct Claim {
     /// Once it is filled: why a conversation with the same start gave less than the whole prompt.
     pub miss: Option<String>,
     closest: Closest,
+    recall: Recall,
     stage: Stage,
+    /// The sequence's last request, once it has been put aside.
+    before: Option<Sequence>,
+    /// Whether pages have been copied in, which are of no use without the rest.
+    imported: bool,
 }
 
 /// The known conversation that has the most in common with a prompt.
@@ -66,18 +73,24 @@ impl Sequences {
         let reusable = if self.reuse { prompt.reusable() } else { &[] };
         let describe = |sequence: usize| {
             let (held, last_used) = (backend.tokens(sequence), self.released[sequence]);
-            Idle { sequence, held: held.len(), shared: shared_prefix(held, reusable), last_used }
+            let shared = if self.owners[sequence] == Some(prompt.owner) { shared_prefix(held, reusable) } else { 0 };
+            Idle { sequence, held: held.len(), shared, last_used }
         };
         let mut live: Vec<_> = (0..self.all.len()).map(describe).collect();
         let mut known: Vec<_> = live.iter().map(|live| Closest { shared: live.shared, length: live.held }).collect();
         live.retain(|live| !self.all[live.sequence].busy);
         let Idle { sequence, held, shared, .. } = marks::choose_sequence(&live, reusable.len())?;
+        let mut recall = Recall::default();
+        if !reusable.is_empty() && !prompt.hints.transient {
+            recall = self.recent.note(prompt.owner, prompt.tokens, prompt.hints.system_tokens());
+        }
         if let Some(store) = &mut self.store {
             store.now += 1;
             store.note_failed_writes();
-            store.wanted = store.best(reusable).map(|(key, _)| key);
-            let matches = store.tree.matches(reusable).into_iter();
-            known.extend(matches.map(|found| Closest { shared: found.shared, length: found.length }));
+            store.wanted = store.best(prompt.owner, reusable).map(|(key, _)| key);
+            let matches = store.matches(prompt.owner, reusable);
+            recall.continues |= store.note_continued(&matches);
+            known.extend(matches.iter().map(|found| Closest { shared: found.shared, length: found.length }));
         }
         known.retain(|known| known.shared > 0);
         let closest = known.into_iter().max_by_key(|known| (known.shared, known.shared == known.length, known.length));
@@ -85,11 +98,31 @@ impl Sequences {
         // A retry, or a follow-up that spells the answer otherwise, will not come back for the rest of that answer.
         let displaces = shared < held && (shared == 0 || shared + TAIL < self.all[sequence].prompt_tokens);
         let stage = if displaces { Stage::Park } else { Stage::Choose };
-        Some(Claim { sequence, miss: None, closest: closest.unwrap_or_default(), stage })
+        Some(Claim {
+            sequence,
+            miss: None,
+            closest: closest.unwrap_or_default(),
+            recall,
+            stage,
+            before: None,
+            imported: false,
+        })
+    }
+
+    /// Releases a sequence that cannot be filled now. No conversation is lost.
+    pub fn withdraw(&mut self, backend: &mut dyn Backend, claim: Claim) {
+        if claim.imported {
+            self.clear(backend, claim.sequence);
+        } else if let Some(before) = claim.before {
+            self.all[claim.sequence] = before;
+        }
+        self.store.iter_mut().for_each(|store| store.wanted = None);
+        self.release(claim.sequence);
     }
 
     /// Leaves the sequence with the longest prefix of the prompt that it or a checkpoint can give. Says whether that is
-    /// done, so that the rest can be read. Only a failed device is an error.
+    /// done, so that the rest can be read. After [`StepError::Unavailable`], the claim is to be
+    /// [withdrawn](Sequences::withdraw).
     pub fn fill(
         &mut self,
         backend: &mut dyn Backend,
@@ -103,10 +136,18 @@ impl Sequences {
             claim.stage = match (&mut claim.stage, &mut self.store) {
                 (Stage::Park, Some(store)) if store.is_congested() => return Ok(false),
                 (Stage::Park, _) => self.park(backend, sequence).map(|()| Stage::Choose)?,
+                (Stage::Choose, _) if self.owners[sequence] != Some(prompt.owner) => {
+                    if !self.vacate(backend, sequence, go_on)? {
+                        return Ok(false);
+                    }
+                    self.owners[sequence] = Some(prompt.owner);
+                    Stage::Choose
+                }
                 (Stage::Choose, store) => {
-                    self.all[sequence] = Sequence { busy: true, ..Sequence::default() };
+                    let new = Sequence { busy: true, ..Sequence::default() };
+                    claim.before = Some(std::mem::replace(&mut self.all[sequence], new));
                     let length = shared_prefix(backend.tokens(sequence), reusable);
-                    match store.as_ref().and_then(|store| store.best(reusable)) {
+                    match store.as_ref().and_then(|store| store.best(prompt.owner, reusable)) {
                         Some((_, stored)) if stored >= length + LEAST_GAIN => Stage::Search,
                         _ => Stage::Cut { length, last_resort: false },
                     }
@@ -121,15 +162,17 @@ impl Sequences {
                         false => Stage::Search,
                     }
                 }
-                (Stage::Search, Some(store)) => search(store, backend.tokens(sequence), reusable),
-                (Stage::Load(loading), Some(store)) => match loading.advance(store, backend, sequence, go_on)? {
-                    Loaded::NotYet => return Ok(false),
-                    Loaded::Whole => break,
-                    Loaded::Lost => {
-                        store.remove(loading.key);
-                        Stage::Search
+                (Stage::Search, Some(store)) => search(store, backend.tokens(sequence), prompt),
+                (Stage::Load(loading), Some(store)) => {
+                    match loading.advance(store, backend, sequence, &mut claim.imported, go_on)? {
+                        Loaded::NotYet => return Ok(false),
+                        Loaded::Whole => break,
+                        Loaded::Lost => {
+                            store.remove(loading.key);
+                            Stage::Search
+                        }
                     }
-                },
+                }
                 (_, None) => Stage::Cut { length: 0, last_resort: true },
             };
         }
@@ -152,17 +195,18 @@ impl Sequences {
             info!("reuse ends at token {start} of {end}: {miss}");
         }
         let state = &mut self.all[claim.sequence];
-        state.prompt_tokens = end;
+        (state.prompt_tokens, state.reused, state.continues) = (end, start, claim.recall.continues);
+        (state.system_tokens, state.known) = (prompt.hints.system_tokens(), shared.max(claim.recall.known));
         let Some(store) = &mut self.store else { return };
         (state.keep, state.last_used) = (prompt.cached && !prompt.hints.transient, store.now);
-        if let Some((key, length)) = store.best(&prompt.tokens[..start]) {
+        if let Some((key, length)) = store.best(prompt.owner, &prompt.tokens[..start]) {
             store.tree.entries.entry(key).and_modify(|entry| entry.used = store.now);
             state.newest = length;
         }
         store.wanted = None;
         store.trim();
         if state.keep && store.layout.recurrent {
-            let read = Read { newest: state.newest, start, known: shared, end };
+            let read = Read { newest: state.newest, start, known: state.known, end };
             state.marks = marks::plan(read, prompt.hints, self.spacing).into();
             state.call = prompt.hints.call_token.map(|token| (token, end));
         } else if state.keep && end >= state.newest + LEAST_GAIN {
@@ -173,8 +217,9 @@ impl Sequences {
 }
 
 /// Begins to load the best checkpoint. With none, keeps what it can of the `held` tokens.
-fn search(store: &mut Store, held: &[u32], reusable: &[u32]) -> Stage {
-    let Some((key, length)) = store.best(reusable) else {
+fn search(store: &mut Store, held: &[u32], prompt: Prompt<'_>) -> Stage {
+    let reusable = prompt.reusable();
+    let Some((key, length)) = store.best(prompt.owner, reusable) else {
         // Without a recurrent state, whatever a failed load left is sound.
         let length = if store.layout.recurrent { 0 } else { shared_prefix(held, reusable) };
         return Stage::Cut { length, last_resort: true };
@@ -222,6 +267,7 @@ impl Loading {
         store: &mut Store,
         backend: &mut dyn Backend,
         sequence: usize,
+        imported: &mut bool,
         go_on: GoOn<'_>,
     ) -> Result<Loaded, StepError> {
         let (key, length) = (self.key, self.length);
@@ -254,6 +300,7 @@ impl Loading {
             if unless_refused(backend.import(sequence, range.start, &self.tokens[range], bytes))?.is_none() {
                 return Ok(Loaded::Lost);
             }
+            *imported = true;
         }
         let whole = match store.layout.recurrent {
             true => unless_refused(backend.restore(sequence, checkpoint))?.is_some(),

@@ -1,7 +1,10 @@
 //! One model's folder on disk: a file for each page and each checkpoint, written on a thread of its own.
 
 mod fetch;
+mod ledger;
+mod neighbours;
 mod queue;
+mod stored;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
@@ -10,17 +13,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
-use cuesta_formats::disk;
 use cuesta_model::Checkpoint;
 use tracing::{info, warn};
 
 pub(crate) use self::fetch::Fetch;
-pub(crate) use self::queue::Content;
-use self::queue::{Backlog, Queue};
+use self::ledger::Ledger;
+use self::neighbours::Neighbours;
+pub(crate) use self::queue::{Backlog, Content};
+use self::queue::{Destination, Queue};
+pub use self::stored::Stored;
 use crate::DiskOptions;
 use crate::key::{self, Key};
 use crate::rank::Reason;
 use crate::record::{self, Reader};
+use crate::stamp::{Maker, Stamp};
 use crate::tree::Snapshot;
 
 const PAGE: &str = "page";
@@ -36,10 +42,18 @@ pub(crate) struct Found {
     pub tokens: Vec<u32>,
     pub reason: Reason,
     pub bytes: u64,
+    pub stamp: Stamp,
+}
+
+impl Found {
+    fn files(&self) -> impl Iterator<Item = Key> {
+        self.pages.iter().copied().chain([self.key])
+    }
 }
 
 pub(crate) struct Folder {
     pub budget_bytes: u64,
+    pub daily_write_bytes: u64,
     pub queue: Queue,
     pub files: Files,
     _lock: File,
@@ -65,18 +79,41 @@ fn list(folder: &Path) -> Vec<(Key, String, PathBuf)> {
     fs::read_dir(folder).into_iter().flatten().flatten().filter_map(|file| describe(file.path())).collect()
 }
 
+/// Each model's folder, with its root. It is named `ROOT-WEIGHTS`, or by 0.1.0 `ROOT`.
+fn model_folders(cache: &Path) -> Vec<(PathBuf, Key)> {
+    let describe = |path: PathBuf| {
+        let keys: Vec<Key> = path.file_name()?.to_str()?.splitn(2, '-').map(Key::parse).collect::<Option<_>>()?;
+        path.is_dir().then(|| (path, keys[0]))
+    };
+    fs::read_dir(cache).into_iter().flatten().flatten().filter_map(|folder| describe(folder.path())).collect()
+}
+
+fn size_of_file(path: &Path) -> u64 {
+    path.metadata().map_or(0, |metadata| metadata.len())
+}
+
 fn size_of_folder(folder: &Path) -> u64 {
-    list(folder).iter().filter_map(|(.., path)| path.metadata().ok()).map(|metadata| metadata.len()).sum()
+    list(folder).iter().map(|(.., path)| size_of_file(path)).sum()
 }
 
 fn changed(path: &Path) -> SystemTime {
     path.metadata().and_then(|metadata| metadata.modified()).unwrap_or(UNIX_EPOCH)
 }
 
-fn delete(path: &Path) {
+/// A file that is not there counts as removed.
+fn remove(path: &Path) -> io::Result<()> {
     match fs::remove_file(path) {
-        Err(error) if error.kind() != io::ErrorKind::NotFound => warn!("cannot delete {}: {error}", path.display()),
-        _ => {}
+        Err(error) if error.kind() != io::ErrorKind::NotFound => {
+            Err(io::Error::new(error.kind(), format!("cannot delete {}: {error}", path.display())))
+        }
+        _ => Ok(()),
+    }
+}
+
+fn delete_all_but(folder: &Path, needed: &HashSet<Key>) {
+    let is_waste = |(key, kind, _): &(Key, String, _)| !needed.contains(key) || kind.ends_with(record::UNFINISHED);
+    for (.., file) in list(folder).into_iter().filter(is_waste) {
+        remove(&file).unwrap_or_else(|error| warn!("{error}"));
     }
 }
 
@@ -84,7 +121,9 @@ fn lock(folder: &Path) -> io::Result<File> {
     let file = record::private().create(true).open(folder.join(LOCK))?;
     match file.try_lock() {
         Ok(()) => Ok(file),
-        Err(fs::TryLockError::WouldBlock) => Err(io::Error::other("another process is using it for the same model")),
+        Err(fs::TryLockError::WouldBlock) => {
+            Err(io::Error::new(io::ErrorKind::WouldBlock, "another process is using it for the same model"))
+        }
         Err(fs::TryLockError::Error(error)) => Err(error),
     }
 }
@@ -96,62 +135,62 @@ fn is_newer(folder: &Path) -> bool {
 }
 
 /// The model's folder, or the first in its place that no later release has taken.
-fn own_folder(options: &DiskOptions, mut name: Key) -> PathBuf {
+fn own_folder(cache: &Path, root: Key, mut weights: Key) -> PathBuf {
     loop {
-        let path = options.folder.join(name.to_string());
+        let path = cache.join(format!("{root}-{weights}"));
         if !is_newer(&path) {
             return path;
         }
         info!("leaving the conversations in {} to the later release that wrote them", path.display());
-        name = name.alternative();
+        weights = weights.alternative();
     }
 }
 
-/// Empties other models' folders, the stalest first, until they take at most half the budget. Returns what is left.
-/// A later release's folders are left to its own budget.
-fn share_budget(options: &DiskOptions, own: &Path) -> io::Result<u64> {
-    let is_other =
-        |path: &PathBuf| path != own && path.file_name().and_then(|name| Key::parse(name.to_str()?)).is_some();
-    let others = fs::read_dir(&options.folder)?.flatten().map(|folder| folder.path()).filter(is_other);
-    let others = others.filter(|path| !is_newer(path));
-    let mut others: Vec<_> = others.map(|path| (changed(&path), size_of_folder(&path), path)).collect();
-    others.sort();
-    let mut taken: u64 = others.iter().map(|other| other.1).sum();
-    let budget = options.budget(disk::free_bytes(own)? + size_of_folder(own) + taken);
-    for (_, bytes, path) in others {
-        if let Some(Ok(_unused)) = (taken > budget / 2).then(|| lock(&path)) {
-            info!("making room by deleting another model's conversations in {}", path.display());
-            list(&path).iter().for_each(|(.., file)| delete(file));
-            taken -= bytes;
+/// 0.1.0 did not note the weights, so its folder goes to the first model that fits it otherwise.
+fn adopt(earlier: &Path, own: &Path) -> io::Result<()> {
+    if own.exists() || !earlier.is_dir() || is_newer(earlier) {
+        return Ok(());
+    }
+    // Windows renames no folder with an open file in it.
+    drop(lock(earlier)?);
+    fs::rename(earlier, own)
+}
+
+/// The checkpoints that have all their pages, oldest first.
+fn read_heads(folder: &Path, root: Key) -> Vec<Found> {
+    let mut files = list(folder);
+    files.sort_by_cached_key(|(.., path)| changed(path));
+    let pages: HashSet<Key> = files.iter().filter(|file| file.1 == PAGE).map(|file| file.0).collect();
+    let mut found = Vec::new();
+    for (key, _, file) in files.iter().filter(|file| file.1 == CHECKPOINT) {
+        match read_head(file, *key, root) {
+            Ok(head) if head.pages.iter().all(|page| pages.contains(page)) => found.push(head),
+            Ok(_) => info!("dropping {}: some of its pages were never written", file.display()),
+            Err(error) => warn!("dropping {}: {error}", file.display()),
         }
     }
-    Ok(budget.saturating_sub(taken))
+    found
 }
 
 impl Folder {
-    /// Also returns the checkpoints that have all their pages, oldest first. Every other file is deleted.
-    pub fn open(options: &DiskOptions, root: Key) -> io::Result<(Folder, Vec<Found>)> {
-        let path = own_folder(options, root);
+    /// Also returns the checkpoints that this engine can use, oldest first. Every other file is deleted, so that
+    /// suspect state does not come back with its kernel path.
+    pub fn open(options: &DiskOptions, root: Key, maker: &Maker) -> io::Result<(Folder, Vec<Found>)> {
+        let path = own_folder(&options.folder, root, Key(maker.weights));
+        adopt(&options.folder.join(root.to_string()), &path)?;
         record::create_folder(&path)?;
         let lock = lock(&path)?;
-        let mut files = list(&path);
-        files.sort_by_cached_key(|(.., path)| changed(path));
-        let pages: HashSet<Key> = files.iter().filter(|file| file.1 == PAGE).map(|file| file.0).collect();
-        let mut found = Vec::new();
-        for (key, _, file) in files.iter().filter(|file| file.1 == CHECKPOINT) {
-            match read_head(file, *key, root) {
-                Ok(head) if head.pages.iter().all(|page| pages.contains(page)) => found.push(head),
-                Ok(_) => info!("dropping {}: some of its pages were never written", file.display()),
-                Err(error) => warn!("dropping {}: {error}", file.display()),
-            }
+        let (found, suspect): (Vec<_>, _) =
+            read_heads(&path, root).into_iter().partition(|found| maker.check(&found.stamp).is_ok());
+        if let Some(Err(why)) = suspect.first().map(|first| maker.check(&first.stamp)) {
+            info!("dropping {} checkpoints, whose tokens will be read again; of the first, {why}", suspect.len());
         }
-        let needed: HashSet<&Key> = found.iter().flat_map(|head| head.pages.iter().chain([&head.key])).collect();
-        let is_waste = |(key, kind, _): &&(Key, String, _)| !needed.contains(key) || kind.ends_with(record::UNFINISHED);
-        files.iter().filter(is_waste).for_each(|(.., file)| delete(file));
-        let budget_bytes = share_budget(options, &path)?;
-        let queue = Queue::start(path.clone(), options)?;
+        delete_all_but(&path, &found.iter().flat_map(Found::files).collect());
+        let (neighbours, budget_bytes) = Neighbours::new(options, &path)?;
+        let ledger = Ledger { model: options.model_name.clone(), ..Ledger::read(&path) };
+        let queue = Queue::start(Destination { folder: path.clone(), options: options.clone(), neighbours, ledger })?;
         let files = Files { path, backlog: queue.backlog() };
-        Ok((Folder { budget_bytes, queue, files, _lock: lock }, found))
+        Ok((Folder { budget_bytes, daily_write_bytes: options.daily_write_bytes, queue, files, _lock: lock }, found))
     }
 
     /// Waits for what is queued, until the deadline, and says whether all of it was written.
@@ -189,9 +228,11 @@ fn read_head(file: &Path, key: Key, root: Key) -> io::Result<Found> {
     let mut reader = Reader::open(file, key)?;
     let head = reader.part()?;
     let tokens = key::to_tokens(&head);
-    let (pages, named) = root.path(&tokens);
+    let (pages, named) = root.owned_by(reader.stamp.owner).path(&tokens);
     match head.last().and_then(|&reason| REASONS.get(usize::from(reason))) {
-        Some(&reason) if named == key => Ok(Found { key, pages, tokens, reason, bytes: reader.left }),
+        Some(&reason) if named == key => {
+            Ok(Found { key, pages, tokens, reason, bytes: reader.left, stamp: reader.stamp })
+        }
         _ => Err(record::damaged("it was written for another model, device or setting")),
     }
 }

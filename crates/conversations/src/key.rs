@@ -5,6 +5,8 @@ use std::fmt;
 use cuesta_model::PAGE_TOKENS;
 use sha2::{Digest, Sha256};
 
+use crate::owner::Tag;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Key(pub u128);
 
@@ -14,7 +16,12 @@ impl Key {
         Key(model).then(b'r', &layout.to_le_bytes())
     }
 
-    /// Another name for the root's folder.
+    /// The root of one owner's state, so that owners share no file.
+    pub fn owned_by(self, owner: Tag) -> Key {
+        if owner == Tag::default() { self } else { self.then(b'o', &owner.0.to_le_bytes()) }
+    }
+
+    /// Another name for a folder.
     pub fn alternative(self) -> Key {
         self.then(b'a', &[])
     }

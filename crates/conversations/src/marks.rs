@@ -20,13 +20,15 @@ pub(crate) struct Spacing {
     pub split: usize,
     /// In a long read, with no other reason.
     pub interval: usize,
+    /// To be written to disk before its conversation has gone on.
+    pub costly: usize,
 }
 
 impl Spacing {
     /// A backend takes long steps because each step has a high fixed cost, so its `rows` set the scale.
     pub fn for_rows(rows: usize) -> Spacing {
         let split = (rows / 8).clamp(LEAST_GAIN, 1024);
-        Spacing { copy: (split / 16).max(LEAST_GAIN), split, interval: 16 * split }
+        Spacing { copy: (split / 16).max(LEAST_GAIN), split, interval: 16 * split, costly: (4 * split).max(1024) }
     }
 }
 

@@ -34,6 +34,10 @@ pub struct DiskOptions {
     pub folder: PathBuf,
     /// For all those folders together. By default it follows the disk's free space.
     pub bytes: Option<u64>,
+    /// The most that all those folders are written in a day, which begins at midnight UTC.
+    pub daily_write_bytes: u64,
+    /// How [`Stored`](crate::Stored) names the model.
+    pub model_name: String,
     /// Nothing is written that would leave the disk with less than this.
     pub reserve_bytes: u64,
     /// RAM that waiting writes may hold before further copies wait for the disk.
@@ -42,7 +46,14 @@ pub struct DiskOptions {
 
 impl DiskOptions {
     pub fn new(folder: PathBuf) -> Self {
-        Self { folder, bytes: None, reserve_bytes: GIB / 2, backlog_bytes: 256 << 20 }
+        Self {
+            folder,
+            bytes: None,
+            daily_write_bytes: 64 * GIB,
+            model_name: String::new(),
+            reserve_bytes: GIB / 2,
+            backlog_bytes: 256 << 20,
+        }
     }
 
     /// `available` is the free space plus what the cache already takes.

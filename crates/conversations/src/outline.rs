@@ -39,6 +39,11 @@ impl Hints {
         self.outline.iter().filter(is_turn).map(|section| section.start)
     }
 
+    /// Zero if the system prompt's end is not known.
+    pub(crate) fn system_tokens(&self) -> usize {
+        self.turns().next().unwrap_or(0)
+    }
+
     pub(crate) fn last_user_turn(&self) -> Option<usize> {
         self.outline.iter().rfind(|section| matches!(section.subject, Subject::User(_))).map(|section| section.start)
     }

@@ -22,6 +22,24 @@ pub(crate) enum Reason {
     Shared,
 }
 
+/// What a checkpoint has shown of being worth a write. Most prompts of a batch job are never seen again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Merit {
+    /// It is written only when the engine stops.
+    Unproven,
+    /// Its request took long to read.
+    Costly,
+    /// A later prompt began with it, or its own went on from an earlier one.
+    Continued,
+}
+
+impl Merit {
+    /// How much of the day's writes may be used up after its own. Half is kept for what has been continued.
+    pub fn allowance(self, daily_bytes: u64) -> u64 {
+        if self == Self::Continued { daily_bytes } else { daily_bytes / 2 }
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Node {
     pub length: usize,

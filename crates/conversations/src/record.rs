@@ -4,7 +4,8 @@
 //! "CUESTA"  version: u16  key: u128  ( length: u64  checksum: u64  bytes )*
 //! ```
 //!
-//! Numbers are little-endian. The checksum is XXH3, seeded by the key and the part's place.
+//! Numbers are little-endian. The checksum is XXH3, seeded by the key and the part's place. In version 2 the first
+//! part is a [`Stamp`]; files that need none are version 1.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, Read, Write};
@@ -13,9 +14,11 @@ use std::path::{Path, PathBuf};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::key::Key;
+use crate::stamp::Stamp;
 
 const MAGIC: &[u8; 6] = b"CUESTA";
-const VERSION: u16 = 1;
+const PLAIN: u16 = 1;
+const STAMPED: u16 = 2;
 /// The ending of a file that is still being written.
 pub(crate) const UNFINISHED: &str = "unfinished";
 
@@ -27,7 +30,7 @@ pub(crate) fn damaged(why: &str) -> io::Error {
 pub(crate) fn is_newer(path: &Path) -> bool {
     let mut head = [0; 8];
     let is_read = path.is_file() && File::open(path).and_then(|mut file| file.read_exact(&mut head)).is_ok();
-    is_read && head.starts_with(MAGIC) && u16::from_le_bytes([head[6], head[7]]) > VERSION
+    is_read && head.starts_with(MAGIC) && u16::from_le_bytes([head[6], head[7]]) > STAMPED
 }
 
 /// Creates a folder, and those above it, for their owner alone.
@@ -56,13 +59,15 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub fn create(path: &Path, key: Key) -> io::Result<Writer> {
+    pub fn create(path: &Path, key: Key, stamp: Option<&Stamp>) -> io::Result<Writer> {
         let temporary = path.with_added_extension(UNFINISHED);
         // A crash may have left one. If it cannot be removed, creating it fails too and says why.
         let _ = fs::remove_file(&temporary);
         let file = private().create_new(true).open(&temporary)?;
         let mut writer = Writer { file, seed: key.0 as u64, path: path.into(), temporary };
-        writer.file.write_all(&[&MAGIC[..], &VERSION.to_le_bytes(), &key.0.to_le_bytes()].concat())?;
+        let version = if stamp.is_some() { STAMPED } else { PLAIN };
+        writer.file.write_all(&[&MAGIC[..], &version.to_le_bytes(), &key.0.to_le_bytes()].concat())?;
+        stamp.map_or(Ok(()), |stamp| writer.part(&stamp.to_bytes()))?;
         Ok(writer)
     }
 
@@ -90,6 +95,7 @@ pub(crate) struct Reader {
     seed: u64,
     /// Bytes not yet read.
     pub left: u64,
+    pub stamp: Stamp,
 }
 
 impl Reader {
@@ -99,15 +105,19 @@ impl Reader {
             return Err(damaged("it is not a plain file"));
         }
         let file = File::open(path)?;
-        let mut reader = Reader { left: file.metadata()?.len(), file, seed: key.0 as u64 };
+        let mut reader = Reader { left: file.metadata()?.len(), file, seed: key.0 as u64, stamp: Stamp::default() };
         if reader.take(6)? != MAGIC {
             return Err(damaged("it is not a saved conversation"));
         }
-        if reader.take(2)? != VERSION.to_le_bytes() {
+        let version = reader.take(2)?;
+        if version != PLAIN.to_le_bytes() && version != STAMPED.to_le_bytes() {
             return Err(damaged("it was written by another version"));
         }
         if reader.take(16)? != key.0.to_le_bytes() {
             return Err(damaged("it was written for another model, device or setting"));
+        }
+        if version == STAMPED.to_le_bytes() {
+            reader.stamp = Stamp::parse(&reader.part()?)?;
         }
         Ok(reader)
     }
@@ -142,7 +152,7 @@ mod tests {
     fn any_changed_bit_and_any_cut_is_noticed() {
         let folder = tempfile::tempdir().unwrap();
         let (path, parts) = (folder.path().join("record"), [vec![1; 20], vec![], vec![2; 20]]);
-        let mut writer = Writer::create(&path, Key(7)).unwrap();
+        let mut writer = Writer::create(&path, Key(7), Some(&Stamp::default())).unwrap();
         parts.iter().for_each(|part| writer.part(part).unwrap());
         assert!(!path.exists());
         writer.finish().unwrap();
@@ -166,7 +176,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("record");
         fs::write(&path, "old").unwrap();
-        Writer::create(&path, Key(7)).unwrap().part(b"new").unwrap();
+        Writer::create(&path, Key(7), None).unwrap().part(b"new").unwrap();
         assert_eq!((fs::read(&path).unwrap(), fs::read_dir(folder.path()).unwrap().count()), (b"old".into(), 1));
     }
 }

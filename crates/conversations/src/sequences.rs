@@ -7,9 +7,10 @@ use cuesta_model::{Backend, PAGE_TOKENS, StepError};
 
 use crate::key::Key;
 use crate::marks::{self, Mark, Spacing, shared_prefix};
-use crate::rank::{Occasion, Reason};
-use crate::store::{Store, unless_refused};
-use crate::{CacheOptions, GoOn, Prompt, Usage};
+use crate::rank::{Merit, Occasion, Reason};
+use crate::recent::Recent;
+use crate::store::{Origin, Store, unless_refused, unless_unavailable};
+use crate::{CacheOptions, GoOn, Owner, Prompt, Usage};
 
 /// A sequence, and its present or last request.
 #[derive(Default)]
@@ -18,6 +19,14 @@ pub(crate) struct Sequence {
     /// The number of that request.
     pub last_used: u64,
     pub prompt_tokens: usize,
+    /// Those of them that were reused.
+    pub reused: usize,
+    /// Those that have come before, whether or not they were kept.
+    pub known: usize,
+    /// Where its system prompt ends, or zero if that is not known.
+    pub system_tokens: usize,
+    /// Whether it went on from an earlier prompt.
+    pub continues: bool,
     /// Whether its state is to be kept for later requests.
     pub keep: bool,
     /// The length at its newest checkpoint.
@@ -31,8 +40,11 @@ pub(crate) struct Sequence {
 
 pub struct Sequences {
     pub(crate) all: Vec<Sequence>,
+    /// Whose tokens each holds. With `None` they are nobody's, and it must be emptied before it is used.
+    pub(crate) owners: Vec<Option<Owner>>,
     /// Absent if reuse is off or the backend cannot export its state.
     pub(crate) store: Option<Store>,
+    pub(crate) recent: Recent,
     pub(crate) reuse: bool,
     pub(crate) spacing: Spacing,
     /// When each sequence was last released, in a count of releases.
@@ -46,7 +58,9 @@ impl Sequences {
         let spacing = Spacing::for_rows(limits.rows);
         Self {
             all: (0..limits.sequences).map(|_| Sequence::default()).collect(),
+            owners: vec![Some(Owner::default()); limits.sequences],
             store: backend.state_layout().filter(|_| reuse).map(|layout| Store::new(options, layout, spacing)),
+            recent: Recent::default(),
             reuse,
             spacing,
             released: vec![0; limits.sequences],
@@ -56,6 +70,11 @@ impl Sequences {
 
     pub fn is_busy(&self, sequence: usize) -> bool {
         self.all[sequence].busy
+    }
+
+    /// Whose conversation a sequence holds.
+    pub fn owner(&self, sequence: usize) -> Option<Owner> {
+        self.owners[sequence]
     }
 
     pub fn any_idle(&self) -> bool {
@@ -79,11 +98,15 @@ impl Sequences {
     /// Releases and empties a sequence whose state is in doubt, and forgets what its request added.
     pub fn clear(&mut self, backend: &mut dyn Backend, sequence: usize) {
         let state = std::mem::take(&mut self.all[sequence]);
+        self.owners[sequence] = None;
         if let Some(store) = &mut self.store {
             state.taken.into_iter().for_each(|key| store.remove(key));
             // What is left was there before the request. If the device has failed, the next step says so.
-            if !matches!(store.vacate(backend, sequence, 0, &|| true), Ok(true)) {
-                store.abandon(sequence);
+            match store.vacate(backend, sequence, 0, &|| true) {
+                Ok(true) => {}
+                // Its next user empties it, when the pages can be copied.
+                Ok(false) | Err(StepError::Unavailable(_)) => return,
+                Err(_) => store.abandon(sequence),
             }
         }
         backend.truncate(sequence, 0);
@@ -94,8 +117,9 @@ impl Sequences {
     pub fn await_reader(&mut self, backend: &dyn Backend, sequence: usize, text: &[u32], prompt: Prompt<'_>) -> bool {
         let (state, position) = (&mut self.all[sequence], backend.tokens(sequence).len());
         let shared = shared_prefix(text, prompt.reusable());
-        let Some(store) = self.store.as_ref().filter(|_| state.keep && shared >= position) else { return false };
-        let stored = store.best(&text[..shared]).map_or(0, |(_, length)| length);
+        let serves = state.keep && self.owners[sequence] == Some(prompt.owner) && shared >= position;
+        let Some(store) = self.store.as_ref().filter(|_| serves) else { return false };
+        let stored = store.best(prompt.owner, &text[..shared]).map_or(0, |(_, length)| length);
         let before = state.marks.partition_point(|mark| mark.position <= shared);
         let mut coming = before.checked_sub(1).map_or(0, |index| state.marks[index].position);
         let fork = marks::fork(shared, prompt.hints, self.spacing);
@@ -132,8 +156,15 @@ impl Sequences {
 
     fn checkpoint(&mut self, backend: &mut dyn Backend, sequence: usize, reason: Reason) -> Result<(), StepError> {
         let (Some(store), state) = (&mut self.store, &mut self.all[sequence]) else { return Ok(()) };
+        let Some(owner) = self.owners[sequence] else { return Ok(()) };
+        let merit = match backend.tokens(sequence).len() {
+            held if state.continues || held <= state.known => Merit::Continued,
+            held if held >= state.reused + self.spacing.costly => Merit::Costly,
+            _ => Merit::Unproven,
+        };
+        let origin = Origin { owner, reason, merit, used: state.last_used };
         let (began, checkpoint) = (Instant::now(), backend.checkpoint_into(sequence, store.spare.take()));
-        let added = checkpoint.and_then(|checkpoint| store.add(backend, sequence, checkpoint, reason, state.last_used));
+        let added = checkpoint.and_then(|checkpoint| store.add(backend, sequence, checkpoint, origin));
         state.taken.extend(unless_refused(added)?);
         state.newest = backend.tokens(sequence).len();
         tracing::debug!("a checkpoint at token {} took {:.1?} ({reason:?})", state.newest, began.elapsed());
@@ -162,6 +193,16 @@ impl Sequences {
             return Ok(false);
         }
         self.park(backend, index)?;
+        self.vacate(backend, index, go_on)
+    }
+
+    /// Empties a sequence once the cache has the pages that it needs of it, and says whether that is done.
+    pub(crate) fn vacate(
+        &mut self,
+        backend: &mut dyn Backend,
+        index: usize,
+        go_on: GoOn<'_>,
+    ) -> Result<bool, StepError> {
         if !self.store.as_mut().map_or(Ok(true), |store| store.vacate(backend, index, 0, go_on))? {
             return Ok(false);
         }
@@ -184,8 +225,10 @@ impl Sequences {
     /// conversations off the device. Says whether that is done.
     pub fn tidy(&mut self, backend: &mut dyn Backend, go_on: GoOn<'_>) -> Result<bool, StepError> {
         while let Some(sequence) = self.outstaying(backend) {
-            if !self.empty(backend, sequence, go_on)? {
-                return Ok(false);
+            match unless_unavailable(self.empty(backend, sequence, go_on))? {
+                Some(true) => {}
+                Some(false) => return Ok(false),
+                None => break,
             }
         }
         self.store.as_mut().map_or(Ok(true), |store| store.save(backend, Occasion::Idle, go_on))
@@ -194,7 +237,7 @@ impl Sequences {
     /// Writes every conversation to disk, as far as the deadline allows. Nothing is cached afterwards.
     pub fn close(&mut self, backend: &mut dyn Backend, deadline: Instant) -> Result<(), StepError> {
         if self.store.as_ref().is_some_and(Store::has_disk) {
-            (0..self.all.len()).try_for_each(|sequence| self.park(backend, sequence))?;
+            (0..self.all.len()).try_for_each(|sequence| unless_unavailable(self.park(backend, sequence)).map(drop))?;
         }
         self.store.take().map_or(Ok(()), |store| store.close(backend, deadline))
     }

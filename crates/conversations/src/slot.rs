@@ -12,17 +12,22 @@ use std::time::{Duration, Instant};
 
 use cuesta_model::{Backend, Checkpoint, PAGE_TOKENS, StepError};
 
-use crate::Room;
 use crate::key::{self, Key};
-use crate::rank::Reason;
+use crate::marks::{TAIL, shared_prefix};
+use crate::owner::Access;
+use crate::rank::{Merit, Reason};
 use crate::record::{self, Reader, Writer};
+use crate::stamp::Maker;
+use crate::store::Origin;
 use crate::tree::page_range;
-use crate::{DISK_PAUSE, Sequences};
+use crate::{DISK_PAUSE, Owner, Room, Sequences};
 
 /// What one visit copies, unless a single page is more.
 const VISIT_BYTES: usize = 64 << 20;
 /// How long one visit moves the slot's last conversation into the cache.
 const VISIT_TIME: Duration = Duration::from_millis(20);
+/// How long an erasure waits for the disk.
+const ERASE_DEADLINE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct SlotReport {
@@ -70,11 +75,22 @@ fn check(sequences: &Sequences, slot: usize) -> Result<(), SlotError> {
     }
 }
 
+/// The same, for an action on what the slot holds.
+fn check_own(sequences: &Sequences, backend: &dyn Backend, slot: usize, owner: Owner) -> Result<(), SlotError> {
+    check(sequences, slot)?;
+    if sequences.owners[slot] == Some(owner) || backend.tokens(slot).is_empty() {
+        return Ok(());
+    }
+    Err(StepError::Refused(format!("slot {slot} holds no conversation of this API key; name another slot")).into())
+}
+
 /// Keeps requests out of a slot for as long as it lives.
 struct Reserved<'a, H: Host> {
     host: &'a H,
     slot: usize,
     key: Key,
+    maker: Maker,
+    access: Access,
     tokens: Vec<u32>,
     context: usize,
     pages_a_visit: usize,
@@ -83,15 +99,17 @@ struct Reserved<'a, H: Host> {
 }
 
 impl<'a, H: Host> Reserved<'a, H> {
-    fn new(host: &'a H, slot: usize) -> Result<Self, SlotError> {
-        let (key, page_bytes, tokens, context) = host.visit(move |sequences, backend| {
-            check(sequences, slot)?;
+    /// With `reads`, the slot must hold the owner's conversation.
+    fn new(host: &'a H, slot: usize, owner: Owner, reads: bool) -> Result<Self, SlotError> {
+        let ((key, maker, access), page_bytes, tokens, context) = host.visit(move |sequences, backend| {
+            if reads { check_own(sequences, backend, slot, owner) } else { check(sequences, slot) }?;
             let store = sequences.store.as_ref().ok_or(SlotError::Unsupported)?;
             sequences.all[slot].busy = true;
-            Ok((store.slot_key, store.layout.page_bytes, backend.tokens(slot).to_vec(), backend.limits().context))
+            let binding = (store.slot_key, store.maker.clone(), store.access(owner));
+            Ok((binding, store.layout.page_bytes, backend.tokens(slot).to_vec(), backend.limits().context))
         })?;
         let pages_a_visit = (VISIT_BYTES / page_bytes.max(1)).max(1);
-        Ok(Self { host, slot, key, tokens, context, pages_a_visit, incomplete: false })
+        Ok(Self { host, slot, key, maker, access, tokens, context, pages_a_visit, incomplete: false })
     }
 }
 
@@ -110,13 +128,17 @@ impl<H: Host> Drop for Reserved<'_, H> {
 }
 
 /// An older file of that name is replaced only once the new one is safely on disk.
-pub fn save_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
+pub fn save_slot(host: &impl Host, slot: usize, owner: Owner, path: &Path) -> Result<SlotReport, SlotError> {
     /// Two saves under one name would share a temporary file.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
-    let reserved = Reserved::new(host, slot)?;
+    let reserved = Reserved::new(host, slot, owner, true)?;
+    if Reader::open(path, reserved.key).is_ok_and(|older| !reserved.access.allows(older.stamp.owner)) {
+        return Err(StepError::Refused("a file of that name is another API key's; choose another name".into()).into());
+    }
+    let stamp = reserved.maker.stamp(reserved.access.tag);
     path.parent().map_or(Ok(()), record::create_folder).map_err(SlotError::Write)?;
-    let mut writer = Writer::create(path, reserved.key).map_err(SlotError::Write)?;
+    let mut writer = Writer::create(path, reserved.key, Some(&stamp)).map_err(SlotError::Write)?;
     let mut part = |bytes: &[u8]| writer.part(bytes).map_err(SlotError::Write);
     part(&key::to_bytes(&reserved.tokens))?;
     let tokens = reserved.tokens.len();
@@ -129,7 +151,7 @@ pub fn save_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotRepor
     let (earlier, last) = host.visit(move |sequences, backend| {
         let prompt = &backend.tokens(slot)[..sequences.all[slot].prompt_tokens.min(tokens).saturating_sub(1)];
         let store = sequences.store.as_mut().filter(|store| store.layout.recurrent);
-        Ok((store.and_then(|store| store.snapshot(store.best(prompt)?.0)), backend.checkpoint(slot)?))
+        Ok((store.and_then(|store| store.snapshot(store.best(owner, prompt)?.0)), backend.checkpoint(slot)?))
     })?;
     drop(reserved);
     for checkpoint in earlier.iter().map(|snapshot| &snapshot.checkpoint).chain([&last]) {
@@ -142,9 +164,13 @@ pub fn save_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotRepor
 }
 
 /// What the slot held goes to the cache. A file that turns out damaged leaves the slot empty.
-pub fn restore_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
-    let mut reserved = Reserved::new(host, slot)?;
+pub fn restore_slot(host: &impl Host, slot: usize, owner: Owner, path: &Path) -> Result<SlotReport, SlotError> {
+    let mut reserved = Reserved::new(host, slot, owner, false)?;
     let mut reader = Reader::open(path, reserved.key).map_err(SlotError::Read)?;
+    if !reserved.access.allows(reader.stamp.owner) {
+        return Err(SlotError::Read(record::damaged("it was saved under another API key")));
+    }
+    reserved.maker.check(&reader.stamp).map_err(SlotError::Read)?;
     let mut part = || reader.part().map_err(SlotError::Read);
     let tokens = key::to_tokens(&part()?);
     let report = SlotReport { tokens: tokens.len(), bytes: path.metadata().map_err(SlotError::Read)?.len() };
@@ -157,6 +183,8 @@ pub fn restore_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotRe
         if !sequences.empty(backend, slot, &go_on)? {
             return Ok(false);
         }
+        // No prompt may count on what is about to be copied in.
+        sequences.owners[slot] = None;
         match sequences.make_room(backend, &[(slot, report.tokens)], &go_on)? {
             Room::Lacking => Err(SlotError::Full),
             room => Ok(room == Room::Made),
@@ -186,10 +214,13 @@ pub fn restore_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotRe
     host.visit(move |sequences, backend| {
         backend.restore(slot, &last)?;
         let (store, state) = (sequences.store.as_mut().ok_or(SlotError::Unsupported)?, &mut sequences.all[slot]);
-        (state.keep, state.last_used, state.prompt_tokens) = (true, store.now, last.length);
+        sequences.owners[slot] = Some(owner);
+        (state.keep, state.continues) = (true, true);
+        (state.last_used, state.prompt_tokens) = (store.now, last.length);
         if let Some(earlier) = earlier {
             (state.newest, state.prompt_tokens) = (earlier.length, earlier.length);
-            store.add(backend, slot, earlier, Reason::Prompt, state.last_used)?;
+            let origin = Origin { owner, reason: Reason::Prompt, merit: Merit::Continued, used: state.last_used };
+            store.add(backend, slot, earlier, origin)?;
         }
         Ok(())
     })?;
@@ -197,16 +228,32 @@ pub fn restore_slot(host: &impl Host, slot: usize, path: &Path) -> Result<SlotRe
     Ok(report)
 }
 
-/// Empties a slot, and drops the checkpoints along its tokens.
-pub fn erase_slot(host: &impl Host, slot: usize) -> Result<SlotReport, SlotError> {
-    host.visit(move |sequences, backend| {
-        check(sequences, slot)?;
-        let tokens = backend.tokens(slot).len();
+/// Empties a slot, and drops its conversation with all branches: from the other sequences, from RAM and from disk.
+pub fn erase_slot(host: &impl Host, slot: usize, owner: Owner) -> Result<SlotReport, SlotError> {
+    let (tokens, backlog) = host.visit(move |sequences, backend| {
+        check_own(sequences, backend, slot, owner)?;
+        let tokens = backend.tokens(slot).to_vec();
+        // Other conversations share the system prompt, and the few tokens that open the first message.
+        let telling = (sequences.all[slot].system_tokens + TAIL).min(tokens.len()).max(1);
         if let Some(store) = &mut sequences.store {
-            let own = store.tree.matches(backend.tokens(slot)).into_iter().filter(|found| found.shared == found.length);
+            let own =
+                store.matches(owner, &tokens).into_iter().filter(|found| found.shared >= found.length.min(telling));
             own.for_each(|found| store.remove(found.key));
         }
-        sequences.clear(backend, slot);
-        Ok(SlotReport { tokens, bytes: 0 })
-    })
+        for sequence in 0..sequences.all.len() {
+            if sequences.owners[sequence] != Some(owner) || shared_prefix(backend.tokens(sequence), &tokens) < telling {
+                continue;
+            }
+            match &mut sequences.all[sequence] {
+                // Its request goes on, but leaves nothing behind.
+                running if running.busy => (running.keep, running.marks, running.call) = Default::default(),
+                _ => sequences.clear(backend, sequence),
+            }
+        }
+        Ok((tokens.len(), sequences.store.as_ref().and_then(|store| store.backlog())))
+    })?;
+    let deleted = backlog.map_or(Ok(()), |backlog| backlog.await_deletions(ERASE_DEADLINE));
+    deleted
+        .map_err(|error| SlotError::Stopped(format!("the slot is empty, but its files are not all gone: {error}")))?;
+    Ok(SlotReport { tokens, bytes: 0 })
 }

@@ -7,18 +7,24 @@ use std::time::{Duration, Instant};
 use cuesta_model::{Backend, PAGE_TOKENS, StateLayout, StepError};
 use tracing::{info, warn};
 
-use crate::CacheOptions;
-use crate::folder::{self, Content, Fetch, Folder, Found};
+use crate::folder::{self, Backlog, Content, Fetch, Folder, Found};
 use crate::key::Key;
-use crate::marks::Spacing;
-use crate::rank::{Occasion, Rank, Reason};
+use crate::marks::{Spacing, TAIL};
+use crate::owner::{Access, Tags};
+use crate::rank::{Merit, Occasion, Rank, Reason};
 use crate::spare::Spare;
+use crate::stamp::Maker;
 use crate::tree::{Entry, Match, Page, Snapshot, Tree, page_range};
+use crate::{CacheOptions, Owner};
 
 /// Bounds the cost of a look-up where checkpoints are small.
 const MOST_ENTRIES: usize = 512;
 /// What a file takes on disk besides its state: its header, and the rest of its last block.
 const FILE_OVERHEAD: u64 = 4096;
+/// For so many requests, a checkpoint that has not earned a write leaves RAM last.
+const GRACE_REQUESTS: u64 = 4;
+/// How often the log says that the cap on writes is holding some back.
+const CAP_LOG_INTERVAL: Duration = Duration::from_secs(3600);
 
 /// How long to leave a congested disk alone before looking again.
 pub const DISK_PAUSE: Duration = Duration::from_millis(5);
@@ -40,11 +46,22 @@ pub struct Usage {
     pub daily_write_limit_bytes: u64,
 }
 
+/// What a new checkpoint takes from its request.
+#[derive(Clone, Copy)]
+pub(crate) struct Origin {
+    pub owner: Owner,
+    pub reason: Reason,
+    pub merit: Merit,
+    pub used: u64,
+}
+
 pub(crate) struct Store {
     pub tree: Tree,
     root: Key,
     /// Of saved slots. They cannot be made again by themselves, so they also open with a copy of the model.
     pub slot_key: Key,
+    pub maker: Maker,
+    tags: Tags,
     pub layout: StateLayout,
     /// Counts requests.
     pub now: u64,
@@ -59,6 +76,7 @@ pub(crate) struct Store {
     least_in_ram: usize,
     folder: Option<Folder>,
     written_bytes: u64,
+    cap_logged: Option<Instant>,
 }
 
 fn file_bytes(entry: &Entry) -> u64 {
@@ -68,8 +86,9 @@ fn file_bytes(entry: &Entry) -> u64 {
 impl Store {
     pub fn new(options: &CacheOptions, layout: StateLayout, spacing: Spacing) -> Store {
         let root = Key::root(options.model.of_files, layout.identity);
+        let maker = Maker::new(options.model.of_weights, options.paths.clone());
         let open = |disk| {
-            Folder::open(disk, root)
+            Folder::open(disk, root, &maker)
                 .inspect_err(|error| warn!("conversations are not kept in {}: {error}", disk.folder.display()))
                 .ok()
         };
@@ -81,6 +100,8 @@ impl Store {
             tree: Tree::default(),
             root,
             slot_key: Key::root(options.model.of_contents, layout.identity),
+            maker,
+            tags: Tags::new(options.model.of_contents),
             layout,
             now: 0,
             wanted: None,
@@ -91,15 +112,17 @@ impl Store {
             least_in_ram: options.checkpoints,
             folder,
             written_bytes: 0,
+            cap_logged: None,
         };
-        for Found { key, pages, tokens, reason, bytes } in found.into_iter().flatten() {
+        for Found { key, pages, tokens, reason, bytes, stamp } in found.into_iter().flatten() {
             store.now += 1;
+            let (owner, merit, used) = (stamp.owner, Merit::Costly, store.now);
             let entry =
-                Entry { tokens, pages, reason, used: store.now, bytes, in_ram: None, on_disk: true, parent: None };
+                Entry { owner, tokens, pages, reason, merit, used, bytes, in_ram: None, on_disk: true, parent: None };
             store.tree.insert(key, entry);
         }
         store.tree.pages.values_mut().for_each(|page| page.on_disk = true);
-        store.make_disk_room(None, f64::INFINITY);
+        store.free_disk(0, None, f64::INFINITY);
         if keeps_idle {
             let (disk_budget, Usage { checkpoints, .. }) = (store.disk_budget(), store.usage());
             let (ram, disk) = (ram_budget >> 20, disk_budget >> 20);
@@ -117,10 +140,40 @@ impl Store {
         self.folder.as_ref().is_some_and(|folder| folder.queue.is_congested())
     }
 
+    /// For waiting on the disk from another thread.
+    pub fn backlog(&self) -> Option<Backlog> {
+        self.folder.as_ref().map(|folder| folder.queue.backlog())
+    }
+
+    pub fn access(&self, owner: Owner) -> Access {
+        self.tags.access(owner)
+    }
+
+    /// How each checkpoint that `owner` may use compares with `tokens`.
+    pub fn matches(&self, owner: Owner, tokens: &[u32]) -> Vec<Match> {
+        let access = self.access(owner);
+        self.tree.matches(tokens, |tag| access.allows(tag))
+    }
+
+    /// Credits the checkpoints that a prompt goes on from. Says whether the last ends an earlier prompt or answer,
+    /// rather than a start that unrelated prompts have in common.
+    pub fn note_continued(&mut self, matches: &[Match]) -> bool {
+        // Without a recurrent state, a checkpoint takes in the opening of the answer, which may be spelled otherwise.
+        let slack = if self.layout.recurrent { 0 } else { TAIL };
+        let mut continues = false;
+        for found in matches.iter().filter(|found| found.shared + slack >= found.length) {
+            self.tree.entries.entry(found.key).and_modify(|entry| {
+                entry.merit = Merit::Continued;
+                continues = !matches!(entry.reason, Reason::Along | Reason::Shared);
+            });
+        }
+        continues
+    }
+
     /// The checkpoint that gives the most of `tokens`, and how many.
-    pub fn best(&self, tokens: &[u32]) -> Option<(Key, usize)> {
+    pub fn best(&self, owner: Owner, tokens: &[u32]) -> Option<(Key, usize)> {
         let usable = |found: &Match| found.shared > 0 && (found.shared == found.length || !self.layout.recurrent);
-        let usable = self.tree.matches(tokens).into_iter().filter(usable);
+        let usable = self.matches(owner, tokens).into_iter().filter(usable);
         let best = usable.max_by_key(|found| (found.shared, self.tree.entries[&found.key].used))?;
         Some((best.key, best.shared))
     }
@@ -136,6 +189,10 @@ impl Store {
     pub fn usage(&self) -> Usage {
         let mut usage =
             Usage { checkpoints: self.tree.entries.len(), written_bytes: self.written_bytes, ..Usage::default() };
+        if let Some(folder) = &self.folder {
+            usage.written_today_bytes = folder.queue.written_today();
+            usage.daily_write_limit_bytes = folder.daily_write_bytes;
+        }
         for entry in self.tree.entries.values() {
             usage.ram_bytes += if entry.in_ram.is_some() { entry.bytes } else { 0 };
             usage.disk_bytes += if entry.on_disk { file_bytes(entry) } else { 0 };
@@ -153,21 +210,31 @@ impl Store {
         backend: &mut dyn Backend,
         sequence: usize,
         checkpoint: cuesta_model::Checkpoint,
-        reason: Reason,
-        used: u64,
+        Origin { owner, reason, merit, used }: Origin,
     ) -> Result<Key, StepError> {
-        let length = checkpoint.length;
+        let (length, owner) = (checkpoint.length, self.access(owner).tag);
         let tokens = backend.tokens(sequence)[..length].to_vec();
-        let (pages, key) = self.root.path(&tokens);
+        let (pages, key) = self.root.owned_by(owner).path(&tokens);
         if let Some(entry) = self.tree.entries.get_mut(&key) {
-            entry.used = used.max(entry.used);
+            (entry.used, entry.merit) = (used.max(entry.used), merit.max(entry.merit));
             return Ok(key);
         }
         let range = page_range(pages.len(), length);
         let tail = if range.is_empty() { Vec::new() } else { backend.export(sequence, range)? };
         let bytes = (checkpoint.bytes.len() + tail.len()) as u64;
         let in_ram = Some(Arc::new(Snapshot { checkpoint, tail }));
-        let entry = Entry { tokens, pages: pages.clone(), reason, used, bytes, in_ram, on_disk: false, parent: None };
+        let entry = Entry {
+            owner,
+            tokens,
+            pages: pages.clone(),
+            reason,
+            merit,
+            used,
+            bytes,
+            in_ram,
+            on_disk: false,
+            parent: None,
+        };
         self.tree.insert(key, entry);
         pages.into_iter().for_each(|page| self.hold(page, sequence));
         self.trim();
@@ -318,20 +385,27 @@ impl Store {
     /// Takes the least worth out of RAM, and says whether there was any.
     fn evict(&mut self) -> bool {
         let in_ram: Vec<_> = self.tree.pages.iter().filter(|(_, page)| page.in_ram.is_some()).collect();
-        // A page is written once and a checkpoint is soon outdated, so the last few checkpoints stay and pages go.
-        let checkpoints = self.tree.entries.values().filter(|entry| entry.in_ram.is_some()).count();
-        let only_pages = checkpoints <= self.least_in_ram;
-        let takes_ram = |&(key, _): &(Key, Rank)| {
-            let entry = &self.tree.entries[&key];
-            let has_pages = || in_ram.iter().any(|&(&key, page)| entry.has_page(key, page));
-            Some(key) != self.wanted && ((entry.in_ram.is_some() && !only_pages) || has_pages())
+        let has_pages = |entry: &Entry| in_ram.iter().any(|&(&key, page)| entry.has_page(key, page));
+        let ranked = self.tree.ranked(self.now);
+        let least = |fits: &dyn Fn(&Entry) -> bool| {
+            ranked.iter().copied().find(|(key, _)| Some(*key) != self.wanted && fits(&self.tree.entries[key]))
         };
-        let Some((key, rank)) = self.tree.ranked(self.now).into_iter().find(takes_ram) else { return false };
-        if only_pages && self.make_disk_room(Some(key), rank.worth) && self.write_pages(key) {
+        // A page is written once and a checkpoint is soon outdated, so the last few checkpoints stay while there are
+        // pages that may be written.
+        let few = self.tree.entries.values().filter(|entry| entry.in_ram.is_some()).count() <= self.least_in_ram;
+        let for_pages = least(&|entry| few && entry.merit > Merit::Unproven && has_pages(entry));
+        let takes_ram = |entry: &Entry| entry.in_ram.is_some() || has_pages(entry);
+        // What cannot be written would be lost, so it gets a few requests' time to be continued.
+        let is_new = |entry: &Entry| entry.merit == Merit::Unproven && entry.used + GRACE_REQUESTS > self.now;
+        let settled = || least(&|entry| takes_ram(entry) && !is_new(entry));
+        let Some((key, rank)) = for_pages.or_else(settled).or_else(|| least(&takes_ram)) else { return false };
+        if for_pages.is_some() && self.make_disk_room(key, rank.worth) && self.write_pages(key) {
             return true;
         }
-        let deserves = self.tree.entries[&key].on_disk || rank.deserves_disk(Occasion::Eviction, self.spacing);
-        if deserves && self.make_disk_room(Some(key), rank.worth) && self.write_from_ram(key) {
+        let has_merit = self.tree.entries[&key].merit > Merit::Unproven;
+        let deserves =
+            self.tree.entries[&key].on_disk || (has_merit && rank.deserves_disk(Occasion::Eviction, self.spacing));
+        if deserves && self.make_disk_room(key, rank.worth) && self.write_from_ram(key) {
             self.tree.entries.entry(key).and_modify(|entry| entry.in_ram = None);
             return true;
         }
@@ -343,19 +417,32 @@ impl Store {
         true
     }
 
-    /// Drops checkpoints of less worth until all of `key` fits on disk, and says whether it does.
-    fn make_disk_room(&mut self, key: Option<Key>, worth: f64) -> bool {
-        if self.folder.as_ref().is_none_or(|folder| folder.queue.is_paused()) {
+    /// Says whether all of a checkpoint may be written today, and fits on disk once those of less worth are dropped.
+    fn make_disk_room(&mut self, key: Key, worth: f64) -> bool {
+        let Some(folder) = self.folder.as_ref().filter(|folder| !folder.queue.is_paused()) else { return false };
+        let entry = &self.tree.entries[&key];
+        if file_bytes(entry) + entry.pages.len() as u64 * self.page_file_bytes() > folder.budget_bytes {
             return false;
         }
-        let mut needed = 0;
-        if let Some(entry) = key.and_then(|key| self.tree.entries.get(&key)) {
-            if file_bytes(entry) + entry.pages.len() as u64 * self.page_file_bytes() > self.disk_budget() {
-                return false;
+        let absent = entry.pages.iter().filter(|page| !self.tree.pages[page].on_disk).count() as u64;
+        let needed = absent * self.page_file_bytes() + if entry.on_disk { 0 } else { file_bytes(entry) };
+        let (written, cap) = (folder.queue.written_today(), folder.daily_write_bytes);
+        if needed > entry.merit.allowance(cap).saturating_sub(written) {
+            if self.cap_logged.is_none_or(|time| time.elapsed() > CAP_LOG_INTERVAL) {
+                let (written, cap) = (written >> 20, cap >> 20);
+                warn!(
+                    "some conversations are not saved to disk: {written} of today's {cap} MiB are written, and half is \
+                     kept for those that go on; raise --conversation-write-mib"
+                );
+                self.cap_logged = Some(Instant::now());
             }
-            let absent = entry.pages.iter().filter(|page| !self.tree.pages[page].on_disk).count() as u64;
-            needed = absent * self.page_file_bytes() + if entry.on_disk { 0 } else { file_bytes(entry) };
+            return false;
         }
+        self.free_disk(needed, Some(key), worth)
+    }
+
+    /// Drops checkpoints of less worth than `key` until `needed` more bytes fit, and says whether they do.
+    fn free_disk(&mut self, needed: u64, key: Option<Key>, worth: f64) -> bool {
         while self.usage().disk_bytes + needed > self.disk_budget() {
             let may_go = |&(other, rank): &(Key, Rank)| {
                 let entry = &self.tree.entries[&other];
@@ -365,6 +452,7 @@ impl Store {
             let Some((least, _)) = self.tree.ranked(self.now).into_iter().find(may_go) else { return false };
             self.remove(least);
         }
+        self.folder.iter().for_each(|folder| folder.queue.expect(self.usage().disk_bytes + needed));
         true
     }
 
@@ -389,15 +477,18 @@ impl Store {
     fn write_from_ram(&mut self, key: Key) -> bool {
         let entry = &self.tree.entries[&key];
         let unwritten = entry.in_ram.clone().filter(|_| !entry.on_disk);
-        let file =
-            unwritten.map(|snapshot| Content::Checkpoint { head: folder::head(&entry.tokens, entry.reason), snapshot });
+        let file = unwritten.map(|snapshot| Content::Checkpoint {
+            stamp: self.maker.stamp(entry.owner),
+            head: folder::head(&entry.tokens, entry.reason),
+            snapshot,
+        });
         self.write_pages(key) && file.is_none_or(|content| self.write(key, content))
     }
 
     /// Writes what a restart should find, the most worth first. Says whether that is done.
     pub fn save(&mut self, backend: &mut dyn Backend, occasion: Occasion, go_on: GoOn<'_>) -> Result<bool, StepError> {
         let mut tried = HashSet::new();
-        while self.folder.is_some() {
+        'checkpoints: while self.folder.is_some() {
             self.note_failed_writes();
             let absent = |entry: &Entry| -> Vec<Key> {
                 entry.pages.iter().copied().filter(|page| !self.tree.pages[page].on_disk).collect()
@@ -405,19 +496,21 @@ impl Store {
             let is_due = |&(key, rank): &(Key, Rank)| match &self.tree.entries[&key] {
                 _ if tried.contains(&key) => false,
                 entry if entry.on_disk => !absent(entry).is_empty(),
+                entry if entry.merit == Merit::Unproven && occasion != Occasion::Exit => false,
                 _ => rank.deserves_disk(occasion, self.spacing),
             };
             let Some((key, rank)) = self.tree.ranked(self.now).into_iter().rfind(is_due) else { break };
             let pages = absent(&self.tree.entries[&key]);
             tried.insert(key);
-            if !self.make_disk_room(Some(key), rank.worth) {
+            if !self.make_disk_room(key, rank.worth) {
                 continue;
             }
             for page in pages {
                 if !go_on() || self.is_congested() {
                     return Ok(false);
                 }
-                if !self.page(backend, page)?.is_some_and(|bytes| self.write(page, Content::Page(bytes))) {
+                let Some(bytes) = unless_unavailable(self.page(backend, page))? else { continue 'checkpoints };
+                if !bytes.is_some_and(|bytes| self.write(page, Content::Page(bytes))) {
                     return Ok(true);
                 }
             }
@@ -439,10 +532,21 @@ impl Store {
     }
 }
 
-/// A refusal costs a read later. Only a failed device is an error.
+/// For upkeep, which has no request to fail. What it would have moved stays where it is.
+pub(crate) fn unless_unavailable<T>(result: Result<T, StepError>) -> Result<Option<T>, StepError> {
+    match result {
+        Err(StepError::Unavailable(reason)) => {
+            warn!("a conversation cannot be copied from the device now: {reason}");
+            Ok(None)
+        }
+        other => other.map(Some),
+    }
+}
+
+/// A refusal is final, and costs a read later. A passing shortage stays an error, so that nothing is dropped for it.
 pub(crate) fn unless_refused<T>(result: Result<T, StepError>) -> Result<Option<T>, StepError> {
     match result {
-        Err(StepError::Refused(reason) | StepError::Unavailable(reason)) => {
+        Err(StepError::Refused(reason)) => {
             warn!("some tokens will be read again: {reason}");
             Ok(None)
         }

@@ -8,7 +8,8 @@ use cuesta_model::{Checkpoint, PAGE_TOKENS};
 
 use crate::key::Key;
 use crate::marks::shared_prefix;
-use crate::rank::{self, Node, Rank, Reason};
+use crate::owner::Tag;
+use crate::rank::{self, Merit, Node, Rank, Reason};
 
 /// All that a checkpoint does not share with others.
 pub(crate) struct Snapshot {
@@ -18,9 +19,11 @@ pub(crate) struct Snapshot {
 }
 
 pub(crate) struct Entry {
+    pub owner: Tag,
     pub tokens: Vec<u32>,
     pub pages: Vec<Key>,
     pub reason: Reason,
+    pub merit: Merit,
     pub used: u64,
     pub bytes: u64,
     pub in_ram: Option<Arc<Snapshot>>,
@@ -31,7 +34,8 @@ pub(crate) struct Entry {
 impl Entry {
     fn precedes(&self, other: &Entry) -> bool {
         let (full, length) = (self.pages.len(), self.tokens.len());
-        length < other.tokens.len()
+        self.owner == other.owner
+            && length < other.tokens.len()
             && self.pages.last() == other.pages[..full].last()
             && self.tokens[full * PAGE_TOKENS..] == other.tokens[full * PAGE_TOKENS..length]
     }
@@ -107,17 +111,17 @@ impl Tree {
         self.entries.iter().filter(|(_, entry)| entry.has_page(key, page)).map(|(&key, _)| key).collect()
     }
 
-    /// Parents before their children, and each one's place in that list.
-    fn in_order(&self) -> (Vec<(&Key, &Entry)>, HashMap<Key, usize>) {
-        let mut entries: Vec<_> = self.entries.iter().collect();
+    /// Those of some owners, parents before their children, and each one's place in that list.
+    fn in_order(&self, owners: impl Fn(Tag) -> bool) -> (Vec<(&Key, &Entry)>, HashMap<Key, usize>) {
+        let mut entries: Vec<_> = self.entries.iter().filter(|(_, entry)| owners(entry.owner)).collect();
         entries.sort_by_key(|(_, entry)| entry.tokens.len());
         let places = entries.iter().enumerate().map(|(index, entry)| (*entry.0, index)).collect();
         (entries, places)
     }
 
     /// Each checkpoint is compared only past its parent, so a long conversation is gone over once.
-    pub fn matches(&self, tokens: &[u32]) -> Vec<Match> {
-        let ((entries, places), mut matches) = (self.in_order(), Vec::<Match>::new());
+    pub fn matches(&self, tokens: &[u32], owners: impl Fn(Tag) -> bool) -> Vec<Match> {
+        let ((entries, places), mut matches) = (self.in_order(owners), Vec::<Match>::new());
         for (&key, entry) in entries {
             let parent = entry.parent.map(|key| matches[places[&key]]);
             let mut shared = parent.map_or(0, |parent| parent.shared);
@@ -131,7 +135,7 @@ impl Tree {
 
     /// Least worth first.
     pub fn ranked(&self, now: u64) -> Vec<(Key, Rank)> {
-        let (entries, places) = self.in_order();
+        let (entries, places) = self.in_order(|_| true);
         let describe = |(_, entry): &(&Key, &Entry)| Node {
             length: entry.tokens.len(),
             parent: entry.parent.map(|key| places[&key]),
@@ -155,21 +159,32 @@ mod tests {
         let (mut tree, mut random) = (Tree::default(), fastrand::Rng::with_seed(1));
         for _ in 0..400 {
             let runs: Vec<_> = (0..random.usize(1..7)).map(|_| [random.u32(..2); PAGE_TOKENS / 2]).collect();
-            let tokens = runs.concat();
-            for Match { key, shared, .. } in tree.matches(&tokens) {
+            let (tokens, owner) = (runs.concat(), Tag(random.u128(..2)));
+            for Match { key, shared, .. } in tree.matches(&tokens, |tag| tag == owner) {
+                assert_eq!(tree.entries[&key].owner, owner);
                 assert_eq!(shared, shared_prefix(&tree.entries[&key].tokens, &tokens));
             }
-            let (pages, key) = Key(0).path(&tokens);
+            let (pages, key) = Key(0).owned_by(owner).path(&tokens);
             if tree.entries.contains_key(&key) {
                 tree.remove(key);
             } else {
-                let reason = Reason::Along;
-                let entry =
-                    Entry { tokens, pages, reason, used: 0, bytes: 0, in_ram: None, on_disk: false, parent: None };
+                let (reason, merit, used, bytes) = (Reason::Along, Merit::Unproven, 0, 0);
+                let entry = Entry {
+                    owner,
+                    tokens,
+                    pages,
+                    reason,
+                    merit,
+                    used,
+                    bytes,
+                    in_ram: None,
+                    on_disk: false,
+                    parent: None,
+                };
                 tree.insert(key, entry);
             }
             for (key, entry) in &tree.entries {
-                let before = tree.entries.iter().filter(|other| other.0 != key);
+                let before = tree.entries.iter().filter(|other| other.0 != key && other.1.owner == entry.owner);
                 let before = before.filter(|(_, other)| entry.tokens.starts_with(&other.tokens));
                 assert_eq!(entry.parent, before.max_by_key(|(_, other)| other.tokens.len()).map(|(&key, _)| key));
                 assert!(entry.pages.iter().all(|page| tree.pages.contains_key(page)));

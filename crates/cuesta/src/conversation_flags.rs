@@ -23,6 +23,10 @@ pub struct ConversationFlags {
     /// Disk space for conversations; 0 writes nothing [default: a quarter of what is free, up to 32768]
     #[arg(long, value_name = "MIB", value_parser = whole(0..=MOST_MIB))]
     conversation_disk_mib: Option<u64>,
+    /// The most that is written to that disk in a day, by all models together
+    #[arg(long, value_name = "MIB", value_parser = whole(0..=MOST_MIB))]
+    #[arg(default_value_t = DiskOptions::new(PathBuf::new()).daily_write_bytes >> 20)]
+    conversation_write_mib: u64,
     /// The folder for them [default: conversations, in CUESTA_HOME]
     #[arg(long, value_name = "FOLDER")]
     conversation_dir: Option<PathBuf>,
@@ -48,20 +52,22 @@ impl ConversationFlags {
             cuesta_engine::spare_ram_share(available, experts.map(|tensor| tensor.bytes).sum())
         };
         let bytes = self.conversation_disk_mib.map(|mib| mib << 20);
+        let default_folder =
+            || default_folder().inspect_err(|error| tracing::warn!("conversations are not kept on disk: {error}")).ok();
+        let model_name = file.paths()[0].file_name().unwrap_or_default().to_string_lossy().into();
+        let daily_write_bytes = self.conversation_write_mib << 20;
         let folder = (bytes != Some(0)).then(|| self.conversation_dir.clone().or_else(default_folder)).flatten();
         CacheOptions {
             checkpoints: self.prompt_cache,
             stale_bytes: self.conversation_vram_mib << 20,
             ram_bytes: self.conversation_cache_mib.map_or_else(spare_ram, |mib| mib << 20),
-            disk: folder.map(|folder| DiskOptions { bytes, ..DiskOptions::new(folder) }),
+            disk: folder.map(|folder| DiskOptions { bytes, daily_write_bytes, model_name, ..DiskOptions::new(folder) }),
             model: cuesta_engine::Fingerprint::of(file),
             ..CacheOptions::default()
         }
     }
 }
 
-fn default_folder() -> Option<PathBuf> {
-    let settings = cuesta_hub::Settings::from_env();
-    let settings = settings.inspect_err(|error| tracing::warn!("conversations are not kept on disk: {error}"));
-    Some(settings.ok()?.home.join("conversations"))
+pub fn default_folder() -> anyhow::Result<PathBuf> {
+    Ok(cuesta_hub::Settings::from_env()?.home.join("conversations"))
 }

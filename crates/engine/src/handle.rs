@@ -35,6 +35,8 @@ pub struct Slot {
     /// Whether its request is still reading the prompt.
     pub reading: bool,
     pub tokens: usize,
+    /// Whose those are.
+    pub owner: Option<Owner>,
 }
 
 /// Requests are taken in every state but the last, and wait until the engine is ready.
@@ -55,17 +57,17 @@ pub enum Life {
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 pub(crate) enum SlotAction {
-    Save,
-    Restore,
-    Erase,
+    Save(Owner),
+    Restore(Owner),
+    Erase(Owner),
 }
 
 impl SlotAction {
     pub fn run(self, host: &impl Host, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
         match self {
-            Self::Save => cuesta_conversations::save_slot(host, slot, path),
-            Self::Restore => cuesta_conversations::restore_slot(host, slot, path),
-            Self::Erase => cuesta_conversations::erase_slot(host, slot),
+            Self::Save(owner) => cuesta_conversations::save_slot(host, slot, owner, path),
+            Self::Restore(owner) => cuesta_conversations::restore_slot(host, slot, owner, path),
+            Self::Erase(owner) => cuesta_conversations::erase_slot(host, slot, owner),
         }
     }
 }
@@ -121,7 +123,7 @@ impl Engine {
         Ok(Self(Arc::new(Supervised::start(supervision, Some(tenancy))?), Owner::default()))
     }
 
-    /// A handle whose slot actions are an API key's. A request names its own [`Request::owner`].
+    /// A handle whose slot actions and report are an API key's. A request names its own [`Request::owner`].
     pub fn on_behalf_of(&self, owner: Owner) -> Self {
         Self(self.0.clone(), owner)
     }
@@ -139,9 +141,9 @@ impl Engine {
         self.0.counters()
     }
 
-    /// What the web page's monitor shows.
+    /// What the web page's monitor shows. It lists only this handle's owner's requests.
     pub fn report(&self) -> serde_json::Value {
-        self.0.report()
+        crate::watch::for_owner(self.0.report(), self.1)
     }
 
     pub fn load(&self) -> Load {
@@ -164,17 +166,17 @@ impl Engine {
 
     /// Writes an idle sequence to a file, and waits for that.
     pub fn save_slot(&self, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
-        self.0.act_on_slot(slot, SlotAction::Save, path)
+        self.0.act_on_slot(slot, SlotAction::Save(self.1), path)
     }
 
     /// Reads a saved file into an idle sequence, and waits for that.
     pub fn restore_slot(&self, slot: usize, path: &Path) -> Result<SlotReport, SlotError> {
-        self.0.act_on_slot(slot, SlotAction::Restore, path)
+        self.0.act_on_slot(slot, SlotAction::Restore(self.1), path)
     }
 
-    /// Empties an idle sequence, and forgets its conversation.
+    /// Empties an idle sequence, and deletes its conversation and that one's branches from RAM and disk.
     pub fn erase_slot(&self, slot: usize) -> Result<SlotReport, SlotError> {
-        self.0.act_on_slot(slot, SlotAction::Erase, Path::new(""))
+        self.0.act_on_slot(slot, SlotAction::Erase(self.1), Path::new(""))
     }
 
     /// The card's memory, once `reserve` bytes are kept free in place of the flag's. `None` while the model is not

@@ -34,6 +34,8 @@ pub(crate) struct Job {
     /// The tokens that came of the last step.
     pub yielded: Vec<u32>,
     pub outcome: Option<Result<FinishReason, String>>,
+    /// Whether it failed for a passing shortage, which leaves its sequence and checkpoints sound.
+    pub ran_short: bool,
     /// The backend's counters at the first token.
     pub counters_before: Option<Counters>,
     /// Prompt tokens that the sequence holds.
@@ -75,6 +77,7 @@ impl Job {
             drafting: false,
             yielded: Vec::new(),
             outcome: None,
+            ran_short: false,
             counters_before: None,
             position: 0,
             viewing: Viewing::default(),
@@ -107,6 +110,10 @@ impl Job {
             self.request.prompt = [held, &[self.last_token]].concat();
         }
         (self.viewing, self.drafting) = (Viewing::default(), false);
+    }
+
+    pub fn fail_for_shortage(&mut self, reason: String) {
+        (self.outcome, self.ran_short) = (Some(Err(reason)), true);
     }
 
     /// The tokens that its sequence needs room for: the whole prompt, and the widest next step.

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use crate::job::Job;
 use crate::schedule::Phase;
-use crate::{Event, FinishReason, Summary};
+use crate::{Event, FinishReason, Owner, Summary};
 
 const REQUESTS_KEPT: usize = 50;
 /// The steps of heat in a map, of which the first means unused. Each one down halves it.
@@ -53,6 +53,7 @@ struct Work {
 
 struct Ended {
     number: u64,
+    owner: Owner,
     at: SystemTime,
     prompt_tokens: usize,
     miss: Option<String>,
@@ -102,9 +103,16 @@ impl Watch {
             _ => return,
         };
         let number = self.requests.front().map_or(1, |latest| latest.number + 1);
-        let (prompt_tokens, miss) = (job.prompt_tokens, job.miss.clone());
+        let (owner, prompt_tokens, miss) = (job.request.owner, job.prompt_tokens, job.miss.clone());
         self.requests.truncate(REQUESTS_KEPT - 1);
-        self.requests.push_front(Arc::new(Ended { number, at: SystemTime::now(), prompt_tokens, miss, outcome }));
+        self.requests.push_front(Arc::new(Ended {
+            number,
+            owner,
+            at: SystemTime::now(),
+            prompt_tokens,
+            miss,
+            outcome,
+        }));
     }
 
     /// A copy to report from. The engine looks at the backend again after its next step.
@@ -128,6 +136,14 @@ impl Watch {
             "requests": Value::from_iter(self.requests.iter().map(|request| request.report())),
         })
     }
+}
+
+/// Takes the other API keys' requests out of a report, and the owner's name out of the rest.
+pub(crate) fn for_owner(mut report: Value, owner: Owner) -> Value {
+    let (owner, requests) = (Some(json!(owner)), report.get_mut("requests").and_then(Value::as_array_mut));
+    let is_own = |request: &mut Value| request.as_object_mut().and_then(|fields| fields.remove("owner")) == owner;
+    requests.into_iter().for_each(|requests| requests.retain_mut(is_own));
+    report
 }
 
 fn milliseconds(time: Duration) -> f64 {
@@ -158,6 +174,7 @@ impl Ended {
         };
         json!({
             "number": self.number,
+            "owner": self.owner,
             "ended": ended,
             "ending": ending,
             "prompt_tokens": self.prompt_tokens,

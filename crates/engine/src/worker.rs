@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use cuesta_conversations::{Claim, DISK_PAUSE, Prompt, Room, Sequences};
 use cuesta_model::{Backend, Limits, Span, StepError, Tuning};
-use tracing::info;
+use tracing::{debug, info};
 
 use crate::drafts::Drafter;
 use crate::job::{Job, Waiting};
@@ -51,7 +51,7 @@ pub(crate) struct Worker<'a> {
 }
 
 fn prompt(request: &Request) -> Prompt<'_> {
-    Prompt { tokens: &request.prompt, cached: request.cache_prompt, hints: &request.hints }
+    Prompt { tokens: &request.prompt, cached: request.cache_prompt, hints: &request.hints, owner: request.owner }
 }
 
 impl<'a> Worker<'a> {
@@ -81,7 +81,10 @@ impl<'a> Worker<'a> {
             self.untidy |= !errands.is_empty();
             errands.into_iter().try_for_each(|errand| errand(&mut self.sequences, &mut *self.backend))?;
             let idle = self.is_idle();
-            self.backend.tend(idle)?;
+            match self.backend.tend(idle) {
+                Err(StepError::Unavailable(reason)) => debug!("the backend's upkeep has to wait: {reason}"),
+                other => other?,
+            }
             self.work()?;
             self.retire();
         }
@@ -121,7 +124,8 @@ impl<'a> Worker<'a> {
     fn slot(&self, sequence: usize) -> Slot {
         let arriving = self.arrival.as_ref().is_some_and(|arrival| arrival.claim.sequence == sequence);
         let reading = arriving || self.jobs.iter().any(|job| job.sequence == sequence && job.is_reading());
-        Slot { busy: self.sequences.is_busy(sequence), reading, tokens: self.backend.tokens(sequence).len() }
+        let (tokens, owner) = (self.backend.tokens(sequence).len(), self.sequences.owner(sequence));
+        Slot { busy: self.sequences.is_busy(sequence), reading, tokens, owner }
     }
 
     /// The oldest request, unless another is just reading the start of its prompt.
@@ -166,7 +170,16 @@ impl<'a> Worker<'a> {
     fn make_room(&mut self) -> Result<bool, StepError> {
         let (claims, first_copy) = (self.claims(), std::cell::OnceCell::new());
         let go_on = || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME;
-        let room = self.sequences.make_room(&mut *self.backend, &claims, &go_on)?;
+        let room = match self.sequences.make_room(&mut *self.backend, &claims, &go_on) {
+            Err(StepError::Unavailable(reason)) => {
+                match self.jobs.last_mut() {
+                    Some(newest) if self.arrival.is_none() => newest.fail_for_shortage(reason),
+                    _ => self.turn_away(reason),
+                }
+                return Ok(false);
+            }
+            room => room?,
+        };
         if room == Room::Lacking
             && let Some(mut job) = self.jobs.pop()
         {
@@ -178,6 +191,14 @@ impl<'a> Worker<'a> {
             std::thread::sleep(DISK_PAUSE);
         }
         Ok(room == Room::Made)
+    }
+
+    /// Fails the arriving request for a passing shortage.
+    fn turn_away(&mut self, reason: String) {
+        if let Some(Arrival { job, claim }) = self.arrival.take() {
+            self.sequences.withdraw(&mut *self.backend, claim);
+            self.end(job, Event::Failed(EngineError::Step(reason)));
+        }
     }
 
     fn release(&mut self, sequence: usize) {
@@ -220,13 +241,19 @@ impl<'a> Worker<'a> {
         Ok(())
     }
 
-    /// Moves on with the arriving request's sequence, and says whether it has become a job.
+    /// Moves on with the arriving request's sequence, and says whether it has become a job or has failed.
     fn fill(&mut self) -> Result<bool, StepError> {
         let Some(Arrival { job, claim }) = &mut self.arrival else { return Ok(false) };
         // The clock starts at the first copy, so that each turn makes one however long the look-up took.
         let (began, first_copy) = (Instant::now(), std::cell::OnceCell::new());
         let go_on = || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME;
-        let filled = self.sequences.fill(&mut *self.backend, claim, prompt(&job.request), &go_on)?;
+        let filled = match self.sequences.fill(&mut *self.backend, claim, prompt(&job.request), &go_on) {
+            Err(StepError::Unavailable(reason)) => {
+                self.turn_away(reason);
+                return Ok(true);
+            }
+            filled => filled?,
+        };
         self.scheduler.record(Phase::Read, 0, began.elapsed());
         if let Some(Arrival { mut job, claim }) = self.arrival.take_if(|_| filled) {
             self.backend.expect(job.sequence, &job.request.prompt);
@@ -239,20 +266,31 @@ impl<'a> Worker<'a> {
 
     fn step(&mut self, step: &Step) -> Result<(), StepError> {
         let trial = if let [job] = &self.jobs[..] { job.request.tuning } else { None };
-        if std::mem::replace(&mut self.trial, trial) != trial {
-            self.backend.tune(trial.unwrap_or(self.standing))?;
+        if self.trial != trial {
+            match self.backend.tune(trial.unwrap_or(self.standing)) {
+                Err(StepError::Unavailable(reason)) => {
+                    self.fail_for_shortage(step, &reason);
+                    return Ok(());
+                }
+                tuned => tuned.map(|()| self.trial = trial)?,
+            }
         }
         let began = Instant::now();
         let looked = self.look(step);
         let rows = if matches!(looked, Ok(false)) { step.grants.iter().map(|&(_, rows)| rows).sum() } else { 0 };
         match looked.and_then(|looked| if looked { Ok(()) } else { self.execute(step) }) {
-            Err(StepError::Refused(reason) | StepError::Unavailable(reason) | StepError::Unreadable(reason)) => {
+            Err(StepError::Unavailable(reason)) => self.fail_for_shortage(step, &reason),
+            Err(StepError::Refused(reason) | StepError::Unreadable(reason)) => {
                 step.grants.iter().for_each(|&(index, _)| self.jobs[index].outcome = Some(Err(reason.clone())));
             }
             other => other?,
         }
         self.scheduler.record(step.phase, rows, began.elapsed());
         Ok(())
+    }
+
+    fn fail_for_shortage(&mut self, step: &Step, reason: &str) {
+        step.grants.iter().for_each(|&(index, _)| self.jobs[index].fail_for_shortage(reason.into()));
     }
 
     /// Works on a picture that the step would read, in place of the step. Says whether there was one.
@@ -328,19 +366,26 @@ impl<'a> Worker<'a> {
             let event = match job.outcome.take().unwrap_or(Ok(FinishReason::Cancelled)) {
                 Ok(reason) => Event::Finished(job.summary(reason, counters)),
                 Err(reason) => {
-                    self.sequences.clear(&mut *self.backend, job.sequence);
+                    if !job.ran_short {
+                        self.sequences.clear(&mut *self.backend, job.sequence);
+                    }
                     Event::Failed(EngineError::Step(reason))
                 }
             };
-            let mut state = self.shared.lock();
-            state.cache = self.sequences.usage();
-            state.slots[job.sequence] = Slot { tokens: self.backend.tokens(job.sequence).len(), ..Slot::default() };
-            self.shared.pulse(&state, false);
-            self.untidy = true;
-            state.watch.note_end(&job, &event);
-            drop(state);
-            job.outlet.send(event);
+            self.end(job, event);
         }
+    }
+
+    /// Tells the monitor, and then the caller, of a request whose sequence has been released.
+    fn end(&mut self, job: Job, event: Event) {
+        let mut state = self.shared.lock();
+        state.cache = self.sequences.usage();
+        state.slots[job.sequence] = self.slot(job.sequence);
+        self.shared.pulse(&state, false);
+        self.untidy = true;
+        state.watch.note_end(&job, &event);
+        drop(state);
+        job.outlet.send(event);
     }
 }
 

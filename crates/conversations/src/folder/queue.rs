@@ -2,17 +2,20 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use cuesta_formats::disk;
 use tracing::warn;
 
-use super::{CHECKPOINT, PAGE, delete, file_of};
+use super::ledger::{self, Ledger, Tally};
+use super::neighbours::Neighbours;
+use super::{CHECKPOINT, PAGE, file_of, remove};
 use crate::DiskOptions;
 use crate::key::Key;
 use crate::record::Writer;
+use crate::stamp::Stamp;
 use crate::tree::Snapshot;
 
 /// How long a congested queue may go without finishing a file.
@@ -23,19 +26,21 @@ const PAUSE: Duration = Duration::from_secs(60);
 #[derive(Clone)]
 pub(crate) enum Content {
     Page(Arc<Vec<u8>>),
-    Checkpoint { head: Vec<u8>, snapshot: Arc<Snapshot> },
+    Checkpoint { stamp: Stamp, head: Vec<u8>, snapshot: Arc<Snapshot> },
 }
 
 impl Content {
-    fn parts(&self) -> (&'static str, Vec<&[u8]>) {
+    fn parts(&self) -> (&'static str, Option<&Stamp>, Vec<&[u8]>) {
         match self {
-            Self::Page(bytes) => (PAGE, vec![bytes]),
-            Self::Checkpoint { head, snapshot } => (CHECKPOINT, vec![head, &snapshot.tail, &snapshot.checkpoint.bytes]),
+            Self::Page(bytes) => (PAGE, None, vec![bytes]),
+            Self::Checkpoint { stamp, head, snapshot } => {
+                (CHECKPOINT, Some(stamp), vec![head, &snapshot.tail, &snapshot.checkpoint.bytes])
+            }
         }
     }
 
     fn bytes(&self) -> usize {
-        self.parts().1.iter().map(|part| part.len()).sum()
+        self.parts().2.iter().map(|part| part.len()).sum()
     }
 }
 
@@ -43,7 +48,14 @@ impl Content {
 struct State {
     /// No content means a deletion. A task stays here until it is done, so that it can be read meanwhile.
     tasks: VecDeque<(Key, Option<Content>)>,
+    /// The tasks before them.
+    done: usize,
     bytes: usize,
+    /// What the folder takes once they are done.
+    folder_bytes: u64,
+    /// By all models, not counting the tasks.
+    written: Tally,
+    undeleted: Option<io::Error>,
     /// More than this is congestion.
     most_bytes: usize,
     /// When the first task became the first.
@@ -84,11 +96,23 @@ impl Shared {
 
 /// The writes that have not been done yet, for any thread to read from.
 #[derive(Clone)]
-pub(super) struct Backlog(Arc<Shared>);
+pub(crate) struct Backlog(Arc<Shared>);
 
 impl Backlog {
     pub fn get(&self, key: Key) -> Option<Content> {
         self.0.lock().tasks.iter().rfind(|task| task.0 == key)?.1.clone()
+    }
+
+    /// Waits for the deletions that have been asked for, and reports one that has failed since the last call.
+    pub fn await_deletions(&self, most: Duration) -> io::Result<()> {
+        let state = self.0.lock();
+        let last = state.done + state.tasks.iter().rposition(|task| task.1.is_none()).map_or(0, |index| index + 1);
+        drop(state);
+        let mut state = self.0.wait_while(most, |state| state.done < last && !state.closed);
+        match state.undeleted.take() {
+            None if state.done < last => Err(io::Error::new(io::ErrorKind::TimedOut, "the disk does not answer")),
+            failure => failure.map_or(Ok(()), Err),
+        }
     }
 }
 
@@ -96,13 +120,12 @@ impl Backlog {
 pub(crate) struct Queue(Arc<Shared>);
 
 impl Queue {
-    pub fn start(folder: PathBuf, options: &DiskOptions) -> io::Result<Queue> {
-        let (shared, reserve_bytes) = (Arc::new(Shared::default()), options.reserve_bytes);
-        shared.lock().most_bytes = options.backlog_bytes;
+    pub(super) fn start(destination: Destination) -> io::Result<Queue> {
+        let shared = Arc::new(Shared::default());
+        shared.lock().most_bytes = destination.options.backlog_bytes;
+        shared.lock().written = ledger::written_by_all(&destination.options.folder);
         let queue = Queue(shared.clone());
-        std::thread::Builder::new()
-            .name("conversations".into())
-            .spawn(move || work(&shared, &folder, reserve_bytes))?;
+        std::thread::Builder::new().name("conversations".into()).spawn(move || work(&shared, destination))?;
         Ok(queue)
     }
 
@@ -133,11 +156,22 @@ impl Queue {
         self.0.changed.notify_all();
     }
 
+    /// Says what the folder will take with the coming writes, for which other models may have to make room.
+    pub fn expect(&self, folder_bytes: u64) {
+        self.0.lock().folder_bytes = folder_bytes;
+    }
+
+    /// With the writes that are waiting.
+    pub fn written_today(&self) -> u64 {
+        let state = self.0.lock();
+        state.written.today().saturating_add(state.bytes as u64)
+    }
+
     pub fn is_paused(&self) -> bool {
         self.0.lock().is_paused()
     }
 
-    pub(super) fn backlog(&self) -> Backlog {
+    pub fn backlog(&self) -> Backlog {
         Backlog(self.0.clone())
     }
 
@@ -159,44 +193,74 @@ impl Drop for Queue {
     }
 }
 
-fn work(shared: &Shared, folder: &Path, reserve_bytes: u64) {
+fn work(shared: &Shared, mut destination: Destination) {
     loop {
         let state = shared.wait_while(PAUSE, |state| state.tasks.is_empty() && !state.closed);
         if state.closed {
             return;
         }
         let Some((key, content)) = state.tasks.front().cloned() else { continue };
+        let (folder_bytes, bytes) = (state.folder_bytes, content.as_ref().map_or(0, Content::bytes));
+        // A run of pages is counted in the ledger at its end.
+        let ends_run = !matches!((&content, state.tasks.get(1)), (Some(Content::Page(_)), Some((_, Some(_)))));
         drop(state);
-        let written = match &content {
-            Some(content) => write(folder, key, content, reserve_bytes),
-            None => {
-                [PAGE, CHECKPOINT].iter().for_each(|kind| delete(&file_of(folder, key, kind)));
-                Ok(())
-            }
+        let outcome = match &content {
+            Some(content) => destination.write(key, content, folder_bytes),
+            None => [PAGE, CHECKPOINT].iter().try_for_each(|kind| remove(&file_of(&destination.folder, key, kind))),
         };
+        let total = (content.is_some() && ends_run).then(|| destination.settle()).flatten();
         let mut state = shared.lock();
         state.tasks.pop_front();
+        state.done += 1;
         state.advanced_at = (!state.tasks.is_empty()).then(Instant::now);
-        state.bytes -= content.map_or(0, |content| content.bytes());
-        if let Err(error) = written {
-            state.failed.push(key);
-            state.pause(&format!("cannot write in {}: {error}", folder.display()));
+        state.bytes -= bytes;
+        match outcome {
+            Ok(()) => state.written.add(bytes as u64),
+            Err(error) if content.is_some() => {
+                state.failed.push(key);
+                state.pause(&format!("cannot write in {}: {error}", destination.folder.display()));
+            }
+            Err(error) => {
+                warn!("{error}");
+                state.undeleted = Some(error);
+            }
         }
+        // Deleting the ledgers does not undo today's writes.
+        state.written = total.filter(|total| total.today() > state.written.today()).unwrap_or(state.written);
         shared.changed.notify_all();
     }
 }
 
-/// There is no `fsync`: a file that a power cut tears fails its checksum, and costs a read.
-fn write(folder: &Path, key: Key, content: &Content, reserve_bytes: u64) -> io::Result<()> {
-    // Users empty their cache folders while programs run.
-    crate::record::create_folder(folder)?;
-    if disk::free_bytes(folder)?.saturating_sub(reserve_bytes) < content.bytes() as u64 {
-        return Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is nearly full"));
+/// What the thread writes to.
+pub(super) struct Destination {
+    pub folder: PathBuf,
+    pub options: DiskOptions,
+    pub neighbours: Neighbours,
+    pub ledger: Ledger,
+}
+
+impl Destination {
+    /// There is no `fsync`: a file that a power cut tears fails its checksum, and costs a read.
+    fn write(&mut self, key: Key, content: &Content, folder_bytes: u64) -> io::Result<()> {
+        // Users empty their cache folders while programs run.
+        crate::record::create_folder(&self.folder)?;
+        self.neighbours.make_room(folder_bytes);
+        if disk::free_bytes(&self.folder)?.saturating_sub(self.options.reserve_bytes) < content.bytes() as u64 {
+            return Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is nearly full"));
+        }
+        let (kind, stamp, parts) = content.parts();
+        let mut writer = Writer::create(&file_of(&self.folder, key, kind), key, stamp)?;
+        parts.into_iter().try_for_each(|part| writer.part(part))?;
+        self.ledger.written.add(content.bytes() as u64);
+        writer.finish()
     }
-    let (kind, parts) = content.parts();
-    let mut writer = Writer::create(&file_of(folder, key, kind), key)?;
-    parts.into_iter().try_for_each(|part| writer.part(part))?;
-    writer.finish()
+
+    /// Writes the ledger, and returns what all models have written today.
+    fn settle(&self) -> Option<Tally> {
+        let written = self.ledger.write(&self.folder);
+        written.inspect_err(|error| warn!("a restart will not know of today's writes: {error}")).ok()?;
+        Some(ledger::written_by_all(&self.options.folder))
+    }
 }
 
 #[cfg(test)]

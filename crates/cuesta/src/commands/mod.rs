@@ -4,6 +4,7 @@ mod bench;
 mod calibrate;
 mod completions;
 mod connect;
+mod conversations;
 mod devices;
 mod doctor;
 mod inspect;
@@ -35,6 +36,8 @@ pub enum Command {
     Bench(bench::Args),
     /// Find this machine's fastest settings, and keep them for later starts
     Calibrate(calibrate::Args),
+    /// List the conversations that are stored on disk, or delete them
+    Conversations(conversations::Args),
     /// List the graphics cards, and why one cannot be used
     Devices(devices::Args),
     /// Check the driver, memory and disk, and print a report for a bug tracker
@@ -61,6 +64,7 @@ impl Command {
             Command::Score(args) => score::run(args),
             Command::Bench(args) => bench::run(args),
             Command::Calibrate(args) => calibrate::run(args),
+            Command::Conversations(args) => conversations::run(args),
             Command::Devices(args) => devices::run(args),
             Command::Doctor(args) => doctor::run(args),
             Command::Selftest(args) => selftest::run(args),

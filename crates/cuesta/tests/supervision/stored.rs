@@ -110,13 +110,53 @@ fn a_slot_opens_with_any_settings_that_leave_its_state_as_it_is() {
         let scratch = Scratch::new();
         tar(&scratch, "--extract", &fixture("stored/cuda-0.1.0.tar.gz"));
         let (status, reply) = act_on_slot(&serve(&scratch, FIRST_WRITTEN, flags), "restore");
-        assert!(status == 200 || reply.to_string().contains("another model, device or setting"), "{flags}: {reply}");
+        assert!(status == 200 || reply.to_string().contains("cannot use the file: it was"), "{flags}: {reply}");
         status == 200
     };
-    for flags in ["--parallel 2 --max-context 1024 --kv-resident 256", "--no-graphs --no-prompt-kernels --spec 2"] {
+    for flags in ["--parallel 2 --max-context 1024 --kv-resident 256", "--no-pinning --no-vram-yield --spec 2"] {
         assert!(restores_with(flags), "{flags}");
     }
     for flags in ["--rope-scale 3", "--yarn-attn-factor 2", "--mtp none", "--hyper-q8", "--device cpu"] {
         assert!(!restores_with(flags), "{flags}");
     }
+}
+
+#[test]
+fn a_switch_for_a_kernel_path_leaves_what_that_path_computed_unused() {
+    let scratch = Scratch::new();
+    tar(&scratch, "--extract", &fixture("stored/cuda-0.1.0.tar.gz"));
+    let served = serve(&scratch, FIRST_WRITTEN, "--no-pinning --no-vram-yield");
+    assert!(served.log().contains("; 1 checkpoints found"), "{}", served.log());
+    drop(served);
+    let served = serve(&scratch, FIRST_WRITTEN, "--no-prompt-kernels");
+    let (status, reply) = act_on_slot(&served, "restore");
+    assert!(status == 400 && reply.to_string().contains("which is now off"), "{reply}");
+    assert_eq!(ask(&served, &prompt(STORED_TOKENS + 1), true).0, 0);
+}
+
+#[test]
+fn one_command_lists_and_clears_what_is_stored() {
+    let scratch = Scratch::new();
+    let models = |flags: &[&str]| scratch.run([&["conversations", "--json"], flags].concat()).json()["models"].clone();
+    assert_eq!(models(&[]), json!([]));
+    for device in DEVICES {
+        tar(&scratch, "--extract", &fixture(&format!("stored/{device}-0.1.0.tar.gz")));
+    }
+    let mut served = serve(&scratch, FIRST_WRITTEN, "--device cpu");
+    ask(&served, &prompt(2 * STORED_TOKENS), true);
+    let listed = models(&[]);
+    let in_use = Vec::from_iter(listed.as_array().unwrap().iter().filter(|model| model["in_use"] == true));
+    assert!(listed[1]["checkpoints"] == 1 && in_use.len() == 1, "{listed}");
+    scratch.run(["conversations", "--clear"]).fails_with(&["stop that server"]);
+    signal(served.id(), libc::SIGTERM);
+    assert_eq!(served.exit_code(), Some(0));
+
+    let folder = scratch.path().join("moved");
+    fs::rename(scratch.path().join("home/conversations"), &folder).unwrap();
+    let flags = ["--conversation-dir", folder.to_str().unwrap()];
+    let listed = models(&flags);
+    assert!(listed[0]["model"] == "model.gguf" && listed[1].is_null(), "{listed}");
+    scratch.write("home/config.toml", format!("conversation-dir = '{}'", flags[1]));
+    scratch.run(["conversations", "--clear"]).success();
+    assert_eq!(fs::read_dir(folder).unwrap().count(), 0);
 }

@@ -124,10 +124,10 @@ fn decoding_goes_on_while_conversations_are_moved() {
     let (engine, probe) = start_cached(Shape { sequences: 2, checkpoint_bytes: 4096, ..Shape::FULL }, &cache);
     let mut endless = engine.submit(Request::new(vec![1], usize::MAX)).unwrap();
     endless.find(|event| matches!(event, Event::Token(_))).unwrap();
-    answer(&engine, &text(1, 2048), 1);
+    answer(&engine, &text(1, 4352), 1);
     probe.lock().copy_time = Duration::from_millis(11);
-    answer(&engine, &text(2, 2048), 1);
-    assert_eq!(answer(&engine, &text(1, 2048), 1).read_tokens, 8);
+    answer(&engine, &text(2, 4352), 1);
+    assert_eq!(answer(&engine, &text(1, 4352), 1).read_tokens, 8);
     let copies = probe.lock().copies.clone();
     assert!(copies.len() >= 3 * 7 && copies.windows(3).all(|run| run[0] < run[2]), "{copies:?}");
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Arc;
 
-use cuesta_engine::{CacheOptions, Device, Drafting, Engine, Fingerprint, LoadOptions, Request};
+use cuesta_engine::{CacheOptions, Device, Drafting, Engine, Fingerprint, LoadOptions, Request, Stored};
 use cuesta_formats::Gguf;
 
 use crate::cache::eventually;
@@ -13,7 +13,7 @@ use crate::toy::{Shape, text};
 use crate::{answer, on_disk, start_cached};
 
 const PLENTY: u64 = 1 << 30;
-const OTHER_MODEL: Fingerprint = Fingerprint { of_contents: 0, of_files: 1 };
+const OTHER_MODEL: Fingerprint = Fingerprint { of_contents: 0, of_files: 1, of_weights: 0 };
 const SHAPE: Shape = Shape { rows: 2048, ..Shape::SMALL };
 
 /// The cache's files, for all models.
@@ -97,10 +97,30 @@ fn a_later_releases_conversations_are_skipped_and_kept() {
     };
     let newer: Vec<_> = files(folder.path()).into_iter().map(make_newer).collect();
     assert_eq!([(); 2].map(|()| read_in_one_run(SHAPE, &cache, &prompt)), [600, 8]);
-    // So small a budget empties the folders of other models.
-    read_in_one_run(SHAPE, &CacheOptions { model: OTHER_MODEL, ..on_disk(folder.path(), 1) }, &prompt);
-    assert_eq!(files(folder.path()).len(), 3);
+    // So small a budget leaves other models no room for their three files.
+    read_in_one_run(SHAPE, &CacheOptions { model: OTHER_MODEL, ..on_disk(folder.path(), 30_000) }, &text(1, 100));
+    assert_eq!(files(folder.path()).len(), 4);
     assert!(newer.iter().all(|(path, bytes)| fs::read(path).unwrap() == *bytes));
+}
+
+#[test]
+fn another_model_takes_only_the_room_that_it_writes_to() {
+    let (folder, budget) = (tempfile::tempdir().unwrap(), 400_000);
+    let own = CacheOptions { ram_bytes: PLENTY, ..on_disk(folder.path(), budget) };
+    let other = CacheOptions { model: OTHER_MODEL, ..own.clone() };
+    (0..10).for_each(|seed| _ = read_in_one_run(SHAPE, &own, &text(seed, 900)));
+    let stored = || Stored::list(folder.path()).unwrap();
+    let before = files(folder.path());
+    assert!(stored()[0].bytes > budget / 2);
+    read_in_one_run(SHAPE, &other, &text(0, 900));
+    assert!(before.iter().all(|file| file.exists()), "there was room for both");
+
+    let (engine, _) = start_cached(SHAPE, &other);
+    (0..20).for_each(|seed| _ = answer(&engine, &text(seed, 900), 4));
+    drop(engine);
+    let sizes: Vec<_> = stored().iter().map(|model| model.bytes).collect();
+    assert!(sizes.iter().sum::<u64>() <= budget && sizes[1] > budget / 4, "{sizes:?}");
+    assert_eq!([9, 0].map(|seed| read_in_one_run(SHAPE, &own, &text(seed, 900))), [8, 900], "the newest stay");
 }
 
 #[test]

@@ -4,8 +4,12 @@ mod cache;
 mod day;
 mod disk;
 mod drafts;
+mod owners;
+mod shortage;
 mod slots;
+mod suspect;
 mod toy;
+mod wear;
 
 use std::path::Path;
 use std::sync::mpsc::SyncSender;

@@ -2,10 +2,11 @@
 
 use std::fs;
 
-use cuesta_engine::{CacheOptions, Request, SlotError};
+use cuesta_engine::{CacheOptions, Hints, Request, Section, SlotError, Subject};
 
+use crate::disk::files;
 use crate::toy::{Shape, expected, text};
-use crate::{answer, in_ram, start_cached};
+use crate::{answer, in_ram, on_disk, start_cached};
 
 #[test]
 fn a_saved_slot_serves_a_follow_up_or_a_retry_in_another_engine() {
@@ -27,6 +28,52 @@ fn a_saved_slot_serves_a_follow_up_or_a_retry_in_another_engine() {
         assert_eq!(answer(&engine, &text(3, 600), 1).read_tokens, 8, "what the slot held went to the cache");
         assert_eq!(engine.erase_slot(0).unwrap().tokens, 600);
         assert_eq!(answer(&engine, &text(3, 600), 1).read_tokens, 600);
+    }
+}
+
+#[test]
+fn erasing_takes_every_branch_from_sequences_ram_and_disk_and_spares_other_conversations() {
+    for (sequences, checkpoint_bytes) in [(1, 4096), (3, 4096), (3, 0)] {
+        let folder = tempfile::tempdir().unwrap();
+        let cache = CacheOptions { ram_bytes: 1 << 30, ..on_disk(folder.path(), 1 << 30) };
+        let start = || start_cached(Shape { sequences, checkpoint_bytes, ..Shape::SMALL }, &cache).0;
+        // Each first message opens with the same three tokens.
+        let (opening, secret) = (text(0, 303), text(1, 40));
+        let outline =
+            vec![Section { start: 0, subject: Subject::System }, Section { start: 300, subject: Subject::User(1) }];
+        let ask = |engine: &cuesta_engine::Engine, prompt: &[u32]| {
+            let hints = Hints { outline: outline.clone(), ..Hints::default() };
+            engine
+                .submit(Request { hints, ..Request::new(prompt.to_vec(), 4) })
+                .unwrap()
+                .finish()
+                .unwrap()
+                .1
+                .cached_tokens
+        };
+        let branch = |seed| [&opening[..], &secret, &text(seed, 500 + seed as usize)].concat();
+        let other = [opening.clone(), text(9, 600)].concat();
+        let engine = start();
+        for prompt in [&other, &branch(2), &branch(3)] {
+            ask(&engine, prompt);
+        }
+        drop(engine);
+        let engine = start();
+        for seed in [4, 5] {
+            ask(&engine, &branch(seed));
+        }
+        let words: Vec<u8> = secret.iter().flat_map(|token| token.to_le_bytes()).collect();
+        let is_on_disk = || {
+            let mut contents = files(folder.path()).into_iter().filter_map(|file| fs::read(file).ok());
+            contents.any(|bytes| bytes.windows(words.len()).any(|window| window == words))
+        };
+        assert!(is_on_disk());
+        let slot = engine.load().slots.iter().position(|slot| slot.tokens == branch(5).len() + 3).unwrap();
+        engine.erase_slot(slot).unwrap();
+        assert!(!is_on_disk(), "when the call returns");
+        drop(engine);
+        assert!(!is_on_disk(), "after the stop, which saves RAM and the sequences");
+        assert!(ask(&start(), &other) >= other.len() - 8);
     }
 }
 

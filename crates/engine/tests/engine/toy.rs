@@ -15,6 +15,7 @@ pub const WORDS: u32 = 90;
 pub const GIVES_NAN: u32 = 97;
 pub const FAILS: u32 = 98;
 pub const PANICS: u32 = 99;
+pub const SHORTAGE: &str = "another program holds the VRAM";
 
 /// What the model knows after some tokens.
 #[derive(Clone, Copy, Default)]
@@ -76,6 +77,15 @@ impl Shape {
     pub const FULL: Shape = Shape { rows: 8192, checkpoint_bytes: 115_200, ..Shape::SMALL };
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Call {
+    Step,
+    Checkpoint,
+    Restore,
+    Export,
+    Import,
+}
+
 /// What a test sees of the model, and how it holds it up.
 #[derive(Default)]
 pub struct Record {
@@ -85,6 +95,8 @@ pub struct Record {
     pub copies: Vec<usize>,
     pub copy_time: Duration,
     pub step_time: Duration,
+    /// A call that finds VRAM short, once it has been made so many more times.
+    pub shortage: Option<(Call, usize)>,
     gate: Option<Receiver<()>>,
 }
 
@@ -134,6 +146,13 @@ impl Toy {
         own.state = state;
     }
 
+    fn check_vram(&self, call: Call) -> Result<(), StepError> {
+        if let Some((_, left)) = self.probe.lock().shortage.as_mut().filter(|shortage| shortage.0 == call) {
+            *left = left.checked_sub(1).ok_or_else(|| StepError::Unavailable(SHORTAGE.into()))?;
+        }
+        Ok(())
+    }
+
     fn note_copy(&self) {
         let mut record = self.probe.lock();
         let (steps, time) = (record.steps.len(), record.copy_time);
@@ -164,6 +183,7 @@ impl Backend for Toy {
     fn step(&mut self, spans: &[Span<'_>]) -> Result<&[f32], StepError> {
         let gate = self.probe.lock().gate.take();
         while gate.as_ref().is_some_and(|gate| gate.recv_timeout(Duration::from_secs(60)).is_ok()) {}
+        self.check_vram(Call::Step)?;
         self.limits().check(spans, |sequence| self.tokens(sequence).len()).unwrap();
         self.probe.lock().steps.push(spans.iter().map(|span| span.tokens.len()).collect());
         let step_time = self.probe.lock().step_time;
@@ -209,6 +229,7 @@ impl Backend for Toy {
     }
 
     fn checkpoint_into(&mut self, sequence: usize, mut bytes: Vec<u8>) -> Result<Checkpoint, StepError> {
+        self.check_vram(Call::Checkpoint)?;
         let own = &self.sequences[sequence];
         bytes.clear();
         bytes.resize(self.shape.checkpoint_bytes, 1);
@@ -219,6 +240,7 @@ impl Backend for Toy {
     }
 
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> Result<(), StepError> {
+        self.check_vram(Call::Restore)?;
         self.cut(sequence, checkpoint.length, (self.shape.checkpoint_bytes > 0).then(|| number(&checkpoint.bytes)));
         Ok(())
     }
@@ -230,6 +252,7 @@ impl Backend for Toy {
     }
 
     fn export(&mut self, sequence: usize, tokens: Range<usize>) -> Result<Vec<u8>, StepError> {
+        self.check_vram(Call::Export)?;
         self.limits().check_page(&tokens, self.tokens(sequence).len()).unwrap();
         self.note_copy();
         let mut bytes = vec![1; tokens.len() * self.shape.cell_bytes];
@@ -240,6 +263,7 @@ impl Backend for Toy {
     }
 
     fn import(&mut self, sequence: usize, start: usize, tokens: &[u32], bytes: &[u8]) -> Result<(), StepError> {
+        self.check_vram(Call::Import)?;
         self.limits().check_import(self.tokens(sequence).len(), start, tokens).unwrap();
         assert_eq!(bytes.len(), tokens.len() * self.shape.cell_bytes);
         self.note_copy();

@@ -1,0 +1,61 @@
+//! `cuesta conversations`: what `serve` has stored on disk, and deleting it.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use cuesta_engine::Stored;
+use cuesta_hub::Size;
+use serde_json::json;
+
+use crate::config;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Delete them, for every model and API key
+    #[arg(long)]
+    clear: bool,
+    /// The folder that holds them [default: the one that serve would use]
+    #[arg(long, value_name = "FOLDER")]
+    conversation_dir: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// What a plain `cuesta serve` would take from its config file, or else the default.
+fn folder_of_serve() -> anyhow::Result<PathBuf> {
+    let settings = config::resolve(&crate::program(), vec!["serve".into()], &config::Variables::of_this_process())?;
+    let set = settings.words.iter().rev().find_map(|word| word.to_str()?.strip_prefix("--conversation-dir="));
+    set.map_or_else(crate::conversation_flags::default_folder, |folder| Ok(folder.into()))
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let folder = args.conversation_dir.map_or_else(folder_of_serve, Ok)?;
+    let mut all = Stored::list(&folder).with_context(|| format!("cannot read {}", folder.display()))?;
+    let mut failures = Vec::new();
+    if args.clear {
+        all.retain(|stored| {
+            let advice = if stored.in_use { "; stop that server or unload the model first" } else { "" };
+            let note = |error| failures.push(format!("cannot clear {}: {error}{advice}", stored.folder.display()));
+            stored.clear().map_err(note).is_ok()
+        });
+    }
+    if args.json {
+        println!("{:#}", json!({"folder": folder.to_string_lossy(), "cleared": args.clear, "models": all}));
+    } else {
+        all.iter().for_each(|stored| println!("{}", describe(stored)));
+        let (bytes, verb) =
+            (all.iter().map(|stored| stored.bytes).sum(), if args.clear { "deleted from" } else { "in" });
+        println!("{} {verb} {}", Size(bytes), folder.display());
+    }
+    if !failures.is_empty() {
+        bail!(failures.join("\n"));
+    }
+    Ok(())
+}
+
+fn describe(stored: &Stored) -> String {
+    let model = stored.model.as_deref().unwrap_or("an unnamed model").escape_debug();
+    let in_use = if stored.in_use { ", in use" } else { "" };
+    format!("{:>9}  {:>3} checkpoints  {model}{in_use}", Size(stored.bytes), stored.checkpoints)
+}

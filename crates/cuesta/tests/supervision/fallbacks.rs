@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use serde_json::{Value, json};
 
 use crate::common::{Scratch, finish, fixture};
-use crate::served::{FAULT_FILE, RIGHT_ANSWER, SILENCE, Served, emulated, inject, question};
+use crate::served::{FAULT_FILE, RIGHT_ANSWER, SILENCE, Served, emulated, inject, question, signal};
 
 const BROKEN_GRAPHS: &str = "cuGraphLaunch 1 0 always";
 const CAUSE: &str = "cuGraphLaunch failed with CUDA_ERROR_INVALID_VALUE (1)";
@@ -119,4 +119,23 @@ fn with_several_gpus_all_commands_share_a_fallback() {
     inject(&scratch, BROKEN_GRAPHS);
     assert!(log_of("run", "--raw -p a -n 1").contains("Restarting it with --no-graphs"));
     assert!(log_of("score", "--cases cases.json").contains("starting with --no-graphs"));
+}
+
+#[test]
+fn state_from_before_a_path_failed_is_not_reused_when_it_is_on_again() {
+    let scratch = Scratch::new();
+    let start = |flags| Served::start_on(&scratch, "qwen-odd.gguf", flags).ready();
+    let reused_tokens = || {
+        let mut served = start("--force-on graphs");
+        let request = json!({"prompt": Vec::from_iter(5..53), "max_tokens": 1});
+        let reused = served.post("/v1/completions", request).1["timings"]["cache_n"].as_u64().unwrap();
+        signal(served.id(), libc::SIGTERM);
+        assert_eq!(served.exit_code(), Some(0));
+        reused
+    };
+    assert_eq!([(); 2].map(|()| reused_tokens() > 0), [false, true]);
+    inject(&scratch, BROKEN_GRAPHS);
+    drop(start(""));
+    inject(&scratch, "record");
+    assert_eq!([(); 2].map(|()| reused_tokens() > 0), [false, true]);
 }

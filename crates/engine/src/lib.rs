@@ -34,7 +34,7 @@ pub use calibration::{
 pub use cuesta_conversations::{
     CacheOptions, DiskOptions, Fingerprint, Hints, Section, SlotError, SlotReport, Subject, Usage, spare_ram_share,
 };
-pub use cuesta_conversations::{KernelPaths, Owner};
+pub use cuesta_conversations::{KernelPaths, Owner, Stored};
 pub use cuesta_experts::Adaptation;
 pub use cuesta_model::{Grid, PictureRules};
 pub use drafts::{DraftLayer, Drafting, Guess, LONGEST_MATCH, special_tokens};
@@ -49,4 +49,6 @@ pub use request::{EngineError, Event, FinishReason, Logprobs, Progress, Request,
 pub use sampler::Sampler;
 pub use sampling::Sampling;
 pub use score::{Perplexity, ScoreError, ScoredDrafts, check_scorable, score, score_drafts, score_with_pictures};
-pub use supervisor::{Fallback, Machine, PLAIN_CPU, Parent, Supervision, Tenancy, lacks_vram, make_safe};
+pub use supervisor::{
+    Fallback, Machine, PLAIN_CPU, Parent, Remedy, Supervision, Tenancy, lacks_vram, make_safe, recorded_fallbacks,
+};

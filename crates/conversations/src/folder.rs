@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use cuesta_model::Checkpoint;
 use tracing::{info, warn};
@@ -32,6 +32,8 @@ use crate::tree::Snapshot;
 const PAGE: &str = "page";
 const CHECKPOINT: &str = "checkpoint";
 const LOCK: &str = "lock";
+/// A listing, or another model that makes room, holds a folder's lock for a moment.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// A checkpoint's file gives its reason as a place in this list.
 const REASONS: [Reason; 5] = [Reason::Along, Reason::Prompt, Reason::Question, Reason::Answer, Reason::Shared];
 
@@ -128,6 +130,18 @@ fn lock(folder: &Path) -> io::Result<File> {
     }
 }
 
+fn await_lock(folder: &Path) -> io::Result<File> {
+    let began = Instant::now();
+    loop {
+        match lock(folder) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && began.elapsed() < LOCK_PATIENCE => {
+                std::thread::sleep(crate::DISK_PAUSE);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Whether a later release keeps its conversations there. One page speaks for the thousands beside it.
 fn is_newer(folder: &Path) -> bool {
     let (pages, others): (Vec<_>, _) = list(folder).into_iter().partition(|file| file.1 == PAGE);
@@ -152,7 +166,7 @@ fn adopt(earlier: &Path, own: &Path) -> io::Result<()> {
         return Ok(());
     }
     // Windows renames no folder with an open file in it.
-    drop(lock(earlier)?);
+    drop(await_lock(earlier)?);
     fs::rename(earlier, own)
 }
 
@@ -179,7 +193,7 @@ impl Folder {
         let path = own_folder(&options.folder, root, Key(maker.weights));
         adopt(&options.folder.join(root.to_string()), &path)?;
         record::create_folder(&path)?;
-        let lock = lock(&path)?;
+        let lock = await_lock(&path)?;
         let (found, suspect): (Vec<_>, _) =
             read_heads(&path, root).into_iter().partition(|found| maker.check(&found.stamp).is_ok());
         if let Some(Err(why)) = suspect.first().map(|first| maker.check(&first.stamp)) {

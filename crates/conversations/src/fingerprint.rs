@@ -122,6 +122,11 @@ fn a_change_to_a_header_a_tensors_start_or_an_expert_is_another_model() {
         Gguf::open(&path).unwrap()
     };
     let original = with_flipped(None);
+    assert_eq!(
+        Fingerprint::of(&original).of_weights,
+        0x6d7cda3b44da48a1be22573d8e2989fb,
+        "stored files are bound to it"
+    );
     let setting = whole.windows(15).position(|name| name == b"embedding_scale").unwrap() + 15 + size_of::<u32>();
     for at in [setting, original.header().tensors().last().unwrap().offset as usize] {
         assert_ne!(Fingerprint::of(&with_flipped(Some(at))).of_contents, Fingerprint::of(&original).of_contents);

@@ -19,8 +19,8 @@ use tracing::{info, warn};
 pub(crate) use self::fetch::Fetch;
 use self::ledger::Ledger;
 use self::neighbours::Neighbours;
-pub(crate) use self::queue::{Backlog, Content};
-use self::queue::{Destination, Queue};
+pub(crate) use self::queue::Content;
+use self::queue::{Backlog, Destination, Queue};
 pub use self::stored::Stored;
 use crate::DiskOptions;
 use crate::key::{self, Key};
@@ -214,6 +214,18 @@ impl Folder {
 }
 
 impl Files {
+    /// Waits for this folder's deletions, and deletes the chosen checkpoints from each other folder that is not in use.
+    pub fn erase(&self, is_chosen: impl Fn(&Found) -> bool, patience: Duration) -> io::Result<()> {
+        self.backlog.await_deletions(patience)?;
+        for (folder, root) in self.path.parent().map(model_folders).unwrap_or_default() {
+            let Some(Ok(_lock)) = (folder != self.path && !is_newer(&folder)).then(|| lock(&folder)) else { continue };
+            let (chosen, others): (Vec<_>, _) = read_heads(&folder, root).into_iter().partition(&is_chosen);
+            chosen.iter().try_for_each(|found| remove(&file_of(&folder, found.key, CHECKPOINT)))?;
+            delete_all_but(&folder, &others.iter().flat_map(Found::files).collect());
+        }
+        Ok(())
+    }
+
     pub fn read_page(&self, key: Key) -> io::Result<Arc<Vec<u8>>> {
         match self.backlog.get(key) {
             Some(Content::Page(bytes)) => Ok(bytes),

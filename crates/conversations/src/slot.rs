@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 use cuesta_model::{Backend, Checkpoint, PAGE_TOKENS, StepError};
 
+use crate::folder::Found;
 use crate::key::{self, Key};
 use crate::marks::{TAIL, shared_prefix};
 use crate::owner::Access;
@@ -230,7 +231,7 @@ pub fn restore_slot(host: &impl Host, slot: usize, owner: Owner, path: &Path) ->
 
 /// Empties a slot, and drops its conversation with all branches: from the other sequences, from RAM and from disk.
 pub fn erase_slot(host: &impl Host, slot: usize, owner: Owner) -> Result<SlotReport, SlotError> {
-    let (tokens, backlog) = host.visit(move |sequences, backend| {
+    let (tokens, telling, disk) = host.visit(move |sequences, backend| {
         check_own(sequences, backend, slot, owner)?;
         let tokens = backend.tokens(slot).to_vec();
         // Other conversations share the system prompt, and the few tokens that open the first message.
@@ -250,10 +251,16 @@ pub fn erase_slot(host: &impl Host, slot: usize, owner: Owner) -> Result<SlotRep
                 _ => sequences.clear(backend, sequence),
             }
         }
-        Ok((tokens.len(), sequences.store.as_ref().and_then(|store| store.backlog())))
+        let disk = sequences.store.as_ref().and_then(|store| Some((store.files()?, store.access(owner))));
+        Ok((tokens, telling, disk))
     })?;
-    let deleted = backlog.map_or(Ok(()), |backlog| backlog.await_deletions(ERASE_DEADLINE));
-    deleted
-        .map_err(|error| SlotError::Stopped(format!("the slot is empty, but its files are not all gone: {error}")))?;
-    Ok(SlotReport { tokens, bytes: 0 })
+    if let Some((files, access)) = disk.filter(|_| !tokens.is_empty()) {
+        // The model has another folder for each device or setting that it has run with.
+        let is_own = |found: &Found| {
+            access.allows(found.stamp.owner) && shared_prefix(&found.tokens, &tokens) >= found.tokens.len().min(telling)
+        };
+        let failed = |error| SlotError::Stopped(format!("the slot is empty, but its files are not all gone: {error}"));
+        files.erase(is_own, ERASE_DEADLINE).map_err(failed)?;
+    }
+    Ok(SlotReport { tokens: tokens.len(), bytes: 0 })
 }

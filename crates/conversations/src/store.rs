@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use cuesta_model::{Backend, PAGE_TOKENS, StateLayout, StepError};
 use tracing::{info, warn};
 
-use crate::folder::{self, Backlog, Content, Fetch, Folder, Found};
+use crate::folder::{self, Content, Fetch, Files, Folder, Found};
 use crate::key::Key;
 use crate::marks::{Spacing, TAIL};
 use crate::owner::{Access, Tags};
@@ -140,9 +140,9 @@ impl Store {
         self.folder.as_ref().is_some_and(|folder| folder.queue.is_congested())
     }
 
-    /// For waiting on the disk from another thread.
-    pub fn backlog(&self) -> Option<Backlog> {
-        self.folder.as_ref().map(|folder| folder.queue.backlog())
+    /// For using the disk from another thread.
+    pub fn files(&self) -> Option<Files> {
+        self.folder.as_ref().map(|folder| folder.files.clone())
     }
 
     pub fn access(&self, owner: Owner) -> Access {

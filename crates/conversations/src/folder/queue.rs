@@ -96,7 +96,7 @@ impl Shared {
 
 /// The writes that have not been done yet, for any thread to read from.
 #[derive(Clone)]
-pub(crate) struct Backlog(Arc<Shared>);
+pub(super) struct Backlog(Arc<Shared>);
 
 impl Backlog {
     pub fn get(&self, key: Key) -> Option<Content> {
@@ -171,7 +171,7 @@ impl Queue {
         self.0.lock().is_paused()
     }
 
-    pub fn backlog(&self) -> Backlog {
+    pub(super) fn backlog(&self) -> Backlog {
         Backlog(self.0.clone())
     }
 

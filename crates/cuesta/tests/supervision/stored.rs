@@ -19,7 +19,11 @@ const FIRST_WRITTEN: Duration = Duration::from_secs(1_700_000_000);
 
 /// Serves a copy of a model with every kind of state, which was last changed at `written`.
 fn serve(scratch: &Scratch, written: Duration, flags: &str) -> Served {
-    let model = scratch.write("model.gguf", fs::read(fixture("qwen-odd.gguf")).unwrap());
+    serve_weights(scratch, fs::read(fixture("qwen-odd.gguf")).unwrap(), written, flags)
+}
+
+fn serve_weights(scratch: &Scratch, weights: Vec<u8>, written: Duration, flags: &str) -> Served {
+    let model = scratch.write("model.gguf", weights);
     File::options().write(true).open(&model).unwrap().set_modified(UNIX_EPOCH + written).unwrap();
     let words = [model, "--mtp".into(), fixture("drafts/mtp-qwen-odd.gguf")];
     Served::start_with(scratch, words, &format!("{FLAGS} {flags}")).ready()
@@ -131,6 +135,25 @@ fn a_switch_for_a_kernel_path_leaves_what_that_path_computed_unused() {
     let served = serve(&scratch, FIRST_WRITTEN, "--no-prompt-kernels");
     let (status, reply) = act_on_slot(&served, "restore");
     assert!(status == 400 && reply.to_string().contains("which is now off"), "{reply}");
+    assert_eq!(ask(&served, &prompt(STORED_TOKENS + 1), true).0, 0);
+}
+
+#[test]
+fn a_model_with_one_other_expert_gets_neither_the_slot_nor_the_conversation() {
+    let scratch = Scratch::new();
+    let mut served = serve(&scratch, FIRST_WRITTEN, "--device cpu");
+    ask(&served, &prompt(STORED_TOKENS), true);
+    assert_eq!(act_on_slot(&served, "save").0, 200);
+    signal(served.id(), libc::SIGTERM);
+    assert_eq!(served.exit_code(), Some(0));
+
+    let file = cuesta_formats::Gguf::open(&fixture("qwen-odd.gguf")).unwrap();
+    let experts = file.header().tensors().iter().find(|tensor| tensor.name.contains("_exps.")).unwrap();
+    let mut weights = fs::read(&file.paths()[0]).unwrap();
+    weights[..(experts.offset + experts.bytes) as usize].last_chunk_mut::<32>().unwrap().fill(0);
+    let served = serve_weights(&scratch, weights, FIRST_WRITTEN, "--device cpu");
+    let (status, reply) = act_on_slot(&served, "restore");
+    assert!(status == 400 && reply.to_string().contains("weights differ"), "{reply}");
     assert_eq!(ask(&served, &prompt(STORED_TOKENS + 1), true).0, 0);
 }
 

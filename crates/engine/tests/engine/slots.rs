@@ -58,6 +58,7 @@ fn erasing_takes_every_branch_from_sequences_ram_and_disk_and_spares_other_conve
             ask(&engine, prompt);
         }
         drop(engine);
+        ask(&start_cached(Shape { identity: 1, ..Shape::SMALL }, &cache).0, &branch(6));
         let engine = start();
         for seed in [4, 5] {
             ask(&engine, &branch(seed));

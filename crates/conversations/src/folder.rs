@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use cuesta_model::Checkpoint;
 use tracing::{info, warn};
@@ -19,8 +19,8 @@ use tracing::{info, warn};
 pub(crate) use self::fetch::Fetch;
 use self::ledger::Ledger;
 use self::neighbours::Neighbours;
-pub(crate) use self::queue::{Backlog, Content};
-use self::queue::{Destination, Queue};
+pub(crate) use self::queue::Content;
+use self::queue::{Backlog, Destination, Queue};
 pub use self::stored::Stored;
 use crate::DiskOptions;
 use crate::key::{self, Key};
@@ -32,6 +32,8 @@ use crate::tree::Snapshot;
 const PAGE: &str = "page";
 const CHECKPOINT: &str = "checkpoint";
 const LOCK: &str = "lock";
+/// A listing, or another model that makes room, holds a folder's lock for a moment.
+const LOCK_PATIENCE: Duration = Duration::from_secs(1);
 /// A checkpoint's file gives its reason as a place in this list.
 const REASONS: [Reason; 5] = [Reason::Along, Reason::Prompt, Reason::Question, Reason::Answer, Reason::Shared];
 
@@ -128,6 +130,18 @@ fn lock(folder: &Path) -> io::Result<File> {
     }
 }
 
+fn await_lock(folder: &Path) -> io::Result<File> {
+    let began = Instant::now();
+    loop {
+        match lock(folder) {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && began.elapsed() < LOCK_PATIENCE => {
+                std::thread::sleep(crate::DISK_PAUSE);
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
 /// Whether a later release keeps its conversations there. One page speaks for the thousands beside it.
 fn is_newer(folder: &Path) -> bool {
     let (pages, others): (Vec<_>, _) = list(folder).into_iter().partition(|file| file.1 == PAGE);
@@ -152,7 +166,7 @@ fn adopt(earlier: &Path, own: &Path) -> io::Result<()> {
         return Ok(());
     }
     // Windows renames no folder with an open file in it.
-    drop(lock(earlier)?);
+    drop(await_lock(earlier)?);
     fs::rename(earlier, own)
 }
 
@@ -179,7 +193,7 @@ impl Folder {
         let path = own_folder(&options.folder, root, Key(maker.weights));
         adopt(&options.folder.join(root.to_string()), &path)?;
         record::create_folder(&path)?;
-        let lock = lock(&path)?;
+        let lock = await_lock(&path)?;
         let (found, suspect): (Vec<_>, _) =
             read_heads(&path, root).into_iter().partition(|found| maker.check(&found.stamp).is_ok());
         if let Some(Err(why)) = suspect.first().map(|first| maker.check(&first.stamp)) {
@@ -200,6 +214,18 @@ impl Folder {
 }
 
 impl Files {
+    /// Waits for this folder's deletions, and deletes the chosen checkpoints from each other folder that is not in use.
+    pub fn erase(&self, is_chosen: impl Fn(&Found) -> bool, patience: Duration) -> io::Result<()> {
+        self.backlog.await_deletions(patience)?;
+        for (folder, root) in self.path.parent().map(model_folders).unwrap_or_default() {
+            let Some(Ok(_lock)) = (folder != self.path && !is_newer(&folder)).then(|| lock(&folder)) else { continue };
+            let (chosen, others): (Vec<_>, _) = read_heads(&folder, root).into_iter().partition(&is_chosen);
+            chosen.iter().try_for_each(|found| remove(&file_of(&folder, found.key, CHECKPOINT)))?;
+            delete_all_but(&folder, &others.iter().flat_map(Found::files).collect());
+        }
+        Ok(())
+    }
+
     pub fn read_page(&self, key: Key) -> io::Result<Arc<Vec<u8>>> {
         match self.backlog.get(key) {
             Some(Content::Page(bytes)) => Ok(bytes),

@@ -20,6 +20,11 @@ const NAME: &str = "chat_template";
 /// Template instructions for one conversation. A message takes a few hundred.
 const FUEL: u64 = 50_000_000;
 
+/// Several times the longest published template.
+const MOST_BYTES: usize = 128 << 10;
+/// The compiler recurses for each link of a chain such as `a.b.c`, which takes two bytes. Only what is used takes RAM.
+const COMPILER_STACK_BYTES: usize = MOST_BYTES / 2 * (8 << 10);
+
 /// A conversation, in the form that templates expect.
 #[derive(Clone, Debug, Default)]
 pub struct Chat {
@@ -73,6 +78,18 @@ impl ChatTemplate {
 
     /// Compiles another template for the file's vocabulary.
     pub fn with_source(metadata: &Metadata, source: &str) -> Result<Self, Error> {
+        if source.len() > MOST_BYTES {
+            return Err(Error::Template(format!("it is over the limit of {} KiB", MOST_BYTES >> 10)));
+        }
+        std::thread::scope(|scope| {
+            let builder = std::thread::Builder::new().stack_size(COMPILER_STACK_BYTES);
+            let thread = builder.spawn_scoped(scope, || Self::compile(metadata, source));
+            let thread = thread.map_err(|error| Error::Template(format!("cannot start a thread: {error}")))?;
+            thread.join().unwrap_or_else(|_| Err(Error::Template("its compiler failed on it".into())))
+        })
+    }
+
+    fn compile(metadata: &Metadata, source: &str) -> Result<Self, Error> {
         let mut environment = Environment::new();
         let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build();
         environment.set_syntax(syntax.map_err(explain)?);

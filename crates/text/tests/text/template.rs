@@ -118,3 +118,11 @@ fn failures_say_why() {
         assert!(message.contains(expected), "{message}");
     }
 }
+
+#[test]
+fn a_long_chain_in_a_template_does_not_overflow_the_stack() {
+    let chain = |links: usize| format!("{{% if false %}}{{{{ x{} }}}}{{% endif %}}a", ".a".repeat(links));
+    let outcome = render(&chain(65_000), json!(null));
+    assert!(matches!(outcome.as_deref(), Ok("a") | Err(Error::Template(_))), "{outcome:?}");
+    assert!(render(&chain(66_000), json!(null)).unwrap_err().to_string().contains("limit of 128 KiB"));
+}

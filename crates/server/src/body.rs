@@ -14,7 +14,7 @@ use crate::error::{Cause, Refusal};
 pub const BODY_LIMIT: usize = 32 << 20;
 /// For a model that reads pictures: a few hundred screenshots.
 const LIMIT_WITH_PICTURES: usize = 256 << 20;
-/// For all the bodies that are being read or prepared.
+/// For all the bodies whose requests are not yet answered.
 const BYTES_IN_FLIGHT: usize = 2 * LIMIT_WITH_PICTURES;
 /// What a body may take without counting, so that large ones cannot shut out ordinary ones.
 const UNCOUNTED_BYTES: usize = 256 << 10;
@@ -39,7 +39,7 @@ impl Share {
         let held = self.0.as_ref().map_or(0, SemaphorePermit::num_permits);
         let more = budget.try_acquire_many(bytes.saturating_sub(UNCOUNTED_BYTES + held) as u32).map_err(|_| {
             let limit = BYTES_IN_FLIGHT >> 20;
-            Refusal::new(Cause::Busy, format!("the bodies being read fill the limit of {limit} MiB; try again shortly"))
+            Refusal::new(Cause::Busy, format!("requests in progress fill the limit of {limit} MiB; try again shortly"))
         })?;
         match &mut self.0 {
             Some(permit) => permit.merge(more),

@@ -1,5 +1,6 @@
 //! The course of every POST: its body is read, its protocol prepares it, and the answers are streamed or gathered.
 
+use std::cell::Cell;
 use std::convert::Infallible;
 use std::fmt::{Display, Write};
 use std::hash::{BuildHasher, RandomState};
@@ -16,6 +17,7 @@ use futures_util::{StreamExt, stream};
 use serde_json::Value;
 use tokio::time::Instant;
 
+use crate::body::Share;
 use crate::error::{Cause, FieldNames, Refusal};
 use crate::field::Field;
 use crate::pictures::Tally;
@@ -78,6 +80,8 @@ pub(crate) struct Call {
     pub tally: Tally,
     body: Value,
     body_bytes: usize,
+    /// It passes to the reply, as the engine keeps the prompt and its pictures until then.
+    share: Cell<Share>,
 }
 
 pub(crate) enum Prepared {
@@ -124,8 +128,14 @@ impl Call {
             );
         }
         self.app.shelf()?.note_use(&self.model);
-        let reply =
-            Reply::new(writer.id().into(), answers, choices, self.model.engine.clone(), self.app.metrics.clone());
+        let reply = Reply::new(
+            writer.id().into(),
+            answers,
+            choices,
+            self.model.engine.clone(),
+            self.app.metrics.clone(),
+            self.share.take(),
+        );
         Ok(prepared(Box::new(writer), Box::new(reply)))
     }
 }
@@ -152,10 +162,10 @@ async fn prepare(app: Arc<App>, protocol: Protocol, request: Request) -> Result<
     let owner = *head.extensions.get().expect("`admit` has checked the key");
     // A long prompt takes a while to parse and tokenize, which must not hold up other connections.
     let work = move || {
-        let (_share, body_bytes) = (share, bytes.len());
+        let (share, body_bytes) = (Cell::new(share), bytes.len());
         let body = body::parse(bytes, context)?;
         let model = app.model_of(&head.uri, &body)?;
-        protocol(&Call { app, model, uri: head.uri, owner, session, tally: Tally::default(), body, body_bytes })
+        protocol(&Call { app, model, uri: head.uri, owner, session, tally: Tally::default(), body, body_bytes, share })
     };
     let panicked = |_| Refusal::new(Cause::Failed, "the request could not be prepared; the server's log says why");
     tokio::task::spawn_blocking(work).await.map_err(panicked)?

@@ -9,6 +9,7 @@ use cuesta_engine::{Engine, Summary};
 use cuesta_model::Counters;
 use serde_json::{Value, json};
 
+use crate::body::Share;
 use crate::metrics::{Metrics, Outcome};
 use crate::{Answer, Delta, Ending};
 
@@ -105,13 +106,21 @@ pub(crate) struct Reply {
     failure: Option<String>,
     engine: Engine,
     metrics: Arc<Metrics>,
+    _share: Share,
 }
 
 impl Reply {
-    pub fn new(id: String, answers: Vec<Answer>, choices: usize, engine: Engine, metrics: Arc<Metrics>) -> Self {
+    pub fn new(
+        id: String,
+        answers: Vec<Answer>,
+        choices: usize,
+        engine: Engine,
+        metrics: Arc<Metrics>,
+        share: Share,
+    ) -> Self {
         let prompt_tokens = answers.iter().step_by(choices).map(Answer::prompt_tokens).sum();
         let usage = Usage { prompt_tokens, ..Usage::default() };
-        Self { id, answers, choices, usage, finished: Vec::new(), failure: None, engine, metrics }
+        Self { id, answers, choices, usage, finished: Vec::new(), failure: None, engine, metrics, _share: share }
     }
 
     pub fn is_complete(&self) -> bool {

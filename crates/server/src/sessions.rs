@@ -12,12 +12,14 @@ use cuesta_engine::Owner;
 use crate::{Conversation, Role, Tool, ToolChoice};
 
 const MOST_SESSIONS: usize = 32;
+/// Of one session's tools, which are kept as JSON text since parsed values take many times as much.
+const MOST_BYTES: usize = 4 << 20;
 
 #[derive(Default)]
 pub(crate) struct Sessions {
     hasher: RandomState,
     /// The latest last.
-    tools: Mutex<VecDeque<(u64, Vec<Tool>)>>,
+    tools: Mutex<VecDeque<(u64, String)>>,
 }
 
 impl Sessions {
@@ -37,11 +39,15 @@ impl Sessions {
             if known.len() == MOST_SESSIONS {
                 known.pop_front();
             }
-            known.push_back((key, conversation.tools.clone()));
+            let tools = conversation.tools.iter().map(|tool| (&tool.name, &tool.declaration, tool.deferred));
+            let text = serde_json::to_string(&Vec::from_iter(tools)).ok();
+            known.extend(text.filter(|text| text.len() <= MOST_BYTES).map(|text| (key, text)));
         } else if conversation.messages.iter().any(|message| message.role == Role::Assistant)
-            && let Some((_, tools)) = known.iter().find(|(other, _)| *other == key)
+            && let Some((_, text)) = known.iter().find(|(other, _)| *other == key)
+            && let Ok(tools) = serde_json::from_str::<Vec<_>>(text)
         {
-            (conversation.tools, conversation.tool_choice) = (tools.clone(), ToolChoice::None);
+            let tools = tools.into_iter().map(|(name, declaration, deferred)| Tool { name, declaration, deferred });
+            (conversation.tools, conversation.tool_choice) = (tools.collect(), ToolChoice::None);
         }
     }
 }

@@ -339,6 +339,9 @@ fn a_bad_file_is_refused_with_its_place_and_the_fix() {
     for (name, text, expected) in [
         ("a.toml", "\nmax-contxt = 1", "line 2: there is no setting max-contxt; did you mean max-context?"),
         ("a.toml", "[run]\nport = 1", "line 2: there is no setting port"),
+        ("a.toml", &format!("port = {}", "[".repeat(100_000)), "line 1"),
+        ("a.toml", &format!("{}a = 1", "a.".repeat(100_000)), "line 1"),
+        ("a.json", &"[".repeat(100_000), "recursion limit"),
         ("a.toml", "[server]", "serve, run"),
         ("a.toml", "model = \"C:\\models\"", "single quotes"),
         ("a.toml", "no-graphs = 3", "true or false"),

@@ -95,3 +95,16 @@ fn idle_connections_make_way_and_one_that_is_served_does_not() {
     drop(open);
     assert_eq!(joined(&running.events(), "/choices/0/text"), "answer");
 }
+
+#[test]
+fn the_deepest_json_passes_through_templates_and_grammars() {
+    let server = serve(Script::thinking("</think>"));
+    let nested = |levels| (0..levels).fold(json!({}), |inner, _| json!({"items": inner}));
+    let call = json!({"function": {"name": "f", "arguments": nested(126).to_string()}});
+    let messages =
+        json!([{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}, {"role": "tool"}]);
+    let tools = json!([{"function": {"name": "f", "parameters": {"properties": {"a": nested(120)}}}}]);
+    let reply =
+        ask(&server, CHAT, json!({"messages": messages, "tools": tools, "tool_choice": "required", "max_tokens": 9}));
+    assert!(reply["usage"]["prompt_tokens"].as_u64() > Some(2_500), "{reply}");
+}

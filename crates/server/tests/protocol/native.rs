@@ -51,6 +51,7 @@ fn the_server_describes_itself_under_the_names_that_clients_read() {
         ("/props", "/is_sleeping", json!(false)),
         ("/slots/", "/1", json!({"id": 1, "n_ctx": 8000, "is_processing": false, "n_prompt_tokens": 0})),
         ("/v1/status", "/queued", json!(0)),
+        ("/monitor", "/status/fallbacks", json!([])),
     ] {
         assert_eq!(get(&server, path).1.pointer(pointer), Some(&expected), "{path} {pointer}");
     }
@@ -58,7 +59,13 @@ fn the_server_describes_itself_under_the_names_that_clients_read() {
     for path in ["GET /metrics", "GET /metrics/prometheus"] {
         let metrics = Exchange::open(server.address(), path, b"").rest();
         let read = format!("llamacpp:prompt_tokens_total {tokens}");
-        for line in [&read, "# TYPE vllm:num_requests_waiting gauge", "cuesta_requests_refused_total 1"] {
+        for line in [
+            &read,
+            "# TYPE vllm:num_requests_waiting gauge",
+            "cuesta_requests_refused_total 1",
+            "cuesta_conversation_daily_write_limit_bytes 0",
+            "cuesta_conversation_written_today_bytes 0",
+        ] {
             assert!(metrics.lines().any(|found| found == line), "{line} is not in {metrics}");
         }
     }

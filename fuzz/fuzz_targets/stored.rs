@@ -1,4 +1,4 @@
-//! A saved slot. The input is cut into parts that get right checksums, so that it reaches the code behind them.
+//! A saved slot and an expert profile. The input gets right checksums, so that it reaches the code behind them.
 
 #![no_main]
 
@@ -6,9 +6,16 @@
 #[path = "../../crates/server/tests/protocol/script.rs"]
 mod script;
 
+#[allow(dead_code)]
+#[path = "../../crates/experts/src/ranking.rs"]
+mod ranking;
+
 use std::sync::LazyLock;
 
 use cuesta_engine::{Engine, Request};
+use cuesta_experts::{self as cache, LayerShape};
+use ranking::{ModelKey, Ranking};
+use sha2::{Digest, Sha256};
 use tempfile::TempDir;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
@@ -23,6 +30,9 @@ static ENGINE: LazyLock<(Engine, Vec<u8>)> = LazyLock::new(|| {
 });
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let layers = [LayerShape { experts: 8, used: 2, expert_bytes: 1 }; 2];
+    let _ = Ranking::decode(&[bytes, &Sha256::digest(bytes)[..]].concat(), ModelKey::of([""]), &layers);
+
     let ((engine, header), path) = (&*ENGINE, FOLDER.path().join("slot"));
     let (mut file, mut seed) = (header.clone(), u64::from_le_bytes(header[8..16].try_into().unwrap()));
     let mut parts = bytes.split(|&byte| byte == b'|');

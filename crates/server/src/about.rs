@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use cuesta_engine::{Fallback, Life};
+use cuesta_engine::{Fallback, Life, Owner};
 use serde_json::{Value, json};
 
 use crate::ServedModel;
@@ -109,4 +109,13 @@ pub(crate) fn status(app: &App, model: &ServedModel) -> Value {
         "predicted_per_second": latest.decode_rate(),
         "fallbacks": Value::from_iter(model.engine.fallbacks().iter().map(Fallback::report)),
     })
+}
+
+/// What the web page polls. Its list of requests holds only the owner's.
+pub(crate) fn monitor(app: &App, model: &ServedModel, owner: Owner) -> Value {
+    let cache = model.engine.load().cache;
+    let conversations = json!({"ram_bytes": cache.ram_bytes, "disk_bytes": cache.disk_bytes});
+    // It waits for the engine's process, which must not hold up the streams on this thread.
+    let engine = tokio::task::block_in_place(|| model.engine.on_behalf_of(owner).report());
+    json!({"status": status(app, model), "conversations": conversations, "engine": engine})
 }

@@ -19,8 +19,8 @@ use crate::output::{CALL, CALL_LIST, END_CALL, END_FUNCTION, END_PARAMETER, FUNC
 const LONGEST_ERROR: usize = 300;
 /// Each parameter with a reference takes a copy of its tool's schema, so a grammar can far outgrow its request.
 const LONGEST_GRAMMAR: usize = 16 << 20;
-/// For the deepest schema that `limits` lets through, in a debug build. Only what is used takes RAM.
-const COMPILER_STACK_BYTES: usize = limits::MOST_SUBSCHEMAS * (32 << 10);
+/// Three times what the longest chain of references takes in a debug build. Only what is used takes RAM.
+const COMPILER_STACK_BYTES: usize = limits::MOST_SUBSCHEMAS * (64 << 10);
 /// The parser's items for one optional property, with room for the rest of the grammar.
 const ITEMS_A_PROPERTY: usize = 16;
 

@@ -1,14 +1,10 @@
-//! The web page: its files, which are compiled in from `web/src`, and the report that its monitor polls.
+//! The web page: its files, which are compiled in from `web/src`.
 
 use axum::Router;
 use axum::http::header::{
     CACHE_CONTROL, CONTENT_SECURITY_POLICY, CONTENT_TYPE, REFERRER_POLICY, X_CONTENT_TYPE_OPTIONS,
 };
 use axum::routing::get;
-use serde_json::{Value, json};
-
-use crate::routes::App;
-use crate::{ServedModel, about};
 
 /// The page runs only its own scripts, talks only to its own server, and cannot turn a string into markup.
 const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' blob:; \
@@ -54,12 +50,4 @@ pub(crate) fn files<S: Clone + Send + Sync + 'static>() -> Router<S> {
         ];
         router.route(path, get(async move || (headers, content)))
     })
-}
-
-pub(crate) fn monitor(app: &App, model: &ServedModel) -> Value {
-    let cache = model.engine.load().cache;
-    let conversations = json!({"ram_bytes": cache.ram_bytes, "disk_bytes": cache.disk_bytes});
-    // It waits for the engine's process, which must not hold up the streams on this thread.
-    let engine = tokio::task::block_in_place(|| model.engine.report());
-    json!({"status": about::status(app, model), "conversations": conversations, "engine": engine})
 }

@@ -94,14 +94,14 @@ pub(crate) fn router(app: Arc<App>) -> Router {
             app.turn_away(&Refusal::new(cause, format!("{what}; the main routes are {ROUTES}")), request)
         }
     };
-    let metrics = report(|app, model| {
+    let metrics = report(|app, model, _| {
         ([(CONTENT_TYPE, "text/plain; version=0.0.4")], app.metrics.render(model, &app.gallery)).into_response()
     });
     let administer =
         |route: MethodRouter<Arc<App>>| route.route_layer(from_fn_with_state(app.clone(), admit_administrator));
     Router::new()
         .merge(crate::page::files())
-        .route("/monitor", describe(crate::page::monitor))
+        .route("/monitor", report(|app, model, owner| json_response(&about::monitor(app, model, owner))))
         .route("/health", get(life::health))
         .route("/load", administer(post(life::load)))
         .route("/unload", administer(post(life::unload)))
@@ -116,7 +116,7 @@ pub(crate) fn router(app: Arc<App>) -> Router {
         .route("/status", describe(about::status))
         .route("/metrics", metrics.clone())
         .route("/metrics/prometheus", metrics)
-        .route("/slots", describe(|_, model| slots::list(model)))
+        .route("/slots", report(|_, model, owner| json_response(&slots::list(model, owner))))
         .route("/slots/{id}", administer(accept(slots::act)))
         .route("/chat/completions", accept(openai::chat))
         .route("/completions", accept(openai::complete))
@@ -151,10 +151,12 @@ fn accept(protocol: Protocol) -> MethodRouter<Arc<App>> {
 }
 
 /// Monitors poll these paths, so they are not logged.
-fn report(respond: impl Fn(&App, &ServedModel) -> Response + Clone + Send + Sync + 'static) -> MethodRouter<Arc<App>> {
-    get(move |app: Shared, request: Request| async move {
+fn report(
+    respond: impl Fn(&App, &ServedModel, Owner) -> Response + Clone + Send + Sync + 'static,
+) -> MethodRouter<Arc<App>> {
+    get(move |app: Shared, Extension(owner): Extension<Owner>, request: Request| async move {
         app.model(shelf::named_in(request.uri()).as_deref())
-            .map_or_else(|refusal| Dialect::of(&request).spell(&refusal), |model| respond(&app, &model))
+            .map_or_else(|refusal| Dialect::of(&request).spell(&refusal), |model| respond(&app, &model, owner))
     })
 }
 
@@ -164,7 +166,7 @@ async fn list_models(app: Shared, request: Request) -> Response {
 }
 
 fn describe(describe: fn(&App, &ServedModel) -> Value) -> MethodRouter<Arc<App>> {
-    report(move |app, model| json_response(&describe(app, model)))
+    report(move |app, model, _| json_response(&describe(app, model)))
 }
 
 async fn admit_administrator(app: Shared, Extension(peer): Extension<Peer>, request: Request, next: Next) -> Response {

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Instant;
 
-use cuesta_engine::SlotError;
+use cuesta_engine::{Owner, Slot, SlotError};
 use cuesta_model::StepError;
 use serde_json::{Value, json};
 
@@ -15,9 +15,12 @@ const LONGEST_NAME: usize = 200;
 /// Windows opens a device for these, in any folder and with any extension.
 const DEVICE_NAMES: [&str; 8] = ["con", "prn", "aux", "nul", "com", "lpt", "conin$", "conout$"];
 
-pub(crate) fn list(model: &ServedModel) -> Value {
+pub(crate) fn list(model: &ServedModel, owner: Owner) -> Value {
     let context = model.engine.limits().context;
-    let describe = |(id, slot): (usize, &cuesta_engine::Slot)| json!({"id": id, "n_ctx": context, "is_processing": slot.busy, "n_prompt_tokens": slot.tokens});
+    let describe = |(id, slot): (usize, &Slot)| {
+        let tokens = if slot.owner.is_none_or(|holder| holder == owner) { slot.tokens } else { 0 };
+        json!({"id": id, "n_ctx": context, "is_processing": slot.busy, "n_prompt_tokens": tokens})
+    };
     model.engine.load().slots.iter().enumerate().map(describe).collect()
 }
 

@@ -14,6 +14,10 @@ use crate::output::{END_CALL, END_FUNCTION, END_THINK, THINK};
 /// Bytes of the latest text that are kept, to find markup however it is cut into tokens.
 const RECENT_BYTES: usize = 64;
 
+/// The fault is the request's, though the engine reports it like any failed step.
+pub(crate) const UNENFORCEABLE: &str =
+    "the answer could not be held to its schema within the limit of work for one token; simplify the schema";
+
 pub(crate) struct Rules {
     pub tokenizer: Arc<Tokenizer>,
     /// Whether the prompt has opened a reasoning block.
@@ -158,5 +162,5 @@ impl Guide for Helm {
 /// The cause may quote the answer, and a failure is logged, so only the debug log has it.
 fn failure(error: impl ToString) -> String {
     tracing::debug!("a grammar failed: {}", explain(error));
-    "the answer could not be held to its schema; simplify the schema".into()
+    UNENFORCEABLE.into()
 }

@@ -105,3 +105,31 @@ fn a_client_elsewhere_administers_only_with_a_key_or_by_the_owners_choice() {
         assert_ne!(status(&open, line, elsewhere), 403, "{line}");
     }
 }
+
+#[test]
+fn one_key_learns_nothing_of_anothers_prompt() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut settings = Settings { slot_folder: Some(folder.path().into()), ..settings() };
+    ["one", "two"].into_iter().for_each(|key| settings.access.add_key(key));
+    let server = serve_with(settings, Script { context: 8000, ..Script::new("a") });
+    let call = |key: &str, line: &str, body: &Value| {
+        Exchange::with_headers(server.address(), line, &format!("X-Api-Key: {key}"), body.to_string().as_bytes()).json()
+    };
+    let usage = |key, body: &Value| call(key, "POST /v1/chat/completions", body).1["usage"].take();
+    let cached = |key, body: &Value| usage(key, body)["prompt_tokens_details"]["cached_tokens"].as_u64().unwrap();
+    let messages = [("user", "secret ".repeat(50)), ("assistant", "a".into()), ("user", "b".into())];
+    let messages = messages.map(|(role, content)| json!({"role": role, "content": content}));
+    let plain = json!({"messages": messages, "prompt_cache_key": "session"});
+    let plain_tokens = usage("two", &plain)["prompt_tokens"].take();
+    assert!(cached("one", &plain) == 0 && cached("one", &plain) > 300);
+
+    let seen = |key, path: &str| call(key, &format!("GET {path}"), &json!({})).1;
+    assert!(seen("one", "/slots")[0]["n_prompt_tokens"] != 0 && seen("two", "/slots")[0]["n_prompt_tokens"] == 0);
+    assert_eq!(seen("two", "/monitor")["engine"]["requests"].as_array().unwrap().len(), 1);
+    let act = |key, action: &str| call(key, &format!("POST /slots/0?action={action}"), &json!({"filename": "a"})).0;
+    let actions = [("two", "save"), ("two", "erase"), ("one", "save"), ("two", "restore"), ("one", "restore")];
+    assert_eq!(actions.map(|(key, action)| act(key, action)), [409, 409, 200, 400, 200]);
+
+    usage("one", &json!({"messages": messages, "prompt_cache_key": "session", "tools": [tool(CHAT, "private")]}));
+    assert_eq!(usage("two", &plain)["prompt_tokens"], plain_tokens, "a session's tools stay with their key");
+}

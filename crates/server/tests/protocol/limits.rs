@@ -67,6 +67,13 @@ fn a_schema_over_a_limit_is_refused_in_every_protocol() {
 }
 
 #[test]
+fn a_pattern_that_proves_too_costly_in_the_answer_is_the_requests_fault() {
+    let schema = json!({"type": "string", "pattern": format!("^b{}$", "a?".repeat(2_000))});
+    let (status, reply) = send(&serve(Script::new("a")), "/completion", json!({"json_schema": schema})).json();
+    assert!(status == 400 && reply.to_string().contains("simplify the schema"), "{reply}");
+}
+
+#[test]
 fn a_body_that_would_grow_many_times_is_refused_before_it_does() {
     let server = serve(Script::new("a"));
     let call = |list| format!(r#"{{"messages": [{{"tool_calls": [{{"function": {{"arguments": "[{list}1]"}}}}]}}]}}"#);

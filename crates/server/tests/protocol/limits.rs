@@ -67,6 +67,13 @@ fn a_schema_over_a_limit_is_refused_in_every_protocol() {
 }
 
 #[test]
+fn a_pattern_that_proves_too_costly_in_the_answer_is_the_requests_fault() {
+    let schema = json!({"type": "string", "pattern": format!("^b{}$", "a?".repeat(2_000))});
+    let (status, reply) = send(&serve(Script::new("a")), "/completion", json!({"json_schema": schema})).json();
+    assert!(status == 400 && reply.to_string().contains("simplify the schema"), "{reply}");
+}
+
+#[test]
 fn a_body_that_would_grow_many_times_is_refused_before_it_does() {
     let server = serve(Script::new("a"));
     let call = |list| format!(r#"{{"messages": [{{"tool_calls": [{{"function": {{"arguments": "[{list}1]"}}}}]}}]}}"#);
@@ -94,4 +101,17 @@ fn idle_connections_make_way_and_one_that_is_served_does_not() {
     assert_eq!((&idle[0]).read(&mut [0]).unwrap(), 0, "the oldest was closed");
     drop(open);
     assert_eq!(joined(&running.events(), "/choices/0/text"), "answer");
+}
+
+#[test]
+fn the_deepest_json_passes_through_templates_and_grammars() {
+    let server = serve(Script::thinking("</think>"));
+    let nested = |levels| (0..levels).fold(json!({}), |inner, _| json!({"items": inner}));
+    let call = json!({"function": {"name": "f", "arguments": nested(126).to_string()}});
+    let messages =
+        json!([{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}, {"role": "tool"}]);
+    let tools = json!([{"function": {"name": "f", "parameters": {"properties": {"a": nested(120)}}}}]);
+    let reply =
+        ask(&server, CHAT, json!({"messages": messages, "tools": tools, "tool_choice": "required", "max_tokens": 9}));
+    assert!(reply["usage"]["prompt_tokens"].as_u64() > Some(2_500), "{reply}");
 }

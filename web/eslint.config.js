@@ -4,6 +4,7 @@ import globals from "globals";
 const MARKUP_SINKS = ["innerHTML", "outerHTML", "insertAdjacentHTML", "setHTMLUnsafe", "srcdoc"];
 
 export default [
+  { ignores: ["src/vendor"] },
   js.configs.recommended,
   {
     languageOptions: { globals: globals.browser },
@@ -18,5 +19,5 @@ export default [
       "no-restricted-properties": ["error", ...MARKUP_SINKS.map((property) => ({ property, message: "Use el()." }))],
     },
   },
-  { files: ["tests/**"], languageOptions: { globals: globals.node } },
+  { files: ["tests/**", "vendor.js"], languageOptions: { globals: globals.node } },
 ];

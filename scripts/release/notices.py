@@ -60,6 +60,7 @@ def files(triple: str) -> dict[str, bytes]:
         "LICENSE": (ROOT / "LICENSE").read_bytes(),
         "NOTICE": (ROOT / "NOTICE").read_bytes(),
         "notices/crates.txt": of_crates([crate for crate in crates(triple) if crate["source"]]).encode(),
+        "notices/web-page.txt": (ROOT / "web/src/vendor/LICENSES.txt").read_bytes(),
         "notices/rust-library.html": rust.read_bytes(),
     }
     if "windows" in triple:

@@ -52,6 +52,32 @@ export function patch(parent, children) {
 }
 
 /**
+ * As `patch`, but an element with the same tag and attributes is kept, and its content is patched in turn. It keeps its
+ * listeners too, so they must not depend on its content.
+ * @param {Node} parent
+ * @param {Node[]} children
+ */
+export function patchInPlace(parent, children) {
+  const presents = [...parent.childNodes];
+  children.forEach((child, index) => {
+    const present = presents[index];
+    if (!present) {
+      parent.appendChild(child);
+    } else if (present === child || present.isEqualNode(child)) {
+      return;
+    } else if (present instanceof Text && child instanceof Text && child.data.startsWith(present.data)) {
+      present.appendData(child.data.slice(present.length));
+    } else if (present instanceof Element && present.cloneNode().isEqualNode(child.cloneNode())) {
+      // A button says by its label what a press did.
+      if (!(present instanceof HTMLButtonElement)) patchInPlace(present, [...child.childNodes]);
+    } else {
+      present.replaceWith(child);
+    }
+  });
+  for (const surplus of presents.slice(children.length)) surplus.remove();
+}
+
+/**
  * @param {string} label
  * @param {() => void} onclick
  */
@@ -61,7 +87,10 @@ export function quietButton(label, onclick) {
 
 const COPIED_MS = 1500;
 
-/** @param {() => string} text */
+/**
+ * @param {() => string} text
+ * @returns {HTMLButtonElement}
+ */
 export function copyButton(text) {
   const button = quietButton("Copy", async () => {
     const copied = await copy(text());

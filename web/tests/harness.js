@@ -1,14 +1,18 @@
 // Starts the real server and headless Chromium.
 //
 // CUESTA_BIN names the binary, beside which is the stand-in's folder of examples. CHROMIUM may name the browser.
+// With CUESTA_WEB_FROM_DISK set, the page's files come from web/src, so a change to them needs no build.
 
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
-import { once } from "node:events";
+import { EventEmitter, on, once } from "node:events";
 import { existsSync, mkdtempSync, rmSync } from "node:fs";
+import { createServer, request as forward } from "node:http";
 import { tmpdir } from "node:os";
 import { delimiter, dirname, join } from "node:path";
 import { createInterface } from "node:readline";
+import { json } from "node:stream/consumers";
+import { fileURLToPath } from "node:url";
 
 import { chromium } from "playwright-core";
 
@@ -54,6 +58,44 @@ export function startStandIn(settings) {
   return startServer(join(dirname(binary), "examples", "stand_in"), [JSON.stringify(settings)]);
 }
 
+/**
+ * Passes requests on to the server at `address`, apart from those for an answer, which the test writes piece by piece.
+ * `next()` gives each of those in turn.
+ */
+export async function startPuppet(test, address) {
+  const events = new EventEmitter();
+  const requests = on(events, "request", { signal: AbortSignal.timeout(DEADLINE_MS) });
+  const proxy = createServer(async (request, response) => {
+    if (request.method === "GET") {
+      const relay = (reply) => reply.pipe(response.writeHead(reply.statusCode, reply.headers));
+      return forward(address + request.url, relay).on("error", () => response.destroy()).end();
+    }
+    const send = (choice) => response.write(`data: ${JSON.stringify({ choices: [choice] })}\n\n`);
+    const write = (content) => send({ delta: { content } });
+    const finish = (content = "") => {
+      send({ delta: { content }, finish_reason: "stop" });
+      response.end("data: [DONE]\n\n");
+    };
+    const closed = once(response, "close");
+    response.writeHead(200, { "content-type": "text/event-stream" }).flushHeaders();
+    events.emit("request", { body: await json(request), write, finish, closed, cut: () => response.destroy() });
+  });
+  await once(proxy.listen(0, "127.0.0.1"), "listening");
+  const stop = () => proxy.close().closeAllConnections();
+  test.after(stop);
+  const next = async () => (await requests.next()).value[0];
+  return { address: `http://127.0.0.1:${proxy.address().port}`, next, stop };
+}
+
+async function serveFromDisk(context, address) {
+  const policy = (await fetch(address)).headers.get("content-security-policy");
+  await context.route(({ pathname }) => /^\/($|page\/)/.test(pathname), (route) => {
+    const name = new URL(route.request().url()).pathname.slice("/page/".length) || "index.html";
+    const path = fileURLToPath(new URL(`../src/${name}`, import.meta.url));
+    return route.fulfill({ path, headers: { "content-security-policy": policy } });
+  });
+}
+
 /** A page with empty storage. The test fails if it throws, breaks its policy or asks another host for anything. */
 export async function openPage(test, browser, address, options = {}) {
   const context = await browser.newContext(options);
@@ -67,12 +109,22 @@ export async function openPage(test, browser, address, options = {}) {
     await context.close();
     assert.deepEqual(faults, []);
   });
+  if (process.env.CUESTA_WEB_FROM_DISK) await serveFromDisk(context, address);
   const page = await context.newPage();
   await page.goto(address);
   return page;
 }
 
 export const button = (scope, name) => scope.getByRole("button", { name, exact: true });
+export const texts = (scope, selector) => scope.locator(selector).allTextContents();
+export const questions = (page) => texts(page, ".question > p");
+export const fixture = (name) => fileURLToPath(new URL(`../../tests/fixtures/${name}`, import.meta.url));
+
+export async function setUp(page, fields) {
+  await button(page, "Settings").click();
+  for (const [label, value] of Object.entries(fields)) await page.getByLabel(label).fill(value);
+  await button(page, "Done").click();
+}
 
 /** The chat's `number`th answer, from 1, once it has ended. */
 export async function answered(page, number) {

@@ -7,9 +7,9 @@ import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
-import { fileURLToPath } from "node:url";
 
-import { answered, ask, binary, button, launchBrowser, openPage, startServer, startStandIn } from "./harness.js";
+import { answered, ask, binary, button, fixture, launchBrowser, openPage, questions, setUp } from "./harness.js";
+import { startServer, startStandIn, texts } from "./harness.js";
 
 const CODE = 'print("<b>héllo</b> 🌄")';
 const RICH = `## Title\n\n- **bold** [a link](https://a.test)\n\n| a |\n|--|\n| b |\n\n\`\`\`python\n${CODE}\n\`\`\``;
@@ -28,7 +28,6 @@ const ANSWERS = [
   ["endless", `Hm.\n</think>\n\n${"word ".repeat(24_000)}`],
   ["", "Hm.\n</think>\n\nPlain."],
 ];
-const fixture = (name) => fileURLToPath(new URL(`../../tests/fixtures/${name}`, import.meta.url));
 const FIXTURE = fixture("qwen-fused.gguf");
 const [WIDE, TALL] = ["pictures/wide.png", "pictures/tall.png"].map(fixture);
 
@@ -44,14 +43,6 @@ async function openChat(t, options, address = server.address) {
   return page;
 }
 
-async function setUp(page, fields) {
-  await button(page, "Settings").click();
-  for (const [label, value] of Object.entries(fields)) await page.getByLabel(label).fill(value);
-  await button(page, "Done").click();
-}
-
-const texts = (scope, selector) => scope.locator(selector).allTextContents();
-const questions = (page) => texts(page, ".question > p");
 const report = async (address) => (await fetch(`${address}/monitor`)).json();
 
 test("an answer is Markdown with folded thinking, and the next turn reuses all of it", async (t) => {

@@ -26,9 +26,10 @@ macro_rules! files {
 
 /// Paths and contents.
 const FILES: &[(&str, &str)] = files! {
-    "answer.js" "api.js" "base.css" "blocks.js" "charts.js" "chat.css" "chat.js" "composer.js" "dom.js" "expert-map.js"
-    "format.js" "highlight.js" "icon.svg" "inline.js" "main.js" "markdown.js" "message.js" "monitor.css" "monitor.js"
+    "answer.js" "api.js" "base.css" "charts.js" "chat.css" "chat.js" "composer.js" "dom.js" "expert-map.js"
+    "format.js" "formula.js" "highlight.js" "icon.svg" "main.js" "markdown.js" "message.js" "monitor.css" "monitor.js"
     "picture-store.js" "pictures.js" "requests.js" "server.js" "settings.js" "storage.js"
+    "vendor/LICENSES.txt" "vendor/libraries.js" "vendor/temml.css"
 };
 
 /// The files hold nothing private, and a browser cannot send a key with them.
@@ -42,6 +43,7 @@ pub(crate) fn files<S: Clone + Send + Sync + 'static>() -> Router<S> {
             Some((_, "js")) => "text/javascript; charset=utf-8",
             Some((_, "css")) => "text/css; charset=utf-8",
             Some((_, "svg")) => "image/svg+xml",
+            Some((_, "txt")) => "text/plain; charset=utf-8",
             _ => "text/html; charset=utf-8",
         };
         let headers = [

@@ -19,6 +19,8 @@ const INLINE = [
 
 /** A few definitions can expand to millions of elements. */
 const DEFINITION = /\\(?:[egx]?def|(?:future)?let|(?:new|renew|provide)command)(?![a-z])/i;
+/** Temml lays out as many columns as `alignat` names, however few are used. */
+const ODD_COLUMN_COUNT = /\\begin\s*\{\s*align(?:ed)?at\*?\s*\}(?!\s*(?:\{\s*\d\d?\s*\}|\d))/;
 /** Temml's own need a numbered document or a picture. */
 const MACROS = { "\\ref": "\\text{#1}", "\\eqref": "\\text{(#1)}", "\\cancelto": "\\cancel{#2}^{#1}" };
 
@@ -71,6 +73,7 @@ export function renderFormula({ content, markup }) {
   const holder = el("span", { className: displayMode ? "formula displayed" : "formula", title: content.trim() });
   try {
     if (DEFINITION.test(content)) throw new Error("Definitions of commands are not followed.");
+    if (ODD_COLUMN_COUNT.test(content)) throw new Error("The number of columns must be under 100.");
     // Models mean a percentage, and LaTeX would drop the rest of the line.
     const latex = content.replace(/\\[^]|%/g, (found) => (found === "%" ? "\\%" : found));
     temml.render(latex, holder, { displayMode, throwOnError: true, maxSize: [20, 200], macros: { ...MACROS } });

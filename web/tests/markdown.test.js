@@ -81,6 +81,8 @@ test("formulas keep every character", (t) => assertShown(t, [
   ["$HOME/$USER"],
   ["$a and `b$`", "$a and code{b$}"],
   ["$\\unknown{*a*}$", "code{$\\unknown{*a*}$}"],
+  ["$$\\begin{alignat}{99999999}a\\end{alignat}$$", "code{$$\\begin{alignat}{99999999}a\\end{alignat}$$}"],
+  ["$\\begin{alignedat}{2}a&b\\end{alignedat}$", "math{ab}"],
   ["$\\def\\a{b}\\a$", "code{$\\def\\a{b}\\a$}"],
 ]));
 

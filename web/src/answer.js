@@ -2,14 +2,14 @@
 
 import { explain, Refusal, stream } from "./api.js";
 import { dataUrlOf } from "./picture-store.js";
-import { askForKey, chosen, model } from "./server.js";
-import { preferences } from "./storage.js";
+import { preferences } from "./preferences.js";
+import { askForKey, chosen, model, wantedModel } from "./server.js";
 
-/** @import {Chat, Message} from "./storage.js" */
+/** @import {Chat, Message} from "./chats.js" */
 
 /**
  * An answer that is being written.
- * @typedef {{message: Message, stopper: AbortController, read?: {processed: number, total: number}}} Run
+ * @typedef {{stop: () => void, read?: {processed: number, total: number}}} Run
  */
 
 /** @type {Map<Chat, Run>} */
@@ -17,20 +17,23 @@ export const runs = new Map();
 
 export const isAnswering = () => runs.size > 0;
 
-/**
- * The choices of thinking that the model's template can tell apart, with the fields that ask for each.
- * @returns {Map<string, object>}
- */
+/** @type {Record<string, object>} The fields that ask for each choice of thinking. */
+const EFFORTS = {
+  Default: {},
+  Off: { reasoning_effort: "none" },
+  On: { enable_thinking: true },
+  Low: { reasoning_effort: "low" },
+  Medium: { reasoning_effort: "medium" },
+  High: { reasoning_effort: "high" },
+};
+
+/** The choices of thinking that the model's template can tell apart. Until that is known, the user's choice holds. */
 export function efforts() {
-  const knows = (/** @type {string} */ variable) => model?.template.includes(variable) ?? false;
-  const choices = new Map([["Default", {}]]);
-  if (knows("enable_thinking")) choices.set("Off", { reasoning_effort: "none" });
-  if (knows("reasoning_effort")) {
-    for (const level of ["Low", "Medium", "High"]) choices.set(level, { reasoning_effort: level.toLowerCase() });
-  } else if (knows("enable_thinking")) {
-    choices.set("On", { enable_thinking: true });
-  }
-  return choices;
+  if (!model) return Object.keys(EFFORTS).filter((name) => ["Default", "Off", preferences.effort].includes(name));
+  const { template } = model;
+  const hasSwitch = template.includes("enable_thinking");
+  const levels = template.includes("reasoning_effort") ? ["Low", "Medium", "High"] : hasSwitch ? ["On"] : [];
+  return ["Default", ...(hasSwitch ? ["Off"] : []), ...levels];
 }
 
 /**
@@ -51,45 +54,60 @@ async function request(messages) {
   const said = messages.filter(({ content, reasoning, pictures }) => content || reasoning || pictures?.length);
   const turns = await Promise.all(said.map(turn));
   return {
-    model: chosen,
+    model: wantedModel(),
     messages: system.trim() ? [{ role: "system", content: system }, ...turns] : turns,
     stream: true,
     return_progress: true,
     temperature: temperature ? Number(temperature) : undefined,
     max_tokens: maxTokens ? Number(maxTokens) : undefined,
-    ...efforts().get(effort),
+    ...(efforts().includes(effort) && EFFORTS[effort]),
   };
 }
 
 /**
- * Adds the message at once, and resolves when it has ended in any way.
+ * Adds the message at once. When its run is stopped, `onEnd` is called at once too, as the page may be closing.
  * @param {Chat} chat
  * @param {() => void} onGrowth
+ * @param {(message: Message) => void} onEnd
  */
-export async function answer(chat, onGrowth) {
+export function answer(chat, onGrowth, onEnd) {
   const body = request(chat.messages);
   /** @type {Message} */
   const message = { role: "assistant", content: "", model: chosen };
+  const stopper = new AbortController();
+  const { signal } = stopper;
   /** @type {Run} */
-  const run = { message, stopper: new AbortController() };
-  chat.messages.push(message);
-  runs.set(chat, run);
-  try {
-    for await (const chunk of stream("v1/chat/completions", await body, run.stopper.signal)) {
+  const run = {
+    stop() {
+      if (signal.aborted) return;
+      stopper.abort();
+      message.ending ??= "stopped";
+      runs.delete(chat);
+      onEnd(message);
+    },
+  };
+  // A browser may cut the request of a page that is being left before it sends `pagehide`.
+  let isLeaving = false;
+  addEventListener("beforeunload", () => void (isLeaving = true), { signal });
+  const receive = async () => {
+    for await (const chunk of stream("v1/chat/completions", await body, signal)) {
+      if (signal.aborted) return;
       const { delta, finish_reason: finish } = chunk.choices[0] ?? {};
       message.content += delta?.content ?? "";
       if (delta?.reasoning_content) message.reasoning = (message.reasoning ?? "") + delta.reasoning_content;
       if (finish) message.ending = finish === "length" ? "length" : "stop";
       message.timings ??= chunk.timings;
+      isLeaving = false;
       run.read = chunk.prompt_progress ?? run.read;
       onGrowth();
     }
-  } catch (error) {
-    if (run.stopper.signal.aborted) message.ending ??= "stopped";
-    else Object.assign(message, { ending: "failed", error: explain(error) });
+  };
+  const fail = (/** @type {unknown} */ error) => {
+    if (signal.aborted || (isLeaving && !(error instanceof Refusal))) return;
+    Object.assign(message, { ending: "failed", error: explain(error) });
     if (error instanceof Refusal && error.status === 401) askForKey();
-  } finally {
-    runs.delete(chat);
-  }
-  return message;
+  };
+  chat.messages.push(message);
+  runs.set(chat, run);
+  void receive().catch(fail).finally(run.stop);
 }

@@ -1,6 +1,6 @@
 // Requests to the server. Paths are relative, so the page also works behind a proxy's prefix.
 
-import { apiKey } from "./storage.js";
+import { apiKey } from "./preferences.js";
 
 const GET_DEADLINE_MS = 10_000;
 /** A request may have to wait for the model to be loaded. */

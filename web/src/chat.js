@@ -1,16 +1,18 @@
 // The Chat view: the list of chats, and the open one.
 
-import { answer, efforts, runs } from "./answer.js";
+import { efforts, runs } from "./answer.js";
+import { nameOf, showList } from "./chat-list.js";
+import { chatEvents, chats, firstVersionOf, isSaved, keepDraft, loadChats, newChat, remove } from "./chats.js";
 import { startComposer } from "./composer.js";
-import { el, find, isTouchScreen, setText } from "./dom.js";
+import { el, find, fitToText, isTouchScreen, patch, setText } from "./dom.js";
+import { unsavedDrafts } from "./drafts.js";
 import { AnswerView, QuestionView } from "./message.js";
-import { deleteOtherPictures, savePicture } from "./picture-store.js";
-import { model, serverEvents } from "./server.js";
-import { deleteChat, loadChats, prefer, preferences, saveChat, watchChats } from "./storage.js";
+import { prefer, preferenceEvents, preferences } from "./preferences.js";
+import { serverEvents } from "./server.js";
+import { ask, failedRetries, isBusy, stop, watchTurns } from "./turns.js";
 
-/** @import {Chat, Message} from "./storage.js" */
+/** @import {Chat, Message} from "./chats.js" */
 
-const TITLE_CHARACTERS = 80;
 /** Within this many pixels of the end, the view follows a growing answer. */
 const FOLLOW_PIXELS = 32;
 
@@ -19,64 +21,20 @@ const prompt = find("#prompt", HTMLTextAreaElement);
 const stopButton = find("#stop", HTMLButtonElement);
 const effort = find("#effort", HTMLSelectElement);
 const historyButton = find("#show-chats", HTMLButtonElement);
-const storageWarning = find("#storage-warning", HTMLElement);
+const announcement = find("#announcement", HTMLElement);
 
-const chats = new Map(loadChats().map((chat) => [chat.id, chat]));
-/** The tab's history entry remembers it over a reload. */
-let current = chats.get(history.state?.chat) ?? newChat([]);
+let current = newChat();
 /** @type {(QuestionView | AnswerView)[]} */
 const views = [];
 let frame = 0;
+let wasBusy = false;
 
 /**
- * @param {Message[]} messages
- * @returns {Chat}
+ * Names the box in which a question is edited. It stays open when the chat goes on as another version.
+ * @param {Chat} chat
+ * @param {number} index
  */
-function newChat(messages) {
-  // A page served over plain HTTP has no `randomUUID`.
-  return { id: crypto.getRandomValues(new Uint32Array(2)).join("-"), updated: Date.now(), messages };
-}
-
-/** @param {Chat} chat */
-function titleOf(chat) {
-  return chat.messages[0]?.content.trim().slice(0, TITLE_CHARACTERS) || "A picture";
-}
-
-/** @param {Chat} chat */
-function save(chat) {
-  chat.updated = Date.now();
-  chats.set(chat.id, chat);
-  storageWarning.hidden = saveChat(chat);
-}
-
-/**
- * Says whether all were saved.
- * @param {Message} [question]
- */
-async function savePictures(question) {
-  const saved = await Promise.all((question?.pictures ?? []).map(savePicture));
-  return !saved.includes(false);
-}
-
-/** Copies of a chat share its pictures, and so may the chats of other tabs. */
-function tidyPictures() {
-  const messages = () => [...chats.values(), ...loadChats()].flatMap((chat) => chat.messages);
-  void deleteOtherPictures(() => new Set(messages().flatMap((message) => message.pictures ?? [])));
-}
-
-function showList() {
-  const item = (/** @type {Chat} */ chat) => {
-    const title = titleOf(chat);
-    const ariaCurrent = chat === current ? "true" : null;
-    const ariaLabel = `Delete ${title}`;
-    return el("li", {}, [
-      el("button", { className: "quiet", ariaCurrent, title, dir: "auto", onclick: () => open(chat) }, title),
-      el("button", { className: "quiet", ariaLabel, title: "Delete", onclick: () => remove(chat) }, "×"),
-    ]);
-  };
-  find("#chats", HTMLElement).replaceChildren(...[...chats.values()].sort((a, b) => b.updated - a.updated).map(item));
-  historyButton.disabled = chats.size === 0;
-}
+const editorName = (chat, index) => `${firstVersionOf(chat)}.${index}`;
 
 const isAtEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < FOLLOW_PIXELS;
 
@@ -90,29 +48,54 @@ function holdEnd() {
 }
 
 function showMessages() {
-  const follows = isAtEnd();
-  const changed = views.findIndex((view, index) => view.message !== current.messages[index]);
+  // A button must not scroll away between its press and its release.
+  const follows = isAtEnd() && !scroller.querySelector("button:active");
+  const { messages } = current;
+  const editor = (/** @type {number} */ index) => editorName(current, index);
+  const changed = views.findIndex((view, index) => !messages[index] || !view.fits(messages[index], editor(index)));
   if (changed >= 0) views.splice(changed).forEach((view) => view.element.remove());
-  for (let index = views.length; index < current.messages.length; index += 1) {
-    const message = current.messages[index];
-    const edit = (/** @type {Message} */ question) => ask(index, question);
-    views.push(message.role === "user" ? new QuestionView(message, edit) : new AnswerView(message, () => ask(index)));
+  for (let index = views.length; index < messages.length; index += 1) {
+    const again = (/** @type {Message | undefined} */ question) => open(ask(current, index, question));
+    const isQuestion = messages[index].role === "user";
+    views.push(isQuestion ? new QuestionView(messages[index], editor(index), again) : new AnswerView(again));
     find("#messages", HTMLElement).append(views[index].element);
   }
-  const run = runs.get(current);
-  for (const view of views) view.update(run);
+  const busy = isBusy(current);
+  const progress = busy ? (runs.get(current) ?? {}) : undefined;
+  views.forEach((view, index) => view.update(messages[index], index === views.length - 1 ? progress : undefined));
   find("#welcome", HTMLElement).hidden = views.length > 0;
-  find("#send", HTMLElement).hidden = Boolean(run);
-  if (!run && document.activeElement === stopButton) focusPrompt();
-  stopButton.hidden = !run;
+  find("#send", HTMLElement).hidden = busy;
+  if (!busy && document.activeElement === stopButton) focusPrompt();
+  stopButton.hidden = !busy;
+  if (busy !== wasBusy) setText(announcement, busy ? "" : (messages.at(-1)?.error ?? "The answer has ended."));
+  wasBusy = busy;
   if (follows) scroller.scrollTop = scroller.scrollHeight;
 }
 
-/** Tokens may come far faster than frames. */
-function showSoon() {
+const areAllSaved = () => [...chats.values()].every(isSaved);
+
+function show() {
+  showList(current, open, confirmDeletion);
+  historyButton.disabled = chats.size === 0;
+  find("#storage-warning", HTMLElement).hidden = areAllSaved();
+  const failure = failedRetries.get(current);
+  setText(find("#retry-problem", HTMLElement), failure ? `${failure} The earlier answer is kept.` : "");
+  showMessages();
+}
+
+/** The tab's history entry remembers the open chat over a reload. */
+function rememberCurrent() {
+  const state = { chat: current.id, replaces: current.replaces };
+  if (JSON.stringify(state) !== JSON.stringify(history.state)) history.replaceState(state, "");
+}
+
+function followChange() {
+  if (current.messages.length > 0 && !chats.has(current.id)) current = chats.get(current.replaces ?? "") ?? newChat();
+  rememberCurrent();
+  // Tokens may come far faster than frames.
   frame ||= requestAnimationFrame(() => {
     frame = 0;
-    showMessages();
+    show();
   });
 }
 
@@ -124,90 +107,53 @@ function focusPrompt() {
 /** @param {Chat} chat */
 function open(chat) {
   current = chat;
+  wasBusy = false;
   historyButton.ariaExpanded = "false";
   showChat();
 }
 
 export function showChat() {
-  history.replaceState({ chat: current.id }, "");
-  showList();
-  showMessages();
+  rememberCurrent();
+  show();
+  fitToText(prompt);
   scroller.scrollTop = scroller.scrollHeight;
   focusPrompt();
 }
 
 /** @param {Chat} chat */
-function remove(chat) {
-  if (!confirm(`Delete the chat “${titleOf(chat)}”?`)) return;
-  runs.get(chat)?.stopper.abort();
-  chats.delete(chat.id);
-  deleteChat(chat);
-  tidyPictures();
-  open(chat === current ? newChat([]) : current);
-}
-
-/**
- * Gets an answer after the open chat's first `kept` messages and the question. If that would drop later questions or an
- * answer under way, it goes on in a copy.
- * @param {number} kept
- * @param {Message} [question]
- */
-async function ask(kept, question) {
-  const messages = current.messages.slice(0, kept).concat(question ?? []);
-  const branches = runs.has(current) || current.messages.slice(kept + 1).some(({ role }) => role === "user");
-  const chat = branches ? newChat(messages) : Object.assign(current, { messages });
-  const announcement = find("#announcement", HTMLElement);
-  setText(announcement, "");
-  const answered = answer(chat, showSoon);
-  save(chat);
-  const stored = savePictures(question);
-  open(chat);
-  const message = await answered;
-  if (chats.get(chat.id) === chat) save(chat);
-  if (chat === current) setText(announcement, message.error ?? "The answer has ended.");
-  showMessages();
-  if (!(await stored)) storageWarning.hidden = false;
+function confirmDeletion(chat) {
+  if (!confirm(`Delete the chat “${nameOf(chat)}”?`)) return;
+  chat.messages.forEach((_, index) => keepDraft(editorName(chat, index), undefined));
+  remove(chat);
+  open(current);
 }
 
 function showEfforts() {
-  if (!model) return;
-  const choices = [...efforts().keys()];
-  effort.replaceChildren(...choices.map((name) => el("option", { selected: name === preferences.effort }, name)));
+  const choices = efforts();
+  patch(effort, choices.map((name) => el("option", {}, name)));
+  effort.value = choices.includes(preferences.effort) ? preferences.effort : choices[0];
   find("#effort-label", HTMLElement).hidden = choices.length === 1;
 }
 
-/**
- * @param {string} id
- * @param {Chat | undefined} chat
- */
-function takeFromOtherTab(id, chat) {
-  const known = chats.get(id);
-  if (known && runs.has(known)) return;
-  if (chat) chats.set(id, chat);
-  else chats.delete(id);
-  if (id === current.id) current = chat ?? newChat([]);
-  showList();
-  showMessages();
-}
-
 export function startChat() {
-  const stop = () => runs.get(current)?.stopper.abort();
-  startComposer(() => runs.has(current), (question) => void ask(current.messages.length, question));
-  tidyPictures();
+  loadChats();
+  watchTurns();
+  current = chats.get(history.state?.chat) ?? chats.get(history.state?.replaces) ?? current;
+  chatEvents.addEventListener("change", followChange);
+  startComposer(() => isBusy(current), (question) => open(ask(current, current.messages.length, question)));
   holdEnd();
-  stopButton.addEventListener("click", stop);
+  stopButton.addEventListener("click", () => stop(current));
   find("#chat-view", HTMLElement).addEventListener("keydown", ({ key, isComposing }) => {
-    if (key === "Escape" && !isComposing) stop();
+    if (key === "Escape" && !isComposing) stop(current);
   });
-  find("#new-chat", HTMLElement).addEventListener("click", () => open(newChat([])));
+  find("#new-chat", HTMLElement).addEventListener("click", () => open(newChat()));
   historyButton.addEventListener("click", () => {
     historyButton.ariaExpanded = String(historyButton.ariaExpanded !== "true");
   });
+  showEfforts();
   effort.addEventListener("change", () => prefer({ effort: effort.value }));
-  serverEvents.addEventListener("change", showEfforts);
-  watchChats(takeFromOtherTab);
-  // A phone may end a hidden page without another word.
-  const saveRunning = () => [...runs.keys()].filter((chat) => chats.has(chat.id)).forEach(save);
-  document.addEventListener("visibilitychange", saveRunning);
-  addEventListener("pagehide", saveRunning);
+  for (const events of [serverEvents, preferenceEvents]) events.addEventListener("change", showEfforts);
+  addEventListener("beforeunload", (event) => {
+    if (!areAllSaved() || unsavedDrafts.size > 0) event.preventDefault();
+  });
 }

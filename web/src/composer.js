@@ -1,14 +1,23 @@
 // The box to write in, and the ways to put a picture in it.
 
+import { keepDraft } from "./chats.js";
 import { find, fitToText, makeMessageBox } from "./dom.js";
+import { drafts } from "./drafts.js";
 import { PICTURE_TYPES, Tray } from "./pictures.js";
 import { model, serverEvents } from "./server.js";
 
-/** @import {Message} from "./storage.js" */
+/** @import {Message} from "./chats.js" */
+
+const DRAFT = "composer";
 
 const form = find("#composer", HTMLFormElement);
 const prompt = find("#prompt", HTMLTextAreaElement);
-const tray = new Tray(prompt);
+const tray = new Tray(prompt, drafts.get(DRAFT)?.pictures ?? [], saveDraft);
+
+function saveDraft() {
+  const draft = { content: prompt.value, pictures: [...tray.ids] };
+  keepDraft(DRAFT, draft.content || draft.pictures.length > 0 ? draft : undefined);
+}
 
 /** @param {FileList | null | undefined} files */
 function attach(files) {
@@ -50,11 +59,20 @@ export function startComposer(isBusy, send) {
   form.prepend(tray.element);
   makeMessageBox(prompt);
   takePictures();
+  prompt.value = drafts.get(DRAFT)?.content ?? "";
+  prompt.addEventListener("input", saveDraft);
+  // Send and Stop take each other's place, so the second click of a double click would land on the other.
+  form.addEventListener("click", (event) => {
+    if (event.detail < 2 || !(event.target instanceof Element && event.target.matches("#send, #stop"))) return;
+    event.preventDefault();
+    event.stopPropagation();
+  }, { capture: true });
   form.addEventListener("submit", (event) => {
     event.preventDefault();
     if (isBusy() || !(prompt.value.trim() || tray.ids.length > 0)) return;
     send({ role: "user", content: prompt.value, pictures: tray.take() });
     prompt.value = "";
     fitToText(prompt);
+    saveDraft();
   });
 }

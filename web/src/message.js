@@ -1,26 +1,44 @@
 // One message of a chat, on the screen.
 
+import { keepDraft } from "./chats.js";
 import { copyButton, el, fitToText, makeMessageBox, quietButton, setText } from "./dom.js";
+import { drafts } from "./drafts.js";
 import { count, figure } from "./format.js";
 import { MarkdownView } from "./markdown.js";
 import { thumbnail, Tray } from "./pictures.js";
 
 /** @import {Run} from "./answer.js" */
-/** @import {Message} from "./storage.js" */
+/** @import {Draft} from "./drafts.js" */
+/** @import {Message} from "./chats.js" */
 
 /** The user's text is shown as it was typed. */
 export class QuestionView {
   element = el("article", { className: "question", ariaLabel: "You" });
-  #edit = quietButton("Edit", () => this.#showEditor());
+  #edit = quietButton("Edit", () => this.#showEditor({ pictures: [], ...this.message }).focus());
 
   /**
    * @param {Message} message
+   * @param {string} editor The name of its editor's draft.
    * @param {(question: Message) => void} onEdit
    */
-  constructor(message, onEdit) {
+  constructor(message, editor, onEdit) {
     this.message = message;
+    this.editor = editor;
     this.onEdit = onEdit;
-    this.#showText();
+    const draft = drafts.get(editor);
+    if (draft) this.#showEditor(draft);
+    else this.#showText();
+  }
+
+  /**
+   * Whether it can stay as it is. Another tab's save gives equal messages as new objects.
+   * @param {Message} message
+   * @param {string} editor
+   */
+  fits(message, editor) {
+    const { role, content, pictures } = this.message;
+    const isSame = message.role === role && message.content === content && `${message.pictures}` === `${pictures}`;
+    return isSame && editor === this.editor;
   }
 
   update() {}
@@ -34,19 +52,25 @@ export class QuestionView {
     this.element.replaceChildren(...parts, el("footer", {}, [content && copyButton(() => content), this.#edit]));
   }
 
-  #showEditor() {
-    const box = el("textarea", { value: this.message.content, ariaLabel: "Edited message", dir: "auto", rows: 1 });
+  /** @param {Draft} draft */
+  #showEditor(draft) {
+    const box = el("textarea", { value: draft.content, ariaLabel: "Edited message", dir: "auto", rows: 1 });
+    const saveDraft = () => keepDraft(this.editor, { content: box.value, pictures: [...tray.ids] });
+    box.addEventListener("input", saveDraft);
     const cancel = () => {
+      keepDraft(this.editor, undefined);
       this.#showText();
       this.#edit.focus();
     };
     const actions = [quietButton("Cancel", cancel), el("button", { className: "primary" }, "Send")];
-    const tray = new Tray(box, this.message.pictures);
+    const tray = new Tray(box, draft.pictures, saveDraft);
     const form = el("form", {}, [tray.element, box, el("div", { className: "composer-actions" }, actions)]);
     form.addEventListener("submit", (event) => {
       event.preventDefault();
       const [content, pictures] = [box.value, tray.ids];
-      if (content.trim() || pictures.length > 0) this.onEdit({ role: "user", content, pictures });
+      if (!content.trim() && pictures.length === 0) return;
+      cancel();
+      this.onEdit({ role: "user", content, pictures });
     });
     form.addEventListener("keydown", (event) => {
       if (event.key !== "Escape") return;
@@ -55,8 +79,9 @@ export class QuestionView {
     });
     makeMessageBox(box);
     this.element.replaceChildren(form);
-    fitToText(box);
-    box.focus();
+    // A restored editor is not on the page yet.
+    queueMicrotask(() => fitToText(box));
+    return box;
   }
 }
 
@@ -69,24 +94,31 @@ export class AnswerView {
   #problem = el("p", { className: "problem" });
   #figures = el("span", { className: "note" });
   #copy = copyButton(() => this.message.content);
+  /** @type {Message} */
+  message = { role: "assistant", content: "" };
 
-  /**
-   * @param {Message} message
-   * @param {() => void} onRetry
-   */
-  constructor(message, onRetry) {
-    this.message = message;
-    this.retry = quietButton("Retry", onRetry);
+  /** @param {(question: undefined) => void} onRetry */
+  constructor(onRetry) {
+    this.retry = quietButton("Retry", () => onRetry(undefined));
     this.footer = el("footer", {}, [this.#copy, this.retry, this.#figures]);
     const parts = [this.#fold, this.#text.element, this.#waiting, this.#problem, this.footer];
     this.element = el("article", { className: "answer", ariaLabel: "Model" }, parts);
     this.#fold.addEventListener("toggle", () => this.#showThoughts());
   }
 
-  /** @param {Run | undefined} run The chat's, which may be writing another message. */
-  update(run) {
-    const { content, reasoning, error } = this.message;
-    const running = run?.message === this.message;
+  /** @param {Message} message */
+  fits(message) {
+    return message.role !== "user";
+  }
+
+  /**
+   * @param {Message} message
+   * @param {Pick<Run, "read"> | undefined} run If the message is being written.
+   */
+  update(message, run) {
+    this.message = message;
+    const { content, reasoning, error } = message;
+    const running = Boolean(run);
     this.element.ariaBusy = String(running);
     this.#fold.hidden = !reasoning?.trim();
     this.#summary.classList.toggle("busy", running && !content);

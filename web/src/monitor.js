@@ -11,9 +11,11 @@ import { askForKey, model, ofChosen, serverEvents } from "./server.js";
 /**
  * @typedef {{steps: number, tokens: number, ms: Record<"model" | "drafts" | "sampling" | "checkpoints", number>}} Work
  * @typedef {{name: string, parts: {name: string, bytes: number}[]}} Memory
+ * @typedef {Record<"path" | "cost" | "cause", string>
+ *   & Record<"times" | "failed_at" | "retry_at", number>} Fallback Its times are in seconds since 1970.
  *
  * @typedef {object} Report
- * @property {{phase: string, running: number, queued: number}} status
+ * @property {{phase: string, running: number, queued: number, fallbacks?: Fallback[]}} status
  * @property {{ram_bytes: number, disk_bytes: number}} conversations
  * @property {object} engine
  * @property {Work} engine.reading
@@ -132,6 +134,18 @@ function memoryBars({ engine, conversations }) {
   });
 }
 
+/** @param {Fallback} fallback */
+function fallbackNote({ path, cost, cause, times, failed_at: failed, retry_at: retry }) {
+  const time = (/** @type {number} */ seconds) =>
+    new Date(seconds * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
+  const history = `Turned off ${times === 1 ? "once, on" : `${count(times)} times, last on`} ${time(failed)}.`;
+  return el("div", { className: "stack" }, [
+    el("div", {}, [el("b", {}, path), `: ${cost}.`]),
+    el("div", { className: "note" }, `Cause: ${cause}`),
+    el("div", { className: "note" }, `${history} It is tried again after ${time(retry)}.`),
+  ]);
+}
+
 /**
  * @param {string} id
  * @param {Element[]} content
@@ -158,6 +172,7 @@ function take(name, report) {
 
   find("#panels", HTMLElement).hidden = false;
   patch(find("#tiles", HTMLElement), tiles(report, before));
+  showPanel("fallbacks", (report.status.fallbacks ?? []).map(fallbackNote));
   const ages = samples.map((sample) => ({ ...sample, age: (at - sample.at) / 1000 }));
   showPanel("speed", ages.length > 0 ? [speedChart(ages, CHART_SECONDS)] : []);
   showPanel("step", [...stepBars("Generating", engine.decoding), ...stepBars("Reading", engine.reading)]);

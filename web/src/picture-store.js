@@ -1,11 +1,17 @@
 // Keeps the chats' pictures, for which local storage is too small. A message holds only their ids.
 
+import { newId } from "./storage.js";
+
 const DATABASE = "cuesta.1";
 const STORE = "pictures";
 const DEADLINE_MS = 10_000;
+/** So long is a picture kept that no chat holds: it may be in the draft of a tab that this one cannot see. */
+const DRAFT_MS = 7 * 24 * 3600 * 1000;
 
 /** @type {Map<string, Blob>} Those attached in this tab, which work even if the browser stores nothing. */
 const attached = new Map();
+/** @type {Set<string>} */
+const unsaved = new Set();
 /** @type {Promise<IDBDatabase> | undefined} */
 let database;
 
@@ -51,20 +57,23 @@ async function attempt(action) {
  * Gives its id.
  * @param {Blob} picture
  */
-export function holdPicture(picture) {
-  const id = crypto.getRandomValues(new Uint32Array(2)).join("-");
+export async function keepPicture(picture) {
+  const id = newId();
   attached.set(id, picture);
+  await savePicture(id);
   return id;
 }
 
-/**
- * Says whether it was saved.
- * @param {string} id
- */
-export async function savePicture(id) {
-  const picture = attached.get(id);
-  return !picture || (await attempt((store) => store.put(picture, id))) !== undefined;
+/** @param {string} id */
+async function savePicture(id) {
+  if ((await attempt((store) => store.put(attached.get(id), id))) === undefined) unsaved.add(id);
+  else unsaved.delete(id);
 }
+
+/** @param {string} id */
+export const isUnsaved = (id) => unsaved.has(id);
+
+export const savePicturesAgain = () => Promise.all([...unsaved].map(savePicture));
 
 /** @param {string} id */
 export async function loadPicture(id) {
@@ -72,10 +81,19 @@ export async function loadPicture(id) {
   return picture instanceof Blob ? picture : undefined;
 }
 
-/** @param {() => Set<string>} inUse Asked after the list is read, as a chat is saved before its pictures. */
-export async function deleteOtherPictures(inUse) {
-  const [ids, kept] = [(await attempt((store) => store.getAllKeys())) ?? [], inUse()];
-  for (const id of ids) if (!kept.has(String(id))) await attempt((store) => store.delete(id));
+/** The ids of those that are too old for a draft. Those of version 0.1.0 begin with a small number, not a time. */
+export async function oldPictures() {
+  const ids = ((await attempt((store) => store.getAllKeys())) ?? []).map(String);
+  return ids.filter((id) => Date.now() - parseInt(id) > DRAFT_MS);
+}
+
+/** @param {string[]} ids */
+export async function deletePictures(ids) {
+  for (const id of ids) {
+    attached.delete(id);
+    unsaved.delete(id);
+    await attempt((store) => store.delete(id));
+  }
 }
 
 /**

@@ -1,7 +1,7 @@
 // Pictures on the screen: in a message, and in the tray of one that is being written.
 
 import { el, setText } from "./dom.js";
-import { holdPicture, loadPicture } from "./picture-store.js";
+import { keepPicture, loadPicture } from "./picture-store.js";
 
 /** What the server decodes. None of them can hold a script. */
 export const PICTURE_TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
@@ -46,10 +46,12 @@ export class Tray {
 
   /**
    * @param {HTMLElement} box Gets the focus when a picture is removed.
-   * @param {string[]} [ids]
+   * @param {string[]} ids
+   * @param {() => void} onChange
    */
-  constructor(box, ids = []) {
+  constructor(box, ids, onChange) {
     this.box = box;
+    this.onChange = onChange;
     ids.forEach((id) => this.#show(id));
   }
 
@@ -58,8 +60,9 @@ export class Tray {
     const problems = [];
     for (const file of files) {
       const picture = await check(file);
-      if (picture instanceof Blob) this.#show(holdPicture(picture));
+      if (picture instanceof Blob) this.#show(await keepPicture(picture));
       else problems.push(picture);
+      this.onChange();
     }
     this.say(problems.join(" "));
   }
@@ -83,6 +86,7 @@ export class Tray {
     remove.addEventListener("click", () => {
       this.ids.splice(this.ids.indexOf(id), 1);
       item.remove();
+      this.onChange();
       this.box.focus();
     });
     this.ids.push(id);

@@ -2,7 +2,7 @@
 
 import { explain, get, Refusal } from "./api.js";
 import { el, find, patch, setText } from "./dom.js";
-import { apiKey, prefer, preferences, setApiKey } from "./storage.js";
+import { apiKey, prefer, preferenceEvents, preferences, setApiKey } from "./preferences.js";
 
 const POLL_MS = { ready: 5000, waiting: 1000 };
 
@@ -22,6 +22,12 @@ export let model;
 export let chosen;
 /** If not, a load may begin at any moment. */
 let isLoaded = false;
+let areModelsListed = false;
+
+/** The model to name in a request. A server that is still starting has not said which it has. */
+export function wantedModel() {
+  return areModelsListed ? chosen : preferences.model || undefined;
+}
 
 /**
  * A path that reports on the chosen model.
@@ -66,6 +72,7 @@ export function askForKey() {
  * @param {string} usual The one that the server would take.
  */
 function showModels(models, usual) {
+  areModelsListed = true;
   const isServed = (/** @type {string | undefined} */ name) => models.some(({ id }) => id === name);
   chosen = models.length > 1 ? [chosen, preferences.model, usual].find(isServed) : undefined;
   const option = (/** @type {typeof models[0]} */ { id, status }) =>
@@ -111,6 +118,11 @@ export async function watchServer() {
   chooser.addEventListener("change", () => {
     chosen = chooser.value;
     prefer({ model: chosen });
+    setModel(undefined);
+    void check();
+  });
+  preferenceEvents.addEventListener("key", () => {
+    keyForm.hidden = true;
     void check();
   });
   for (;;) {

@@ -1,8 +1,8 @@
 // The settings dialog. A valid change applies at once.
 
 import { find } from "./dom.js";
+import { apiKey, prefer, preferenceEvents, preferences, setApiKey } from "./preferences.js";
 import { askForKey } from "./server.js";
-import { apiKey, prefer, preferences, setApiKey } from "./storage.js";
 
 export function startSettings() {
   const dialog = find("#settings", HTMLDialogElement);
@@ -14,15 +14,20 @@ export function startSettings() {
     ["theme", find("#theme", HTMLSelectElement)],
   ]);
   const applyTheme = () => (document.documentElement.style.colorScheme = preferences.theme);
-  applyTheme();
+  const show = () => {
+    for (const [name, field] of fields) if (field.value !== preferences[name]) field.value = preferences[name];
+    applyTheme();
+  };
+  show();
+  preferenceEvents.addEventListener("change", show);
   for (const [name, field] of fields) {
     field.addEventListener("input", () => {
-      if (field.validity.valid) prefer({ [name]: field.value });
+      if (field.validity.valid) find("#settings-warning", HTMLElement).hidden = prefer({ [name]: field.value });
       applyTheme();
     });
   }
   find("#open-settings", HTMLElement).addEventListener("click", () => {
-    for (const [name, field] of fields) field.value = preferences[name];
+    show();
     forget.hidden = !apiKey;
     dialog.showModal();
   });

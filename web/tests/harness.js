@@ -6,7 +6,7 @@
 import assert from "node:assert/strict";
 import { spawn } from "node:child_process";
 import { EventEmitter, on, once } from "node:events";
-import { existsSync, mkdtempSync, rmSync } from "node:fs";
+import { existsSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
 import { createServer, request as forward } from "node:http";
 import { tmpdir } from "node:os";
 import { delimiter, dirname, join } from "node:path";
@@ -76,7 +76,7 @@ export async function startPuppet(test, address) {
       send({ delta: { content }, finish_reason: "stop" });
       response.end("data: [DONE]\n\n");
     };
-    const closed = once(response, "close");
+    const closed = once(response, "close", { signal: AbortSignal.timeout(DEADLINE_MS) });
     response.writeHead(200, { "content-type": "text/event-stream" }).flushHeaders();
     events.emit("request", { body: await json(request), write, finish, closed, cut: () => response.destroy() });
   });
@@ -118,7 +118,21 @@ export async function openPage(test, browser, address, options = {}) {
 export const button = (scope, name) => scope.getByRole("button", { name, exact: true });
 export const texts = (scope, selector) => scope.locator(selector).allTextContents();
 export const questions = (page) => texts(page, ".question > p");
+export const dataUrl = (path) => `data:image/png;base64,${readFileSync(path, "base64")}`;
+export const picturesIn = (message) => message.content.flatMap((part) => part.image_url?.url ?? []);
 export const fixture = (name) => fileURLToPath(new URL(`../../tests/fixtures/${name}`, import.meta.url));
+
+export function fillStorage(page) {
+  return page.evaluate(() => {
+    for (let size = 1 << 23; size >= 1; size /= 2) {
+      try {
+        localStorage.setItem(`${size}`, "a".repeat(size));
+      } catch {
+        continue;
+      }
+    }
+  });
+}
 
 export async function setUp(page, fields) {
   await button(page, "Settings").click();

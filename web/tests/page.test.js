@@ -9,7 +9,7 @@ import { join } from "node:path";
 import { after, before, test } from "node:test";
 
 import { answered, ask, binary, button, fixture, launchBrowser, openPage, questions, setUp } from "./harness.js";
-import { startServer, startStandIn, texts } from "./harness.js";
+import { dataUrl, fillStorage, picturesIn, startServer, startStandIn, texts } from "./harness.js";
 
 const CODE = 'print("<b>héllo</b> 🌄")';
 const RICH = `## Title\n\n- **bold** [a link](https://a.test)\n\n| a |\n|--|\n| b |\n\n\`\`\`python\n${CODE}\n\`\`\``;
@@ -126,8 +126,8 @@ test("retry and edit replace the last turn, and an earlier edit keeps the old ch
   const other = await page.context().newPage();
   await other.goto(server.address);
   other.once("dialog", (dialog) => dialog.accept());
-  await button(other, "Delete four").click();
-  await button(page.locator("#chats"), "four").waitFor({ state: "detached" });
+  await button(other, "Delete four (version 2)").click();
+  await page.locator("#chats li", { hasText: "four" }).waitFor({ state: "detached" });
   assert.deepEqual(await texts(page, "#chats button:first-child"), ["one"]);
 });
 
@@ -142,8 +142,6 @@ function hand(page, type, file) {
 }
 
 const png = (path) => ({ name: "a.png", mimeType: "image/png", bytes: [...readFileSync(path)] });
-const dataUrl = (path) => `data:image/png;base64,${readFileSync(path, "base64")}`;
-const picturesIn = (message) => message.content.flatMap((part) => part.image_url?.url ?? []);
 
 test("pictures are chosen, pasted or dropped, outlast a reload, and go with their chat", async (t) => {
   const page = await openChat(t);
@@ -182,7 +180,7 @@ test("pictures are chosen, pasted or dropped, outlast a reload, and go with thei
   assert.deepEqual(picturesIn(edited.postDataJSON().messages[0]), [dataUrl(TALL)]);
   await answered(page, 1);
   page.once("dialog", (dialog) => dialog.accept());
-  await button(page, "Delete A picture").last().click();
+  await button(page, "Delete A picture").click();
   await stored(1);
 });
 
@@ -228,14 +226,8 @@ test("damaged and full storage cost only the history", async (t) => {
   await page.evaluate(() => {
     localStorage.setItem("cuesta.1.chat.a", "{");
     localStorage.setItem("cuesta.1.chat.b", '{"id": "b", "messages": [null]}');
-    for (let size = 1 << 23; size >= 1; size /= 2) {
-      try {
-        localStorage.setItem(`${size}`, "a".repeat(size));
-      } catch {
-        continue;
-      }
-    }
   });
+  await fillStorage(page);
   await page.reload();
   assert.match(await (await ask(page, "a")).answer.innerText(), /Plain\./);
   assert.match(await page.getByRole("alert").innerText(), /could not be saved/);
@@ -322,6 +314,18 @@ test("on an emulated card the monitor shows memory and experts", { skip: !emulat
     return new Set(data.filter((_, index) => index % 4 === 3)).size;
   });
   assert.ok(opacities > 2, "experts differ in heat");
+
+  assert.equal(await page.locator("#fallbacks").isVisible(), false);
+  const fallback = { path: "graphs", cost: "it is slower", cause: "<b>a</b> failed", times: 2 };
+  await page.route("**/monitor", async (route) => {
+    const json = await (await route.fetch()).json();
+    json.status.fallbacks = [{ ...fallback, failed_at: Date.UTC(2030, 5) / 1e3, retry_at: Date.UTC(2031, 5) / 1e3 }];
+    await route.fulfill({ json });
+  });
+  const hasText = /graphs: it is slower.*<b>a<\/b> failed.*2 times.*2030.*2031/;
+  await page.locator("#fallbacks", { hasText }).waitFor();
+  await page.unrouteAll({ behavior: "wait" });
+  await page.locator("#fallbacks").waitFor({ state: "hidden" });
 
   await fetch(`${card.address}/unload`, { method: "POST" });
   await page.locator("#tiles", { hasText: "Unloaded" }).waitFor();

@@ -34,6 +34,10 @@ pub struct Usage {
     pub disk_bytes: u64,
     /// All that has been sent to disk since the start, less the lists of tokens.
     pub written_bytes: u64,
+    /// What all models have written to the folder since midnight UTC, across restarts.
+    pub written_today_bytes: u64,
+    /// The cap on that. Zero without a disk.
+    pub daily_write_limit_bytes: u64,
 }
 
 pub(crate) struct Store {
@@ -438,7 +442,7 @@ impl Store {
 /// A refusal costs a read later. Only a failed device is an error.
 pub(crate) fn unless_refused<T>(result: Result<T, StepError>) -> Result<Option<T>, StepError> {
     match result {
-        Err(StepError::Refused(reason)) => {
+        Err(StepError::Refused(reason) | StepError::Unavailable(reason)) => {
             warn!("some tokens will be read again: {reason}");
             Ok(None)
         }

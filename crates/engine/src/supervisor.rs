@@ -1,18 +1,22 @@
 //! An engine in a child process, so that a driver that hangs or crashes cannot take the server with it.
 //!
 //! [`Supervised`] is the server's side: it keeps each request in `state` until the engine has begun on it. The `keeper`
-//! runs one `process` after another, and asks the `ladder` which [`Remedy`] follows a failure; `record` remembers it.
+//! runs one `process` after another, and asks the `ladder` which [`Remedy`] follows a `fault`; `record` keeps that
+//! [`Fallback`] until the path is tried again.
 //! [`Parent`] is the child's side, and `wire` holds the messages between the two. Engines that share a
 //! [`Machine`] take turns with its memory.
 
 mod appetite;
 mod child;
+pub(crate) mod fallback;
+pub(crate) mod fault;
 mod keeper;
 mod ladder;
 mod machine;
 mod process;
 pub(crate) mod record;
 mod remedy;
+mod server_link;
 mod state;
 pub(crate) mod wire;
 
@@ -28,11 +32,14 @@ use cuesta_model::{Counters, Limits, VramUse};
 
 pub use self::appetite::lacks_vram;
 pub use self::child::Parent;
+pub use self::fallback::Fallback;
 use self::keeper::{KILL_DEADLINE, Keeper};
 use self::machine::Place;
 pub use self::machine::{Machine, Tenancy};
+pub use self::record::recorded_fallbacks;
 pub(crate) use self::remedy::switches;
 pub use self::remedy::{PLAIN_CPU, Remedy, make_safe};
+pub(crate) use self::server_link::ServerLink;
 use self::state::{Pending, State};
 use self::wire::{Order, Reply};
 use crate::generation::Outlet;
@@ -151,9 +158,11 @@ impl Service for Supervised {
         if state.queued() >= QUEUE_LIMIT {
             return Err(EngineError::QueueFull(QUEUE_LIMIT));
         }
-        match &state.link {
-            Some(link) => link.send_frame(frame.clone()),
-            None => {
+        let State { link, held, .. } = &mut *state;
+        match (link, held) {
+            (Some(_), Some(held)) => held.push(ticket),
+            (Some(link), None) => link.send_frame(frame.clone()),
+            (None, _) => {
                 state.wake();
                 self.shared.changed.notify_all();
             }
@@ -198,6 +207,10 @@ impl Service for Supervised {
 
     fn setup(&self) -> Option<Setup> {
         self.shared.lock().setup.clone()
+    }
+
+    fn fallbacks(&self) -> Vec<Fallback> {
+        self.shared.lock().fallbacks.clone()
     }
 
     fn wake(&self) {

@@ -5,8 +5,11 @@
 mod calibration;
 #[path = "../common/mod.rs"]
 mod common;
+mod fallbacks;
+mod hangup;
 mod life;
 mod matrix;
+mod replaced;
 mod reports;
 mod selftest;
 mod served;

@@ -1,5 +1,7 @@
 //! The process in which `serve`, `run` and `calibrate` have their engine: this program again, with one more flag.
 
+mod stamp;
+
 use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
@@ -8,12 +10,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
-use cuesta_driver::{Driver, Vendor};
-use cuesta_engine::{Device, Engine, LoadOptions, Machine, Parent, Precision, Supervision, Tenancy};
+use cuesta_engine::{Engine, LoadError, LoadOptions, Machine, Parent, Supervision, Tenancy};
 use cuesta_formats::Gguf;
 use cuesta_server::{Guides, ServedModel};
 use cuesta_text::Tokenizer;
 
+use self::stamp::Stamp;
 use crate::conversation_flags::ConversationFlags;
 use crate::numbers::real;
 use crate::serving::ServingFlags;
@@ -46,8 +48,9 @@ fn seconds(text: &str) -> Result<Duration, String> {
 
 impl SupervisionFlags {
     /// Returns while the engine is still starting. `flags` are those of `serve`.
-    pub fn start(&self, file: &Gguf, load: LoadOptions, flags: Vec<OsString>) -> anyhow::Result<Engine> {
-        Engine::supervise(self.supervision(file, load, flags)).context("cannot start the engine")
+    pub fn start(&self, file: &Gguf, serving: &ServingFlags, flags: Vec<OsString>) -> anyhow::Result<Engine> {
+        Engine::supervise(self.supervision(engine_command(file, serving, flags)?, serving.load_options()))
+            .context("cannot start the engine")
     }
 
     /// For a command that is no server, and so keeps no past conversations. `own_flags` are those that `serve` lacks.
@@ -61,7 +64,7 @@ impl SupervisionFlags {
         flags.retain(|word| !own_flags.iter().any(|own| word.to_string_lossy().split('=').next() == Some(own)));
         flags.push("--alone".into());
         serving.load(needs_template, |file| {
-            let engine = self.start(file, serving.load_options(), flags)?;
+            let engine = self.start(file, serving, flags)?;
             engine.await_ready().map_err(anyhow::Error::msg)?;
             Ok(engine)
         })
@@ -73,39 +76,50 @@ impl SupervisionFlags {
         machine: Arc<Machine>,
         name: String,
         file: &Gguf,
-        load: LoadOptions,
+        serving: &ServingFlags,
         flags: Vec<OsString>,
     ) -> anyhow::Result<Engine> {
-        let command = engine_command(file, flags.clone());
+        let (command, load) = (engine_command(file, serving, flags)?, serving.load_options());
+        let weigher = command.clone();
         let lacks_vram = move || {
-            let outcome = command().and_then(|mut command| succeeds(command.arg("--weigh")));
+            let outcome = weigher().and_then(|mut command| succeeds(command.arg("--weigh")));
             !outcome.inspect_err(|error| tracing::warn!("taking the card for full: {error}")).unwrap_or(false)
         };
         let tenancy = Tenancy::new(machine, name, (file.header(), &load), Box::new(lacks_vram));
         let tenancy = tenancy.with_context(|| format!("cannot load {}", file.paths()[0].display()))?;
-        Engine::supervise_among(self.supervision(file, load, flags), tenancy).context("cannot start the engine")
+        Engine::supervise_among(self.supervision(command, load), tenancy).context("cannot start the engine")
     }
 
-    fn supervision(&self, file: &Gguf, load: LoadOptions, flags: Vec<OsString>) -> Supervision {
+    fn supervision(
+        &self,
+        command: impl Fn() -> io::Result<Command> + Send + 'static,
+        load: LoadOptions,
+    ) -> Supervision {
         let unless_zero = |time: Duration| (!time.is_zero()).then_some(time);
         Supervision {
-            command: Box::new(engine_command(file, flags)),
+            command: Box::new(command),
             load,
-            record: cuesta_hub::Settings::from_env().ok().map(|settings| settings.home.join("fallbacks.json")),
+            record: crate::engine_flags::fallbacks_file(),
             silence: unless_zero(self.engine_silence),
             idle_unload: unless_zero(self.idle_unload),
         }
     }
 }
 
-fn engine_command(file: &Gguf, flags: Vec<OsString>) -> impl Fn() -> io::Result<Command> + Send + use<> {
+fn engine_command(
+    file: &Gguf,
+    serving: &ServingFlags,
+    flags: Vec<OsString>,
+) -> anyhow::Result<impl Fn() -> io::Result<Command> + Clone + Send + use<>> {
+    let stamp = Stamp::new(file, serving.tower.rules(file)?)?;
     let mut engine_for = OsString::from("--engine-for=");
     engine_for.push(&file.paths()[0]);
-    move || {
+    Ok(move || {
         let mut command = Command::new(this_program()?);
         command.arg("serve").arg(&engine_for).args(&flags);
+        stamp.pass_to(&mut command)?;
         Ok(command)
-    }
+    })
 }
 
 fn succeeds(command: &mut Command) -> io::Result<bool> {
@@ -141,10 +155,12 @@ fn this_program() -> io::Result<PathBuf> {
 pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags) -> anyhow::Result<()> {
     let parent = Parent::connect(cuesta_driver::call_in_progress)?;
     let mut options = flags.load_options();
-    parent.agree(describe_card(&options), &mut options);
+    parent.agree(&mut options);
     let load = || {
-        let file = Arc::new(Gguf::open(path)?);
+        let (stamp, file) = (Stamp::of_server()?, Arc::new(Gguf::open(path)?));
+        stamp.check_model(&file)?;
         let options = flags.tower.added_to(options, &file)?;
+        stamp.check_tower(options.tower.as_deref())?;
         let cache = conversations.options(&file, &options);
         let (backend, tokenizer) = std::thread::scope(|scope| {
             let tokenizer = scope.spawn(|| Tokenizer::from_metadata(file.header().metadata()));
@@ -159,24 +175,6 @@ pub fn run(path: &Path, flags: &ServingFlags, conversations: &ConversationFlags)
         Ok((backend, drafting, cache, mut guides)) => {
             parent.serve(backend, drafting, &cache, |recipe| guides.follow(recipe))
         }
-        Err(error) => parent.fail(&crate::describe(&error)),
+        Err(error) => parent.fail(crate::describe(&error), error.downcast_ref().and_then(LoadError::fault_kind)),
     }
-}
-
-/// The cards that the engine may use, and their driver. A driver that fails here is left to the load to explain.
-fn describe_card(options: &LoadOptions) -> Option<String> {
-    let vendors: &[Vendor] = match options.device {
-        _ if options.precision == Precision::F32 || options.dump_routing.is_some() => &[],
-        Device::Cpu => &[],
-        Device::Cuda => &[Vendor::Nvidia],
-        Device::Hip => &[Vendor::Amd],
-        Device::Auto => &[Vendor::Nvidia, Vendor::Amd],
-    };
-    vendors.iter().find_map(|&vendor| {
-        let driver = Driver::load(vendor, None).ok()?;
-        let mut cards = driver.devices().ok()?;
-        cards.retain(|card| options.card.ordinal.is_none_or(|wanted| wanted == card.ordinal));
-        let names: Vec<_> = cards.iter().map(|card| format!("{} ({})", card.name, card.architecture)).collect();
-        (!names.is_empty()).then(|| format!("{}, driver {}", names.join(" + "), driver.version().unwrap_or(0)))
-    })
 }

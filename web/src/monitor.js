@@ -15,7 +15,7 @@ import { askForKey, model, ofChosen, serverEvents } from "./server.js";
  *   & Record<"times" | "failed_at" | "retry_at", number>} Fallback Its times are in seconds since 1970.
  *
  * @typedef {object} Report
- * @property {{phase: string, running: number, queued: number, fallbacks?: Fallback[]}} status
+ * @property {{phase: string, running: number, queued: number, fallbacks: Fallback[]}} status
  * @property {{ram_bytes: number, disk_bytes: number}} conversations
  * @property {object} engine
  * @property {Work} engine.reading
@@ -172,7 +172,7 @@ function take(name, report) {
 
   find("#panels", HTMLElement).hidden = false;
   patch(find("#tiles", HTMLElement), tiles(report, before));
-  showPanel("fallbacks", (report.status.fallbacks ?? []).map(fallbackNote));
+  showPanel("fallbacks", report.status.fallbacks.map(fallbackNote));
   const ages = samples.map((sample) => ({ ...sample, age: (at - sample.at) / 1000 }));
   showPanel("speed", ages.length > 0 ? [speedChart(ages, CHART_SECONDS)] : []);
   showPanel("step", [...stepBars("Generating", engine.decoding), ...stepBars("Reading", engine.reading)]);

@@ -2,7 +2,7 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
-import { copyFileSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { copyFileSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
@@ -295,10 +295,28 @@ test("while the model loads, the page shows the stage and its progress", async (
 
 const emulator = process.env.CUESTA_EMULATOR;
 
-test("on an emulated card the monitor shows memory and experts", { skip: !emulator }, async (t) => {
+async function startEmulated(t, variables) {
   const flags = "--port 0 --device cuda --expert-cache 5 --max-context 256 --pool-workers 1".split(" ");
-  const card = await startServer(binary, ["serve", FIXTURE, ...flags], { CUESTA_DRIVER_LIBRARY: emulator });
+  const env = { CUESTA_DRIVER_LIBRARY: emulator, ...variables };
+  const card = await startServer(binary, ["serve", FIXTURE, ...flags], env);
   t.after(card.stop);
+  return card;
+}
+
+test("on an emulated card whose graphs fail, the monitor says what is off and why", { skip: !emulator }, async (t) => {
+  const folder = mkdtempSync(join(tmpdir(), "cuesta-fault-"));
+  writeFileSync(join(folder, "fault"), "cuGraphLaunch 1 0 always");
+  const card = await startEmulated(t, { CUESTA_EMULATOR_FAULT: join(folder, "fault") });
+  t.after(() => rmSync(folder, { recursive: true }));
+  const page = await openChat(t, {}, card.address);
+  await page.getByRole("link", { name: "Monitor" }).click();
+  await page.locator("#fallbacks").waitFor();
+  const shown = await page.locator("#fallbacks").innerText();
+  assert.match(shown, /graphs: .*slower[^]*Cause: .*cuGraphLaunch failed[^]*once, on .*\d{4}.*again after .*\d{4}/);
+});
+
+test("on an emulated card the monitor shows memory and experts", { skip: !emulator }, async (t) => {
+  const card = await startEmulated(t);
   const page = await openChat(t, {}, card.address);
   await setUp(page, { Temperature: "0", "Longest answer": "4" });
   await ask(page, "a");
@@ -316,16 +334,6 @@ test("on an emulated card the monitor shows memory and experts", { skip: !emulat
   assert.ok(opacities > 2, "experts differ in heat");
 
   assert.equal(await page.locator("#fallbacks").isVisible(), false);
-  const fallback = { path: "graphs", cost: "it is slower", cause: "<b>a</b> failed", times: 2 };
-  await page.route("**/monitor", async (route) => {
-    const json = await (await route.fetch()).json();
-    json.status.fallbacks = [{ ...fallback, failed_at: Date.UTC(2030, 5) / 1e3, retry_at: Date.UTC(2031, 5) / 1e3 }];
-    await route.fulfill({ json });
-  });
-  const hasText = /graphs: it is slower.*<b>a<\/b> failed.*2 times.*2030.*2031/;
-  await page.locator("#fallbacks", { hasText }).waitFor();
-  await page.unrouteAll({ behavior: "wait" });
-  await page.locator("#fallbacks").waitFor({ state: "hidden" });
 
   await fetch(`${card.address}/unload`, { method: "POST" });
   await page.locator("#tiles", { hasText: "Unloaded" }).waitFor();

@@ -2,14 +2,14 @@
 
 import assert from "node:assert/strict";
 import { once } from "node:events";
-import { copyFileSync, mkdtempSync, readFileSync, rmSync } from "node:fs";
+import { copyFileSync, mkdtempSync, readFileSync, rmSync, writeFileSync } from "node:fs";
 import { createServer } from "node:net";
 import { tmpdir } from "node:os";
 import { join } from "node:path";
 import { after, before, test } from "node:test";
-import { fileURLToPath } from "node:url";
 
-import { answered, ask, binary, button, launchBrowser, openPage, startServer, startStandIn } from "./harness.js";
+import { answered, ask, binary, button, fixture, launchBrowser, openPage, questions, setUp } from "./harness.js";
+import { dataUrl, fillStorage, picturesIn, startServer, startStandIn, texts } from "./harness.js";
 
 const CODE = 'print("<b>héllo</b> 🌄")';
 const RICH = `## Title\n\n- **bold** [a link](https://a.test)\n\n| a |\n|--|\n| b |\n\n\`\`\`python\n${CODE}\n\`\`\``;
@@ -28,7 +28,6 @@ const ANSWERS = [
   ["endless", `Hm.\n</think>\n\n${"word ".repeat(24_000)}`],
   ["", "Hm.\n</think>\n\nPlain."],
 ];
-const fixture = (name) => fileURLToPath(new URL(`../../tests/fixtures/${name}`, import.meta.url));
 const FIXTURE = fixture("qwen-fused.gguf");
 const [WIDE, TALL] = ["pictures/wide.png", "pictures/tall.png"].map(fixture);
 
@@ -44,14 +43,6 @@ async function openChat(t, options, address = server.address) {
   return page;
 }
 
-async function setUp(page, fields) {
-  await button(page, "Settings").click();
-  for (const [label, value] of Object.entries(fields)) await page.getByLabel(label).fill(value);
-  await button(page, "Done").click();
-}
-
-const texts = (scope, selector) => scope.locator(selector).allTextContents();
-const questions = (page) => texts(page, ".question > p");
 const report = async (address) => (await fetch(`${address}/monitor`)).json();
 
 test("an answer is Markdown with folded thinking, and the next turn reuses all of it", async (t) => {
@@ -135,8 +126,8 @@ test("retry and edit replace the last turn, and an earlier edit keeps the old ch
   const other = await page.context().newPage();
   await other.goto(server.address);
   other.once("dialog", (dialog) => dialog.accept());
-  await button(other, "Delete four").click();
-  await button(page.locator("#chats"), "four").waitFor({ state: "detached" });
+  await button(other, "Delete four (version 2)").click();
+  await page.locator("#chats li", { hasText: "four" }).waitFor({ state: "detached" });
   assert.deepEqual(await texts(page, "#chats button:first-child"), ["one"]);
 });
 
@@ -151,8 +142,6 @@ function hand(page, type, file) {
 }
 
 const png = (path) => ({ name: "a.png", mimeType: "image/png", bytes: [...readFileSync(path)] });
-const dataUrl = (path) => `data:image/png;base64,${readFileSync(path, "base64")}`;
-const picturesIn = (message) => message.content.flatMap((part) => part.image_url?.url ?? []);
 
 test("pictures are chosen, pasted or dropped, outlast a reload, and go with their chat", async (t) => {
   const page = await openChat(t);
@@ -191,7 +180,7 @@ test("pictures are chosen, pasted or dropped, outlast a reload, and go with thei
   assert.deepEqual(picturesIn(edited.postDataJSON().messages[0]), [dataUrl(TALL)]);
   await answered(page, 1);
   page.once("dialog", (dialog) => dialog.accept());
-  await button(page, "Delete A picture").last().click();
+  await button(page, "Delete A picture").click();
   await stored(1);
 });
 
@@ -237,14 +226,8 @@ test("damaged and full storage cost only the history", async (t) => {
   await page.evaluate(() => {
     localStorage.setItem("cuesta.1.chat.a", "{");
     localStorage.setItem("cuesta.1.chat.b", '{"id": "b", "messages": [null]}');
-    for (let size = 1 << 23; size >= 1; size /= 2) {
-      try {
-        localStorage.setItem(`${size}`, "a".repeat(size));
-      } catch {
-        continue;
-      }
-    }
   });
+  await fillStorage(page);
   await page.reload();
   assert.match(await (await ask(page, "a")).answer.innerText(), /Plain\./);
   assert.match(await page.getByRole("alert").innerText(), /could not be saved/);
@@ -312,10 +295,28 @@ test("while the model loads, the page shows the stage and its progress", async (
 
 const emulator = process.env.CUESTA_EMULATOR;
 
-test("on an emulated card the monitor shows memory and experts", { skip: !emulator }, async (t) => {
+async function startEmulated(t, variables) {
   const flags = "--port 0 --device cuda --expert-cache 5 --max-context 256 --pool-workers 1".split(" ");
-  const card = await startServer(binary, ["serve", FIXTURE, ...flags], { CUESTA_DRIVER_LIBRARY: emulator });
+  const env = { CUESTA_DRIVER_LIBRARY: emulator, ...variables };
+  const card = await startServer(binary, ["serve", FIXTURE, ...flags], env);
   t.after(card.stop);
+  return card;
+}
+
+test("on an emulated card whose graphs fail, the monitor says what is off and why", { skip: !emulator }, async (t) => {
+  const folder = mkdtempSync(join(tmpdir(), "cuesta-fault-"));
+  writeFileSync(join(folder, "fault"), "cuGraphLaunch 1 0 always");
+  const card = await startEmulated(t, { CUESTA_EMULATOR_FAULT: join(folder, "fault") });
+  t.after(() => rmSync(folder, { recursive: true }));
+  const page = await openChat(t, {}, card.address);
+  await page.getByRole("link", { name: "Monitor" }).click();
+  await page.locator("#fallbacks").waitFor();
+  const shown = await page.locator("#fallbacks").innerText();
+  assert.match(shown, /graphs: .*slower[^]*Cause: .*cuGraphLaunch failed[^]*once, on .*\d{4}.*again after .*\d{4}/);
+});
+
+test("on an emulated card the monitor shows memory and experts", { skip: !emulator }, async (t) => {
+  const card = await startEmulated(t);
   const page = await openChat(t, {}, card.address);
   await setUp(page, { Temperature: "0", "Longest answer": "4" });
   await ask(page, "a");
@@ -331,6 +332,8 @@ test("on an emulated card the monitor shows memory and experts", { skip: !emulat
     return new Set(data.filter((_, index) => index % 4 === 3)).size;
   });
   assert.ok(opacities > 2, "experts differ in heat");
+
+  assert.equal(await page.locator("#fallbacks").isVisible(), false);
 
   await fetch(`${card.address}/unload`, { method: "POST" });
   await page.locator("#tiles", { hasText: "Unloaded" }).waitFor();

@@ -212,6 +212,9 @@ pub fn restore_slot(host: &impl Host, slot: usize, owner: Owner, path: &Path) ->
         earlier if earlier.length < report.tokens => (Some(earlier), checkpoint()?),
         last => (None, last),
     };
+    if last.length != report.tokens {
+        return Err(SlotError::Read(record::damaged("its last checkpoint is not at its end")));
+    }
     host.visit(move |sequences, backend| {
         backend.restore(slot, &last)?;
         let (store, state) = (sequences.store.as_mut().ok_or(SlotError::Unsupported)?, &mut sequences.all[slot]);

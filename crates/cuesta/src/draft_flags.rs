@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Context;
 use cuesta_engine::{Drafting, LONGEST_MATCH, LoadError, LoadOptions};
 use cuesta_formats::Gguf;
-use cuesta_model::{Backend, MAX_WINDOW};
+use cuesta_model::{Backend, FaultKind, MAX_WINDOW};
 use tracing::{info, warn};
 
 use crate::numbers::{real, whole};
@@ -94,7 +94,11 @@ impl DraftLayerFlag {
                 if let Some(both) = find(&file, &drafting) {
                     match load(both, &drafting) {
                         // The card's memory may hold the model, but not the layer too.
-                        Err(LoadError::Gpu(error)) => warn!("trying again without the draft layer: {error}"),
+                        Err(LoadError::Gpu(error))
+                            if matches!(error.fault_kind(), None | Some(FaultKind::OutOfVram)) =>
+                        {
+                            warn!("trying again without the draft layer: {error}")
+                        }
                         loaded => return loaded.with_context(cannot_load),
                     }
                 }

@@ -84,8 +84,10 @@ mod platform {
                 return disk::read_at(&self.file, offset, out).is_ok();
             }
             let (len, hits) = (out.len() as u64, self.hits.load(Relaxed));
-            let hit = if !self.has_cachestat || (self.has_nowait && hits >= TRUSTED_HITS && len <= self.page_bytes) {
-                read_without_waiting(&self.file, offset, out).is_ok_and(|bytes| bytes == out.len())
+            let is_small = len <= self.page_bytes;
+            let hit = if !self.has_cachestat || (self.has_nowait && hits >= TRUSTED_HITS && is_small) {
+                (is_small || self.seems_resident(offset, len))
+                    && read_without_waiting(&self.file, offset, out).is_ok_and(|bytes| bytes == out.len())
             } else {
                 let pages = (offset % self.page_bytes + len).div_ceil(self.page_bytes);
                 cached_pages(&self.file, offset, len).is_some_and(|cached| cached >= pages)
@@ -98,6 +100,41 @@ mod platform {
             }
             hit
         }
+
+        /// Keeps a large read that would miss from filling the cache. It is always true of other users' files.
+        fn seems_resident(&self, offset: u64, len: u64) -> bool {
+            let (start, len) = (offset - offset % self.page_bytes, (offset % self.page_bytes + len) as usize);
+            let (mut pages, file) = (vec![0u8; len.div_ceil(self.page_bytes as usize)], self.file.as_raw_fd());
+            // SAFETY: the mapping is new, inaccessible and removed again, and `pages` has a byte for each of its pages.
+            let listed = unsafe {
+                let at = libc::mmap(std::ptr::null_mut(), len, libc::PROT_NONE, libc::MAP_SHARED, file, start as _);
+                at != libc::MAP_FAILED && {
+                    let code = libc::mincore(at, len, pages.as_mut_ptr());
+                    libc::munmap(at, len);
+                    code == 0
+                }
+            };
+            listed && pages.iter().all(|page| page & 1 == 1)
+        }
+    }
+
+    #[test]
+    fn a_large_miss_leaves_nothing_in_the_cache_without_cachestat() {
+        let mut file = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
+        let (written, mut read) = (vec![7; 4 << 20], vec![0; 1 << 20]);
+        io::Write::write_all(&mut file, &written).unwrap();
+        // Some file systems cannot be asked, or have no disk.
+        let Some(probe) = Probe::new(file.as_file()).ok().filter(|own| own.has_nowait && !own.in_ram) else { return };
+        let probe = Probe { has_cachestat: false, ..probe };
+        assert!(probe.read(5, &mut read) && read == written[..read.len()]);
+
+        file.as_file().sync_all().unwrap();
+        // SAFETY: the descriptor is open.
+        unsafe { libc::posix_fadvise(file.as_raw_fd(), 0, 0, libc::POSIX_FADV_DONTNEED) };
+        assert!(!probe.read(1 << 20, &mut read));
+        // Reads are served in order, so any that the miss began have ended after this one.
+        disk::read_at(&probe.file, 3 << 20, &mut read).unwrap();
+        assert!(!probe.seems_resident(1 << 20, 1));
     }
 
     fn cached_pages(file: &File, offset: u64, len: u64) -> Option<u64> {

@@ -219,7 +219,9 @@ async fn accept(listener: TcpListener, app: Arc<App>, stop: watch::Receiver<bool
                 }
                 let (socket, place) = (Impatient::new(socket, app.settings.write_deadline), connections.admit().await);
                 let conversation = converse(socket, Peer(peer.ip()), place.clone(), router.clone(), stop.clone());
-                tokio::spawn(async move { drop(select(pin!(conversation), pin!(place.evicted.notified())).await) });
+                tokio::spawn(async move {
+                    select(pin!(conversation), pin!(place.evicted.notified())).await;
+                });
             }
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {error}");

@@ -67,6 +67,10 @@ impl Maker {
         if stamp.weights != 0 && stamp.weights != self.weights {
             return Err(damaged("it was written for another model, whose weights differ"));
         }
+        // A file of 0.1.0 may well have been made with the very paths that are off now.
+        if *stamp == Stamp::default() {
+            return Ok(());
+        }
         let off = self.paths.off.iter().map(|path| (path, "is now off"));
         let failed = self.paths.failed.iter().filter(|(_, time)| nanoseconds(*time) >= stamp.started);
         let mut suspects = failed.map(|(path, _)| (path, "has failed since")).chain(off);

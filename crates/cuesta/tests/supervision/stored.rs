@@ -114,10 +114,10 @@ fn a_slot_opens_with_any_settings_that_leave_its_state_as_it_is() {
         let scratch = Scratch::new();
         tar(&scratch, "--extract", &fixture("stored/cuda-0.1.0.tar.gz"));
         let (status, reply) = act_on_slot(&serve(&scratch, FIRST_WRITTEN, flags), "restore");
-        assert!(status == 200 || reply.to_string().contains("cannot use the file: it was"), "{flags}: {reply}");
+        assert!(status == 200 || reply.to_string().contains("another model, device or setting"), "{flags}: {reply}");
         status == 200
     };
-    for flags in ["--parallel 2 --max-context 1024 --kv-resident 256", "--no-pinning --no-vram-yield --spec 2"] {
+    for flags in ["--parallel 2 --max-context 1024 --kv-resident 256", "--no-graphs --no-prompt-kernels --spec 2"] {
         assert!(restores_with(flags), "{flags}");
     }
     for flags in ["--rope-scale 3", "--yarn-attn-factor 2", "--mtp none", "--hyper-q8", "--device cpu"] {
@@ -128,9 +128,13 @@ fn a_slot_opens_with_any_settings_that_leave_its_state_as_it_is() {
 #[test]
 fn a_switch_for_a_kernel_path_leaves_what_that_path_computed_unused() {
     let scratch = Scratch::new();
-    tar(&scratch, "--extract", &fixture("stored/cuda-0.1.0.tar.gz"));
+    let mut served = serve(&scratch, FIRST_WRITTEN, "");
+    ask(&served, &prompt(STORED_TOKENS), true);
+    assert_eq!(act_on_slot(&served, "save").0, 200);
+    signal(served.id(), libc::SIGTERM);
+    assert_eq!(served.exit_code(), Some(0));
     let served = serve(&scratch, FIRST_WRITTEN, "--no-pinning --no-vram-yield");
-    assert!(served.log().contains("; 1 checkpoints found"), "{}", served.log());
+    assert!(ask(&served, &prompt(STORED_TOKENS + 1), true).0 > 0, "{}", served.log());
     drop(served);
     let served = serve(&scratch, FIRST_WRITTEN, "--no-prompt-kernels");
     let (status, reply) = act_on_slot(&served, "restore");

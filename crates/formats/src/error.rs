@@ -25,6 +25,9 @@ pub enum Problem {
     /// The file ends early.
     #[error("the file is cut short or damaged: {0}; download it again")]
     Cut(String),
+    /// Other bytes were written into the open file.
+    #[error("the file was overwritten while in use; restart to load the new one")]
+    Overwritten,
     /// The header contradicts itself or passes a limit.
     #[error("damaged header: {0}; download the file again")]
     Damaged(String),

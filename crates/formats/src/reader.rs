@@ -124,8 +124,8 @@ impl Gguf {
         self.shards[shard].modified()
     }
 
-    /// Fails if a file has been cut, or a mapped page could not be read since the last call. Mapped bytes were then
-    /// zeros, and what was computed from them must be discarded.
+    /// Fails if a file has been cut or overwritten, or a mapped page could not be read since the last call. What was
+    /// computed from it must then be discarded.
     pub fn check_intact(&self) -> Result<(), Error> {
         // Every shard is asked, as that also clears its fault.
         let checks: Vec<_> = self.shards.iter().map(|shard| shard.check_intact()).collect();

@@ -1,9 +1,10 @@
 //! One file of a model, and the ways to read it.
 
 use std::fs::File;
+use std::hash::{DefaultHasher, Hasher};
 use std::io;
 use std::path::{Path, PathBuf};
-use std::sync::{OnceLock, RwLock};
+use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 use std::time::SystemTime;
 
 use cuesta_system::{PageCache, Uncached};
@@ -16,6 +17,8 @@ use crate::{Error, Problem, disk};
 
 /// Bounds the buffer of a plain read that goes around the page cache.
 const PIECE_BYTES: usize = 4 << 20;
+/// Pages that tell whether a file which has been written to still holds the same weights.
+const SAMPLES: u64 = 64;
 
 #[derive(Debug)]
 pub struct Shard {
@@ -27,6 +30,15 @@ pub struct Shard {
     mapping: Mapping,
     uncached: OnceLock<io::Result<Uncached>>,
     page_cache: OnceLock<Option<PageCache>>,
+    original: Mutex<Original>,
+}
+
+#[derive(Debug, Default)]
+struct Original {
+    /// The latest time of change with which the file was known to be the original.
+    modified: Option<SystemTime>,
+    /// Of its samples, from the first check on.
+    hash: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -42,7 +54,9 @@ impl Shard {
             return Err(Problem::Foreign("it is a folder, a pipe or a device".into()));
         }
         let file = disk::open_for_threads(path)?;
-        Ok(Shard::new(path, file.metadata()?.len(), Source::File(file)))
+        let metadata = file.metadata()?;
+        let original = Mutex::new(Original { modified: metadata.modified().ok(), hash: None });
+        Ok(Shard { original, ..Shard::new(path, metadata.len(), Source::File(file)) })
     }
 
     pub fn in_memory(name: &Path, bytes: Mmap) -> Shard {
@@ -50,8 +64,8 @@ impl Shard {
     }
 
     fn new(path: &Path, len: u64, source: Source) -> Shard {
-        let (held, mapping, uncached, page_cache) = Default::default();
-        Shard { path: path.to_owned(), len, held, source, mapping, uncached, page_cache }
+        let (held, mapping, uncached, page_cache, original) = Default::default();
+        Shard { path: path.to_owned(), len, held, source, mapping, uncached, page_cache, original }
     }
 
     pub fn file(&self) -> Option<&File> {
@@ -78,12 +92,36 @@ impl Shard {
         let Some(file) = self.file() else { return Ok(()) };
         let (fault, opened) = (self.mapping.take_fault(file), self.len);
         // The rest of a cut file's last page reads as zeros, with no fault.
-        let problem = match (file.metadata().map(|file| file.len()), fault) {
-            (Ok(now), _) if now < opened => Problem::Cut(format!("it has {now} bytes, and had {opened} at the start")),
+        let problem = match (file.metadata().map(|file| (file.len(), file.modified().ok())), fault) {
+            (Ok((now, _)), _) if now < opened => {
+                Problem::Cut(format!("it has {now} bytes, and had {opened} at the start"))
+            }
             (_, Some(fault)) => Problem::Io(fault),
+            (Ok((_, modified)), _) if !self.is_original(modified)? => Problem::Overwritten,
             _ => return Ok(()),
         };
         Err(problem.at(&self.path))
+    }
+
+    /// A file may be touched, or copied over with the same bytes.
+    fn is_original(&self, modified: Option<SystemTime>) -> Result<bool, Error> {
+        let mut original = self.original.lock().unwrap_or_else(PoisonError::into_inner);
+        let is_unchanged = modified == original.modified;
+        if is_unchanged && original.hash.is_some() {
+            return Ok(true);
+        }
+        let (mut hasher, mut page, mut spare) =
+            (DefaultHasher::new(), vec![0; 4096.min(self.len as usize)], Vec::new());
+        for index in 0..SAMPLES {
+            self.read_for_load((self.len - page.len() as u64) / (SAMPLES - 1) * index, &mut page, &mut spare)?;
+            hasher.write(&page);
+        }
+        let hash = Some(hasher.finish());
+        let is_original = is_unchanged || hash == original.hash;
+        if is_original {
+            *original = Original { modified, hash };
+        }
+        Ok(is_original)
     }
 
     pub fn uncached(&self) -> &io::Result<Uncached> {

@@ -258,6 +258,7 @@ fn a_mapped_file_that_is_cut_reads_as_zeros_is_reported_and_heals() {
     let folder = tempdir().unwrap();
     let path = folder.path().join("x.gguf");
     let ((file, start, bytes), whole) = (patterned(&path), fs::read(&path).unwrap());
+    file.check_intact().unwrap();
     let last = || std::hint::black_box(file.bytes(0, start, bytes.len()))[bytes.len() - 1];
     let cut = || fs::File::options().write(true).open(&path).unwrap().set_len(1000).unwrap();
     cut();
@@ -268,4 +269,30 @@ fn a_mapped_file_that_is_cut_reads_as_zeros_is_reported_and_heals() {
     fs::write(&path, whole).unwrap();
     assert!(file.check_intact().unwrap_err().to_string().contains("a read near byte"));
     assert!(file.bytes(0, start, bytes.len()) == bytes && file.check_intact().is_ok());
+}
+
+#[test]
+fn a_file_that_is_overwritten_with_other_weights_is_noticed_and_one_that_is_touched_is_not() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("model.gguf");
+    let original = std::fs::read(concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/granite.gguf")).unwrap();
+    let write = |bytes: &[u8], seconds| {
+        std::fs::write(&path, bytes).unwrap();
+        let time = std::time::UNIX_EPOCH + std::time::Duration::from_secs(seconds);
+        std::fs::File::options().write(true).open(&path).unwrap().set_modified(time).unwrap();
+    };
+    write(&original, 1000);
+    let file = Gguf::open(&path).unwrap();
+    file.check_intact().unwrap();
+    write(&original, 2000);
+    file.check_intact().unwrap();
+
+    let mut other = original.clone();
+    other[original.len() * 3 / 4..].iter_mut().for_each(|byte| *byte ^= 1);
+    write(&other, 3000);
+    for _ in 0..2 {
+        assert!(file.check_intact().unwrap_err().to_string().contains("overwritten"));
+    }
+    write(&original, 4000);
+    file.check_intact().unwrap();
 }

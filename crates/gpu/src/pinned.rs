@@ -3,20 +3,21 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use bytemuck::AnyBitPattern;
 use cuesta_driver::{Device, MappedMemory};
 
 use crate::carve::OVERREAD;
 use crate::error::Result;
 
-/// `T` must be plain numbers, for which any bytes are a value. The backend orders all access: the host touches a
-/// buffer only while no queued work does, or in its turn of the mailbox's protocol.
+/// The backend orders all access: the host touches a buffer only while no queued work does, or in its turn of the
+/// mailbox's protocol.
 pub struct Pinned<T> {
     memory: MappedMemory,
     count: usize,
     item: PhantomData<T>,
 }
 
-impl<T: Copy> Pinned<T> {
+impl<T: AnyBitPattern> Pinned<T> {
     pub fn new(device: &Device, count: usize) -> Result<Pinned<T>> {
         let memory = device.allocate_mapped(count * size_of::<T>() + OVERREAD as usize)?;
         Ok(Pinned { memory, count, item: PhantomData })

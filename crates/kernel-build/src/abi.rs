@@ -161,7 +161,9 @@ impl Structure {
         };
         // Written out, because long arrays have no `Default` to derive from.
         format!(
-            "#[repr(C)]\n#[derive(Clone, Copy, Debug)]\npub struct {name} {{\n{fields}}}\n\
+            "#[repr(C)]\n#[derive(Clone, Copy, Debug, bytemuck::Zeroable)]\npub struct {name} {{\n{fields}}}\n\
+             // SAFETY: its fields are numbers, or arrays and structures of them.\n\
+             unsafe impl bytemuck::AnyBitPattern for {name} {{}}\n\
              #[allow(clippy::derivable_impls)]\n\
              impl Default for {name} {{\n    fn default() -> Self {{\n        Self {{{zeros} }}\n    }}\n}}\n{link}"
         )

@@ -107,3 +107,23 @@ fn a_slot_or_a_file_that_cannot_be_used_is_explained() {
     engine.stop("a test");
     assert!(matches!(engine.erase_slot(0), Err(SlotError::Stopped(_))));
 }
+
+#[test]
+fn a_slot_whose_last_checkpoint_is_too_short_is_refused_though_its_checksums_hold() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, engine) = (folder.path().join("slot"), start_cached(Shape::SMALL, &CacheOptions::default()).0);
+    answer(&engine, &text(1, 700), 1);
+    engine.save_slot(0, &path).unwrap();
+    let mut file = fs::read(&path).unwrap();
+    let number = |at: usize| u64::from_le_bytes(*file[at..].first_chunk().unwrap());
+    let next = |&at: &usize| Some(at + 16 + number(at) as usize).filter(|&next| next < file.len());
+    let parts = Vec::from_iter(std::iter::successors(Some(24), next));
+    // The last part but one is that checkpoint's length.
+    let (at, seed, length) =
+        (parts[parts.len() - 2], number(8).wrapping_add(parts.len() as u64 - 1), 1u32.to_le_bytes());
+    file[at + 8..at + 16].copy_from_slice(&xxhash_rust::xxh3::xxh3_64_with_seed(&length, seed).to_le_bytes());
+    file[at + 16..at + 20].copy_from_slice(&length);
+    fs::write(&path, file).unwrap();
+    assert!(engine.restore_slot(0, &path).unwrap_err().to_string().contains("not at its end"));
+    engine.health().unwrap();
+}

@@ -84,7 +84,8 @@ fn assert_opens(archive: &Path, device: &str) {
 
 #[test]
 fn what_earlier_releases_stored_opens() {
-    let archives = Vec::from_iter(fs::read_dir(fixture("stored")).unwrap().map(|entry| entry.unwrap().path()));
+    let files = fs::read_dir(fixture("stored")).unwrap().map(|entry| entry.unwrap().path());
+    let archives = Vec::from_iter(files.filter(|path| path.extension() == Some("gz".as_ref())));
     assert!(archives.len() >= DEVICES.len());
     for archive in archives {
         assert_opens(&archive, archive.file_name().unwrap().to_str().unwrap().split('-').next().unwrap());

@@ -190,6 +190,9 @@ pub enum EngineError {
     /// This request failed, but the engine can serve others.
     #[error("{0}")]
     Step(String),
+    /// This request met a shortage that should pass, so it may be sent again.
+    #[error("{0}")]
+    Shortage(String),
     /// The engine serves nothing more.
     #[error("the engine has stopped: {0}")]
     Stopped(String),

@@ -210,7 +210,14 @@ impl Service for Supervised {
     }
 
     fn fallbacks(&self) -> Vec<Fallback> {
-        self.shared.lock().fallbacks.clone()
+        let state = self.shared.lock();
+        let rest = state.pulse.counters.graph_rest.map(Fallback::from);
+        state
+            .fallbacks
+            .iter()
+            .cloned()
+            .chain(rest.filter(|rest| rest.is_in_effect(std::time::SystemTime::now())))
+            .collect()
     }
 
     fn wake(&self) {

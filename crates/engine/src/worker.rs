@@ -197,7 +197,7 @@ impl<'a> Worker<'a> {
     fn turn_away(&mut self, reason: String) {
         if let Some(Arrival { job, claim }) = self.arrival.take() {
             self.sequences.withdraw(&mut *self.backend, claim);
-            self.end(job, Event::Failed(EngineError::Step(reason)));
+            self.end(job, Event::Failed(EngineError::Shortage(reason)));
         }
     }
 
@@ -365,10 +365,9 @@ impl<'a> Worker<'a> {
             self.release(job.sequence);
             let event = match job.outcome.take().unwrap_or(Ok(FinishReason::Cancelled)) {
                 Ok(reason) => Event::Finished(job.summary(reason, counters)),
+                Err(reason) if job.ran_short => Event::Failed(EngineError::Shortage(reason)),
                 Err(reason) => {
-                    if !job.ran_short {
-                        self.sequences.clear(&mut *self.backend, job.sequence);
-                    }
+                    self.sequences.clear(&mut *self.backend, job.sequence);
                     Event::Failed(EngineError::Step(reason))
                 }
             };

@@ -1,11 +1,11 @@
 //! Runs a step of up to eight rows: one graph, while the host answers its requests for missed experts.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use cuesta_driver::Graph;
 use cuesta_kernels::abi;
-use cuesta_model::MAX_WINDOW;
+use cuesta_model::{GraphRest, MAX_WINDOW};
 use tracing::warn;
 
 use crate::command::{Command, Launch, launches};
@@ -86,7 +86,11 @@ impl Windows {
             Some(graph) if run_graph(machine, graph, shape)? => {
                 let after = match self.stalls.note(Instant::now()) {
                     Some(_) if machine.options.testing => return Err(Error::HandOff(MOST_STALLS as u32)),
-                    Some(rest) => format!("using no graphs for {rest:?}"),
+                    Some(length) => {
+                        machine.counters.graph_rest =
+                            Some(GraphRest { began: SystemTime::now(), length, after_stalls: true });
+                        format!("using no graphs for {length:?}")
+                    }
                     None => "running the step again".into(),
                 };
                 warn!("the CPU took over {:?} for a layer's experts; {after}", machine.options.patience);
@@ -132,8 +136,12 @@ impl Windows {
                 Ok(graph) => prepared.graph = Some(graph),
                 Err(error) if machine.options.testing => return Err(error),
                 Err(error) => {
-                    let rest = self.stalls.rest(Instant::now());
-                    warn!("cannot make a graph ({error}); launching kernels one by one for {rest:?}, which is slower");
+                    let length = self.stalls.rest(Instant::now());
+                    machine.counters.graph_rest =
+                        Some(GraphRest { began: SystemTime::now(), length, after_stalls: false });
+                    warn!(
+                        "cannot make a graph ({error}); launching kernels one by one for {length:?}, which is slower"
+                    );
                 }
             }
             machine.counters.peak_vram_bytes = machine.counters.peak_vram_bytes.max(machine.gpu.card.used_bytes()?);

@@ -60,6 +60,17 @@ pub struct Counters {
     pub disk_bytes: u64,
     /// The highest reading of the whole card's used memory.
     pub peak_vram_bytes: u64,
+    /// The latest, which may have ended.
+    pub graph_rest: Option<GraphRest>,
+}
+
+/// A time in which a running backend uses no graphs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct GraphRest {
+    pub began: std::time::SystemTime,
+    pub length: std::time::Duration,
+    /// Whether the CPU kept the GPU waiting. Otherwise a graph could not be made.
+    pub after_stalls: bool,
 }
 
 impl Counters {
@@ -86,6 +97,7 @@ impl Counters {
             link_bytes: totals(self.link_bytes, other.link_bytes),
             disk_bytes: totals(self.disk_bytes, other.disk_bytes),
             peak_vram_bytes: self.peak_vram_bytes.max(other.peak_vram_bytes),
+            graph_rest: self.graph_rest.or(other.graph_rest),
         }
     }
 

@@ -97,7 +97,7 @@ impl From<EngineError> for Refusal {
             EngineError::QueueFull(_) => Cause::Busy,
             EngineError::Step(ref message) if message == UNENFORCEABLE => Cause::Invalid,
             EngineError::Step(_) => Cause::Failed,
-            EngineError::Stopped(_) => Cause::Unavailable,
+            EngineError::Shortage(_) | EngineError::Stopped(_) => Cause::Unavailable,
         };
         Self::new(cause, error.to_string())
     }

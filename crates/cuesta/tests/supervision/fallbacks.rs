@@ -54,6 +54,19 @@ fn one_kill_in_a_start_and_one_failed_graph_leave_every_path_on() {
 }
 
 #[test]
+fn a_rest_of_graphs_is_shown_and_not_stored() {
+    let scratch = Scratch::new();
+    inject(&scratch, "cuGraphInstantiateWithFlags 1 0 always");
+    let served = Served::start(&scratch, "").ready();
+    // A rest may end at any time, and the next request then starts another.
+    served.wait_until(|served| {
+        assert_eq!(served.answer(), *RIGHT_ANSWER);
+        served.get("/status").1["fallbacks"][0]["cause"] == "a graph could not be made"
+    });
+    assert!(!record(&scratch).exists(), "{}", served.log());
+}
+
+#[test]
 fn a_lasting_fault_is_shown_and_tried_again_later_each_time() {
     let scratch = Scratch::new();
     let faults_in_a_start = || Served::start(&scratch, "").ready().log().matches("injecting").count();

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::{Duration, SystemTime};
 
+use cuesta_model::GraphRest;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -23,13 +24,23 @@ pub struct Fallback {
     /// How often the path has been turned off.
     times: u32,
     pub(crate) failed_at: SystemTime,
+    /// In place of the back-off, for a path that the engine rests by itself.
+    #[serde(skip)]
+    rest: Option<Duration>,
+}
+
+impl From<GraphRest> for Fallback {
+    fn from(GraphRest { began, length, after_stalls }: GraphRest) -> Self {
+        let cause = if after_stalls { "the CPU kept the GPU waiting too often" } else { "a graph could not be made" };
+        Self { remedy: Remedy::NoGraphs, cause: cause.into(), times: 1, failed_at: began, rest: Some(length) }
+    }
 }
 
 impl Fallback {
     /// `last` is the same path's previous failure.
     pub(super) fn after(last: Option<&Self>, remedy: Remedy, cause: String, now: SystemTime) -> Self {
         let last = last.filter(|last| last.age(now) < last.wait() + FORGIVEN_AFTER);
-        Self { remedy, cause, times: last.map_or(1, |last| last.times.saturating_add(1)), failed_at: now }
+        Self { remedy, cause, times: last.map_or(1, |last| last.times.saturating_add(1)), failed_at: now, rest: None }
     }
 
     pub(super) fn is_in_effect(&self, now: SystemTime) -> bool {
@@ -42,7 +53,7 @@ impl Fallback {
     }
 
     fn wait(&self) -> Duration {
-        Duration::from_secs(BACK_OFF[(self.times as usize).clamp(1, BACK_OFF.len()) - 1])
+        self.rest.unwrap_or(Duration::from_secs(BACK_OFF[(self.times as usize).clamp(1, BACK_OFF.len()) - 1]))
     }
 
     /// What `/status` and the web page show. Times are in seconds since 1970.

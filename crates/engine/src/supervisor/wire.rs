@@ -191,16 +191,17 @@ pub(crate) mod tokens {
 
 /// A request is checked before it is sent, so any error that comes back is that of a step.
 pub(crate) mod step_error {
-    use serde::{Deserialize, Deserializer, Serializer};
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
     use crate::EngineError;
 
     pub fn serialize<S: Serializer>(error: &EngineError, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.serialize_str(&error.to_string())
+        (matches!(error, EngineError::Shortage(_)), error.to_string()).serialize(serializer)
     }
 
     pub fn deserialize<'a, D: Deserializer<'a>>(deserializer: D) -> Result<EngineError, D::Error> {
-        String::deserialize(deserializer).map(EngineError::Step)
+        let (is_shortage, text) = Deserialize::deserialize(deserializer)?;
+        Ok(if is_shortage { EngineError::Shortage(text) } else { EngineError::Step(text) })
     }
 }
 

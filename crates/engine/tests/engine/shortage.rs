@@ -11,7 +11,7 @@ const CALLS: [Call; 5] = [Call::Step, Call::Checkpoint, Call::Restore, Call::Exp
 /// Whether a request failed for the shortage. No other failure is allowed.
 fn runs_short(engine: &Engine, prompt: &[u32]) -> bool {
     let outcome = engine.submit(Request::new(prompt.to_vec(), 40)).unwrap().finish();
-    outcome.inspect_err(|error| assert_eq!(*error, EngineError::Step(SHORTAGE.into()))).is_err()
+    outcome.inspect_err(|error| assert_eq!(*error, EngineError::Shortage(SHORTAGE.into()))).is_err()
 }
 
 #[test]

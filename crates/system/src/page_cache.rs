@@ -18,7 +18,8 @@ impl PageCache {
         self.0.is_whole()
     }
 
-    /// Fills `out` if all of the range is cached. Otherwise, and on any error, `out` has no defined contents.
+    /// Fills `out` if all of the range is cached, though after many misses only some small reads are tried. Otherwise,
+    /// and on any error, `out` has no defined contents.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> bool {
         out.is_empty() || self.0.read(offset, out)
     }
@@ -39,6 +40,9 @@ mod platform {
     const OVERLAYFS: u32 = 0x794c_7630;
     /// After this many hits in a row, a small read is tried without asking first.
     const TRUSTED_HITS: u32 = 256;
+    /// After this many small reads in a row have missed, only one in as many is tried. A try can cost as much as
+    /// starting the read from the disk.
+    const TRUSTED_MISSES: u32 = 64;
 
     /// A read that refuses to wait takes one call, but when it misses, recent kernels read the pages into the cache.
     /// `cachestat` has no such effect, but costs a second call, and needs Linux 6.5 and a file that we own or may write.
@@ -50,6 +54,7 @@ mod platform {
         has_cachestat: bool,
         has_nowait: bool,
         hits: AtomicU32,
+        misses: AtomicU32,
     }
 
     impl Probe {
@@ -72,7 +77,15 @@ mod platform {
                 _ => true,
             };
             let page_bytes = crate::memory::page_bytes().ok_or(io::ErrorKind::Unsupported)?;
-            Ok(Probe { file, page_bytes, in_ram, has_cachestat, has_nowait, hits: AtomicU32::new(0) })
+            Ok(Probe {
+                file,
+                page_bytes,
+                in_ram,
+                has_cachestat,
+                has_nowait,
+                hits: AtomicU32::new(0),
+                misses: AtomicU32::new(0),
+            })
         }
 
         pub fn is_whole(&self) -> bool {
@@ -85,6 +98,12 @@ mod platform {
             }
             let (len, hits) = (out.len() as u64, self.hits.load(Relaxed));
             let is_small = len <= self.page_bytes;
+            if is_small && hits == 0 {
+                let misses = self.misses.fetch_add(1, Relaxed);
+                if misses > TRUSTED_MISSES && !misses.is_multiple_of(TRUSTED_MISSES) {
+                    return false;
+                }
+            }
             let hit = if !self.has_cachestat || (self.has_nowait && hits >= TRUSTED_HITS && is_small) {
                 (is_small || self.seems_resident(offset, len))
                     && read_without_waiting(&self.file, offset, out).is_ok_and(|bytes| bytes == out.len())
@@ -97,6 +116,7 @@ mod platform {
             let now = if hit { TRUSTED_HITS.min(hits + 1) } else { 0 };
             if now != hits {
                 self.hits.store(now, Relaxed);
+                self.misses.store(0, Relaxed);
             }
             hit
         }
@@ -119,7 +139,7 @@ mod platform {
     }
 
     #[test]
-    fn a_large_miss_leaves_nothing_in_the_cache_without_cachestat() {
+    fn misses_leave_the_cache_alone_and_hide_no_later_hits_without_cachestat() {
         let mut file = tempfile::NamedTempFile::new_in(std::env::current_exe().unwrap().parent().unwrap()).unwrap();
         let (written, mut read) = (vec![7; 4 << 20], vec![0; 1 << 20]);
         io::Write::write_all(&mut file, &written).unwrap();
@@ -135,6 +155,11 @@ mod platform {
         // Reads are served in order, so any that the miss began have ended after this one.
         disk::read_at(&probe.file, 3 << 20, &mut read).unwrap();
         assert!(!probe.seems_resident(1 << 20, 1));
+
+        let mut finds = |page: u64| probe.read(page * probe.page_bytes, &mut read[..90]);
+        (0..3 * TRUSTED_MISSES).for_each(|_| assert!(!finds(1 << 20)));
+        let cached = (3 << 20) / probe.page_bytes;
+        assert!((0..TRUSTED_MISSES).any(|_| finds(cached)) && finds(cached), "one hit ends the run of misses");
     }
 
     fn cached_pages(file: &File, offset: u64, len: u64) -> Option<u64> {

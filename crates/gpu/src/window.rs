@@ -1,7 +1,7 @@
 //! Runs a step of up to eight rows: one graph, while the host answers its requests for missed experts.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use cuesta_driver::Graph;
 use cuesta_kernels::abi;
@@ -87,8 +87,7 @@ impl Windows {
                 let after = match self.stalls.note(Instant::now()) {
                     Some(_) if machine.options.testing => return Err(Error::HandOff(MOST_STALLS as u32)),
                     Some(length) => {
-                        machine.counters.graph_rest =
-                            Some(GraphRest { began: SystemTime::now(), length, after_stalls: true });
+                        machine.counters.graph_rest = Some(GraphRest::from_now(length, true));
                         format!("using no graphs for {length:?}")
                     }
                     None => "running the step again".into(),
@@ -137,8 +136,7 @@ impl Windows {
                 Err(error) if machine.options.testing => return Err(error),
                 Err(error) => {
                     let length = self.stalls.rest(Instant::now());
-                    machine.counters.graph_rest =
-                        Some(GraphRest { began: SystemTime::now(), length, after_stalls: false });
+                    machine.counters.graph_rest = Some(GraphRest::from_now(length, false));
                     warn!(
                         "cannot make a graph ({error}); launching kernels one by one for {length:?}, which is slower"
                     );

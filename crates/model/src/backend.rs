@@ -67,10 +67,18 @@ pub struct Counters {
 /// A time in which a running backend uses no graphs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct GraphRest {
-    pub began: std::time::SystemTime,
-    pub length: std::time::Duration,
+    /// In seconds since 1970.
+    pub began: u64,
+    pub seconds: u32,
     /// Whether the CPU kept the GPU waiting. Otherwise a graph could not be made.
     pub after_stalls: bool,
+}
+
+impl GraphRest {
+    pub fn from_now(length: std::time::Duration, after_stalls: bool) -> Self {
+        let began = std::time::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        Self { began, seconds: length.as_secs() as u32, after_stalls }
+    }
 }
 
 impl Counters {

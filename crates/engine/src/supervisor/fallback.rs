@@ -30,9 +30,11 @@ pub struct Fallback {
 }
 
 impl From<GraphRest> for Fallback {
-    fn from(GraphRest { began, length, after_stalls }: GraphRest) -> Self {
+    fn from(GraphRest { began, seconds, after_stalls }: GraphRest) -> Self {
         let cause = if after_stalls { "the CPU kept the GPU waiting too often" } else { "a graph could not be made" };
-        Self { remedy: Remedy::NoGraphs, cause: cause.into(), times: 1, failed_at: began, rest: Some(length) }
+        let (failed_at, rest) =
+            (SystemTime::UNIX_EPOCH + Duration::from_secs(began), Duration::from_secs(seconds.into()));
+        Self { remedy: Remedy::NoGraphs, cause: cause.into(), times: 1, failed_at, rest: Some(rest) }
     }
 }
 

@@ -74,7 +74,7 @@ fn a_conversation_grows_into_the_reserve_and_is_refused_only_on_a_full_card() {
     others_hold(&scratch, CARD);
     served.wait_until(|served| served.log().contains("gave back"));
     let (status, reply) = ask(&served, 30);
-    assert!(status == 500 && reply["error"]["message"].as_str().unwrap().contains("another program"), "{reply}");
+    assert!(status == 503 && reply["error"]["message"].as_str().unwrap().contains("another program"), "{reply}");
     others_hold(&scratch, CARD - 100 * MIB);
     let yielded = figure(&served, "yielded_bytes");
     assert_eq!(ask(&served, 30).0, 200);

@@ -238,8 +238,8 @@ mod tests {
                 Ok(())
             }
         }
-        let (mut queue, file) = (ReadQueue::with(Box::new(Silent), 1, BLOCK), tempfile::tempfile().unwrap());
-        queue.start(QueuedFile { id: 0, file: &file, unbuffered: false }, 0, 1, 0).unwrap();
+        let (mut queue, file) = (ReadQueue::with(Box::new(Silent), 1, BLOCK), tempfile::NamedTempFile::new().unwrap());
+        queue.start(QueuedFile { id: 0, file: file.as_file(), unbuffered: false }, 0, 1, 0).unwrap();
         let outcome = queue.wait(1, Duration::from_millis(1), |_, _| panic!("no read has ended"));
         assert_eq!(outcome.unwrap_err().kind(), io::ErrorKind::TimedOut);
     }

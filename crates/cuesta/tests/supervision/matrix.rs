@@ -9,8 +9,8 @@ use crate::served::{FAULT_FILE, RIGHT_ANSWER, SILENCE, Served, TRIAL, inject, qu
 
 /// Out of memory, an invalid value, and the three that `crates/emulator/cpp/fault.h` names.
 const KINDS: [&str; 5] = ["2", "lose", "hang", "1", "crash"];
-/// Six steps down, each after two failures, and then five.
-const MOST_STARTS: usize = 17;
+/// Eight steps down, each after two failures, and then five.
+const MOST_STARTS: usize = 21;
 /// Most of them wait for a deadline.
 const AT_ONCE: usize = 12;
 

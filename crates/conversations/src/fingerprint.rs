@@ -27,14 +27,16 @@ pub struct Fingerprint {
 
 impl Fingerprint {
     pub fn of(file: &Gguf) -> Self {
+        Self { of_weights: hash_weights(file), ..Self::without_weights(file) }
+    }
+
+    /// Leaves `of_weights` at zero, which spares most of the reads.
+    pub fn without_weights(file: &Gguf) -> Self {
         let tensors = || file.header().tensors().iter();
         let (shards, mut hasher, mut buffer) = (0..file.paths().len(), Xxh3::new(), vec![0; BUFFER_BYTES]);
         shards.clone().for_each(|shard| hasher.update(&file.shard_bytes(shard).to_le_bytes()));
 
-        let header = |shard| {
-            let starts = tensors().filter(|tensor| tensor.shard == shard).map(|tensor| tensor.offset);
-            (shard, 0..starts.min().unwrap_or(file.shard_bytes(shard)))
-        };
+        let header = |shard| (shard, 0..file.header_bytes(shard));
         let samples =
             tensors().map(|tensor| (tensor.shard, tensor.offset..tensor.offset + tensor.bytes.min(SAMPLE_BYTES)));
         for (shard, range) in shards.clone().map(header).chain(samples) {
@@ -51,7 +53,7 @@ impl Fingerprint {
         for changed in shards.filter_map(|shard| file.shard_modified(shard)) {
             hasher.update(&changed.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos().to_le_bytes());
         }
-        Self { of_contents, of_files: hasher.digest128(), of_weights: hash_weights(file) }
+        Self { of_contents, of_files: hasher.digest128(), of_weights: 0 }
     }
 }
 

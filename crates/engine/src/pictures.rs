@@ -22,7 +22,7 @@ pub(crate) struct Namer(Option<(Arc<Tower>, u128)>);
 
 impl Namer {
     pub fn new(backend: &dyn Backend) -> Self {
-        Self(backend.tower().map(|tower| (tower.clone(), Fingerprint::of(&tower.file).of_files)))
+        Self(backend.tower().map(|tower| (tower.clone(), Fingerprint::without_weights(&tower.file).of_files)))
     }
 
     pub fn name(&self, prompt: &mut [u32], pictures: &[PlacedPicture]) -> Result<(), EngineError> {

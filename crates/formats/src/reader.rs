@@ -119,6 +119,12 @@ impl Gguf {
         self.shards[shard].len
     }
 
+    /// The bytes of a shard before its first tensor.
+    pub fn header_bytes(&self, shard: usize) -> u64 {
+        let own = self.header().tensors().iter().filter(|tensor| tensor.shard == shard);
+        own.map(|tensor| tensor.offset).min().unwrap_or(self.shard_bytes(shard))
+    }
+
     /// When a shard's file was last written, if the system says.
     pub fn shard_modified(&self, shard: usize) -> Option<SystemTime> {
         self.shards[shard].modified()

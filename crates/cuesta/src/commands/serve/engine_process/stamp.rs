@@ -60,8 +60,7 @@ impl Stamp {
 fn digest(model: &Gguf) -> anyhow::Result<u128> {
     let (shards, mut hasher, mut buffer) = (model.paths().len(), Sha256::new(), vec![0; CHUNK_BYTES]);
     for shard in 0..shards {
-        let tensors = model.header().tensors().iter().filter(|tensor| tensor.shard == shard);
-        let header_bytes = tensors.map(|tensor| tensor.offset).min().unwrap_or(model.shard_bytes(shard));
+        let header_bytes = model.header_bytes(shard);
         for start in (0..header_bytes).step_by(CHUNK_BYTES) {
             let chunk = &mut buffer[..(header_bytes - start).min(CHUNK_BYTES as u64) as usize];
             model.read_at(shard, start, chunk)?;

@@ -32,9 +32,9 @@ pub use calibration::{
     Speed, Trial, Verdict, calibrate,
 };
 pub use cuesta_conversations::{
-    CacheOptions, DiskOptions, Fingerprint, Hints, Section, SlotError, SlotReport, Subject, Usage, spare_ram_share,
+    CacheOptions, DiskOptions, Fingerprint, Hints, KernelPaths, Owner, Section, SlotError, SlotReport, Stored, Subject,
+    Usage, spare_ram_share,
 };
-pub use cuesta_conversations::{KernelPaths, Owner, Stored};
 pub use cuesta_experts::Adaptation;
 pub use cuesta_model::{Grid, PictureRules};
 pub use drafts::{DraftLayer, Drafting, Guess, LONGEST_MATCH, special_tokens};

@@ -50,6 +50,13 @@ pub(crate) struct Worker<'a> {
     trial: Option<Tuning>,
 }
 
+/// Says whether a turn may make another copy. Its clock starts at the first, so that each turn makes one however long
+/// the look-up took.
+fn move_timer() -> impl Fn() -> bool {
+    let first_copy = std::cell::OnceCell::new();
+    move || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME
+}
+
 fn prompt(request: &Request) -> Prompt<'_> {
     Prompt { tokens: &request.prompt, cached: request.cache_prompt, hints: &request.hints, owner: request.owner }
 }
@@ -168,8 +175,7 @@ impl<'a> Worker<'a> {
     /// Says whether the KV cache has room for every running request. If not, it parks an idle conversation for a
     /// moment or, with none left, suspends the newest request.
     fn make_room(&mut self) -> Result<bool, StepError> {
-        let (claims, first_copy) = (self.claims(), std::cell::OnceCell::new());
-        let go_on = || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME;
+        let (claims, go_on) = (self.claims(), move_timer());
         let room = match self.sequences.make_room(&mut *self.backend, &claims, &go_on) {
             Err(StepError::Unavailable(reason)) => {
                 match self.jobs.last_mut() {
@@ -244,9 +250,7 @@ impl<'a> Worker<'a> {
     /// Moves on with the arriving request's sequence, and says whether it has become a job or has failed.
     fn fill(&mut self) -> Result<bool, StepError> {
         let Some(Arrival { job, claim }) = &mut self.arrival else { return Ok(false) };
-        // The clock starts at the first copy, so that each turn makes one however long the look-up took.
-        let (began, first_copy) = (Instant::now(), std::cell::OnceCell::new());
-        let go_on = || first_copy.get_or_init(Instant::now).elapsed() < MOVE_TIME;
+        let (began, go_on) = (Instant::now(), move_timer());
         let filled = match self.sequences.fill(&mut *self.backend, claim, prompt(&job.request), &go_on) {
             Err(StepError::Unavailable(reason)) => {
                 self.turn_away(reason);

@@ -169,6 +169,11 @@ impl Card {
         self.finish()
     }
 
+    /// Queues the kernels of [`Launch::copies`].
+    pub(crate) fn copy(&self, parts: &[(u64, u64, usize)]) -> Result<()> {
+        Launch::copies(parts).iter().try_for_each(|launch| self.launch(launch))
+    }
+
     fn staging(&self) -> MutexGuard<'_, Staging> {
         self.staging.lock().unwrap_or_else(PoisonError::into_inner)
     }

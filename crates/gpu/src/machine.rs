@@ -12,7 +12,6 @@ use cuesta_simd::Pool;
 
 use crate::card::Card;
 use crate::carve::ALIGNMENT;
-use crate::command::Launch;
 use crate::error::{Error, Result};
 use crate::experts::{HostExperts, Mailbox, Relay, Residence, Splitter};
 use crate::inputs::{Inputs, Piece};
@@ -175,7 +174,7 @@ impl Machine {
         };
         let Some((layer, experts)) = mailbox.take_request(&host.layers, rows) else { return Ok(false) };
         residence.redirect(relay.fill(host, pool, layer, experts)?);
-        Launch::copies(residence.table.take_update().as_slice()).iter().try_for_each(|launch| card.launch(launch))?;
+        card.copy(residence.table.take_update().as_slice())?;
         Ok(true)
     }
 
@@ -193,6 +192,6 @@ impl Machine {
         gpu.residence.publish(&mut self.host);
         let tables = [&mut gpu.residence.table, &mut gpu.pages.table, &mut gpu.draft_vocabulary];
         let updates: Vec<_> = tables.into_iter().filter_map(AddressTable::take_update).collect();
-        Launch::copies(&updates).iter().try_for_each(|launch| gpu.card.launch(launch))
+        gpu.card.copy(&updates)
     }
 }

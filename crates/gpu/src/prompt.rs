@@ -120,7 +120,7 @@ impl Prompts {
         self.launcher.stamped.clear();
         machine.describe(&parts);
         let description = machine.gpu.inputs.description_copies(&scratch, parts.len(), chunk.rows);
-        Launch::copies(&description).iter().try_for_each(|launch| machine.gpu.card.launch(launch))?;
+        machine.gpu.card.copy(&description)?;
         for index in 0..machine.program.inputs.len() {
             if is_kept(&machine.program.inputs[index].source) {
                 self.send_input(machine, index, &scratch, pieces)?;

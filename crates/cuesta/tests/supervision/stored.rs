@@ -47,6 +47,15 @@ fn act_on_slot(served: &Served, action: &str) -> (u16, Value) {
     served.post(&format!("/slots/0?action={action}"), json!({"filename": "saved"}))
 }
 
+/// Leaves a conversation and a saved slot in the home.
+fn store(scratch: &Scratch, flags: &str) {
+    let mut served = serve(scratch, FIRST_WRITTEN, flags);
+    ask(&served, &prompt(STORED_TOKENS), true);
+    assert_eq!(act_on_slot(&served, "save").0, 200);
+    signal(served.id(), libc::SIGTERM);
+    assert_eq!(served.exit_code(), Some(0));
+}
+
 fn assert_continues(served: &Served) {
     let longer = prompt(STORED_TOKENS + 1);
     let (reused, scores) = ask(served, &longer, true);
@@ -97,11 +106,7 @@ fn what_earlier_releases_stored_opens() {
 fn what_this_release_stores_opens() {
     for device in DEVICES {
         let scratch = Scratch::new();
-        let mut served = serve(&scratch, FIRST_WRITTEN, &format!("--device {device}"));
-        ask(&served, &prompt(STORED_TOKENS), true);
-        assert_eq!(act_on_slot(&served, "save").0, 200);
-        signal(served.id(), libc::SIGTERM);
-        assert_eq!(served.exit_code(), Some(0));
+        store(&scratch, &format!("--device {device}"));
         let folder = std::env::var_os("CUESTA_TEST_KEEP").map_or(scratch.path().into(), PathBuf::from);
         let archive = folder.join(format!("{device}-{}.tar.gz", env!("CARGO_PKG_VERSION")));
         tar(&scratch, "--create", &archive);
@@ -129,11 +134,7 @@ fn a_slot_opens_with_any_settings_that_leave_its_state_as_it_is() {
 #[test]
 fn a_switch_for_a_kernel_path_leaves_what_that_path_computed_unused() {
     let scratch = Scratch::new();
-    let mut served = serve(&scratch, FIRST_WRITTEN, "");
-    ask(&served, &prompt(STORED_TOKENS), true);
-    assert_eq!(act_on_slot(&served, "save").0, 200);
-    signal(served.id(), libc::SIGTERM);
-    assert_eq!(served.exit_code(), Some(0));
+    store(&scratch, "");
     let served = serve(&scratch, FIRST_WRITTEN, "--no-pinning --no-vram-yield");
     assert!(ask(&served, &prompt(STORED_TOKENS + 1), true).0 > 0, "{}", served.log());
     drop(served);
@@ -146,11 +147,7 @@ fn a_switch_for_a_kernel_path_leaves_what_that_path_computed_unused() {
 #[test]
 fn a_model_with_one_other_expert_gets_neither_the_slot_nor_the_conversation() {
     let scratch = Scratch::new();
-    let mut served = serve(&scratch, FIRST_WRITTEN, "--device cpu");
-    ask(&served, &prompt(STORED_TOKENS), true);
-    assert_eq!(act_on_slot(&served, "save").0, 200);
-    signal(served.id(), libc::SIGTERM);
-    assert_eq!(served.exit_code(), Some(0));
+    store(&scratch, "--device cpu");
 
     let file = cuesta_formats::Gguf::open(&fixture("qwen-odd.gguf")).unwrap();
     let experts = file.header().tensors().iter().find(|tensor| tensor.name.contains("_exps.")).unwrap();

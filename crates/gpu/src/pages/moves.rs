@@ -2,7 +2,6 @@
 
 use super::Pages;
 use crate::card::Card;
-use crate::command::Launch;
 use crate::error::Result;
 
 impl Pages {
@@ -31,7 +30,7 @@ impl Pages {
     fn copy(&self, card: &Card, from: [u64; 2], to: [u64; 2]) -> Result<()> {
         let sizes = [self.cells_bytes, self.page_bytes - self.cells_bytes];
         let parts = [0, 1].map(|part| (from[part], to[part], sizes[part] as usize));
-        Launch::copies(&parts).iter().try_for_each(|launch| card.launch(launch))
+        card.copy(&parts)
     }
 
     fn cool(&mut self, card: &Card, sequence: usize) -> Result<()> {

@@ -16,7 +16,12 @@ def fill(module: Any, values: dict[str, Any]) -> None:
 
 
 class Weights:
-    """Each method makes one module's tensors. The checkpoint's norms are the stored ones less 1."""
+    """Each method makes one module's tensors."""
+
+    # What the checkpoint's norms lack of the stored ones.
+    norm_offset = 1
+    # A query head's rows, in head sizes: two with a gate.
+    query_parts = 2
 
     def __init__(self, shape: Shape, model: Any) -> None:
         self.shape = shape
@@ -33,6 +38,10 @@ class Weights:
 
     def parts(self, prefix: str, fused: str, rows: dict[str, int], *shape: int) -> list[Any]:
         return self.maker.parts(prefix, fused if self.shape.fused else None, rows, shape)
+
+    def norm(self, module: Any, name: str, mean: float = 1.0) -> None:
+        # Uneven weights, so that a draft layer which reads the state before a norm gives other answers.
+        fill(module, {"weight": self.maker.vector(name, self.width, mean, 0.3 * mean) - self.norm_offset})
 
     def delta_net(self, module: Any, prefix: str) -> None:
         config, maker = self.config, self.maker
@@ -65,27 +74,35 @@ class Weights:
         config, maker = self.config, self.maker
         size = config.head_dim
         queries, keys = config.num_attention_heads * size, config.num_key_value_heads * size
-        rows = {"attn_q": 2 * queries, "attn_k": keys, "attn_v": keys}
+        rows = {"attn_q": self.query_parts * queries, "attn_k": keys, "attn_v": keys}
         query, key, value = self.parts(prefix, "attn_qkv", rows, self.width)
         values = {
             "q_proj.weight": query,
             "k_proj.weight": key,
             "v_proj.weight": value,
             "o_proj.weight": maker.matrix(prefix + "attn_output", (self.width, queries), 2.0),
-            "q_norm.weight": maker.vector(prefix + "attn_q_norm", size) - 1,
-            "k_norm.weight": maker.vector(prefix + "attn_k_norm", size) - 1,
+            "q_norm.weight": maker.vector(prefix + "attn_q_norm", size) - self.norm_offset,
+            "k_norm.weight": maker.vector(prefix + "attn_k_norm", size) - self.norm_offset,
         }
         fill(module, values)
 
     def experts(self, module: Any, prefix: str) -> None:
         config, maker, width = self.config, self.maker, self.width
-        count, hidden, shared = config.num_experts, config.moe_intermediate_size, config.shared_expert_intermediate_size
+        count, hidden = config.num_experts, config.moe_intermediate_size
         rows = {"ffn_gate_exps": hidden, "ffn_up_exps": hidden}
-        logit_shape = (1, width) if self.shape.fused else (width,)
         values = {
             "gate.weight": maker.matrix(prefix + "ffn_gate_inp", (count, width), 4.0, self.shape.router_kind),
             "experts.gate_up_proj": torch.cat(self.parts(prefix, "ffn_gate_up_exps", rows, count, width), dim=1),
             "experts.down_proj": maker.matrix(prefix + "ffn_down_exps", (count, width, hidden), 4.0),
+        }
+        fill(module, values)
+        if hasattr(module, "shared_expert"):
+            self.shared_expert(module, prefix)
+
+    def shared_expert(self, module: Any, prefix: str) -> None:
+        maker, width, shared = self.maker, self.width, self.config.shared_expert_intermediate_size
+        logit_shape = (1, width) if self.shape.fused else (width,)
+        values = {
             "shared_expert_gate.weight": maker.matrix(prefix + "ffn_gate_inp_shexp", logit_shape, 2.0, "F32"),
             "shared_expert.gate_proj.weight": maker.matrix(prefix + "ffn_gate_shexp", (shared, width)),
             "shared_expert.up_proj.weight": maker.matrix(prefix + "ffn_up_shexp", (shared, width)),
@@ -94,9 +111,9 @@ class Weights:
         fill(module, values)
 
 
-def metadata(config: Any) -> dict[str, Any]:
+def plain_metadata(config: Any) -> dict[str, Any]:
+    """The keys of a model with attention and routed experts alone."""
     rope = config.rope_parameters
-    recurrent = [kind == "linear_attention" for kind in config.layer_types]
     keys = {
         "block_count": config.num_hidden_layers,
         "context_length": config.max_position_embeddings,
@@ -106,17 +123,29 @@ def metadata(config: Any) -> dict[str, Any]:
         "attention.key_length": config.head_dim,
         "attention.value_length": config.head_dim,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
+        "rope.freq_base": rope["rope_theta"],
+        "expert_count": config.num_experts,
+        "expert_used_count": config.num_experts_per_tok,
+        "expert_feed_forward_length": config.moe_intermediate_size,
+    }
+    if rope["rope_type"] != "default":
+        keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
+    if rope["rope_type"] == "yarn":
+        keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
+    return keys
+
+
+def metadata(config: Any) -> dict[str, Any]:
+    rope = config.rope_parameters
+    recurrent = [kind == "linear_attention" for kind in config.layer_types]
+    keys = plain_metadata(config) | {
         "rope.dimension_count": int(config.head_dim * rope["partial_rotary_factor"]),
         "rope.dimension_sections": [*rope["mrope_section"], 0],
-        "rope.freq_base": rope["rope_theta"],
         "ssm.conv_kernel": config.linear_conv_kernel_dim,
         "ssm.state_size": config.linear_key_head_dim,
         "ssm.group_count": config.linear_num_key_heads,
         "ssm.time_step_rank": config.linear_num_value_heads,
         "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-        "expert_count": config.num_experts,
-        "expert_used_count": config.num_experts_per_tok,
-        "expert_feed_forward_length": config.moe_intermediate_size,
         "expert_shared_feed_forward_length": config.shared_expert_intermediate_size,
     }
     interval = recurrent.index(False) + 1
@@ -124,8 +153,4 @@ def metadata(config: Any) -> dict[str, Any]:
         keys["full_attention_interval"] = interval
     else:
         keys["attention.recurrent_layers"] = recurrent
-    if rope["rope_type"] != "default":
-        keys |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
-    if rope["rope_type"] == "yarn":
-        keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
     return keys

@@ -18,15 +18,15 @@ BRANCH_INPUT = 0.5
 
 
 class Weights(qwen.Weights):
+    architecture = "qwen35moe"
+    config_class: Any = Qwen3_5MoeTextConfig
+    model_class: Any = modeling.Qwen3_5MoeForCausalLM
+
     def __init__(self, shape: Shape) -> None:
-        super().__init__(shape, modeling.Qwen3_5MoeForCausalLM(Qwen3_5MoeTextConfig(**copy.deepcopy(shape.config))))
+        super().__init__(shape, self.model_class(self.config_class(**copy.deepcopy(shape.config))))
         self.norm(self.model.model.norm, "output_norm")
         for index, layer in enumerate(self.model.model.layers):
             self.block(layer, f"blk.{index}.")
-
-    def norm(self, module: Any, name: str, mean: float = 1.0) -> None:
-        # Uneven weights, so that a draft layer which reads the state before a norm gives other answers.
-        fill(module, {"weight": self.maker.vector(name, self.width, mean, 0.3 * mean) - 1})
 
     def block(self, layer: Any, prefix: str) -> None:
         self.norm(layer.input_layernorm, prefix + "attn_norm", BRANCH_INPUT)
@@ -38,9 +38,9 @@ class Weights(qwen.Weights):
         self.experts(layer.mlp, prefix)
 
     def draft_layer(self) -> Any:
-        config, index = copy.deepcopy(self.config), self.config.num_hidden_layers
+        config, index, trunk = copy.deepcopy(self.config), self.config.num_hidden_layers, self.model.model
         config.layer_types.append("full_attention")
-        layer = MtpLayer(config, modeling.Qwen3_5MoeDecoderLayer, modeling.Qwen3_5MoeRMSNorm, index).eval()
+        layer = MtpLayer(config, type(trunk.layers[0]), type(trunk.norm), index).eval()
         prefix = f"blk.{index}."
         self.block(layer.mtp_block, prefix)
         fill(layer, {"eh_proj.weight": self.maker.matrix(prefix + "nextn.eh_proj", (self.width, 2 * self.width))})
@@ -49,9 +49,9 @@ class Weights(qwen.Weights):
         return layer
 
 
-def make(shape: Shape, folder: Path, sidecar: bool) -> tuple[Any, str]:
+def make(weights: Weights, folder: Path, sidecar: bool) -> tuple[Any, str]:
     """Returns the model and the name of its file, which holds the draft layer unless that goes in a `sidecar`."""
-    weights = Weights(shape)
+    shape, architecture = weights.shape, weights.architecture
     trunk, weights.maker.tensors = weights.maker.tensors, {}
     layer = weights.draft_layer()
     keys, drafting = qwen.metadata(weights.config), qwen.metadata(weights.config)
@@ -59,6 +59,6 @@ def make(shape: Shape, folder: Path, sidecar: bool) -> tuple[Any, str]:
     drafting |= {"block_count": keys["block_count"] + 1, "nextn_predict_layers": 1}
     drafts.write(folder / "drafts", shape.name, weights.model, layer)
     if not sidecar:
-        return weights.model, files.write(folder, shape.name, "qwen35moe", drafting, [trunk | weights.maker.tensors])
-    files.write(folder / "drafts", f"mtp-{shape.name}", "qwen35moe", drafting, [weights.maker.tensors])
-    return weights.model, files.write(folder, shape.name, "qwen35moe", keys, [trunk])
+        return weights.model, files.write(folder, shape.name, architecture, drafting, [trunk | weights.maker.tensors])
+    files.write(folder / "drafts", f"mtp-{shape.name}", architecture, drafting, [weights.maker.tensors])
+    return weights.model, files.write(folder, shape.name, architecture, keys, [trunk])

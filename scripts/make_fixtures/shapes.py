@@ -155,3 +155,24 @@ QWEN35_CHECKPOINT = Shape(
         hidden_size=32, **delta_net(2, 32, 6, 32), **attention(4, 2), **experts(4, 2, 32, 32),
     ),
 )  # fmt: skip
+
+QWEN3_NEXT = Shape(
+    "qwen3next",
+    config(
+        "dda", 12, 48, {"rope_theta": 5e6},
+        hidden_size=64, **delta_net(2, 32, 6, 32), **attention(4, 2), **experts(7, 3, 32, 64),
+    ),
+    kinds="Q8_0 Q4_0 Q5_1 IQ4_NL Q5_0",
+    router_kind="F32",
+)  # fmt: skip
+
+QWEN3_MOE = Shape(
+    "qwen3moe",
+    {
+        "vocab_size": text.VOCABULARY, "max_position_embeddings": 2048, "num_hidden_layers": 2, "hidden_size": 96,
+        "head_dim": 40, "rope_parameters": {"rope_type": "default", "rope_theta": 1e7}, **attention(8, 2),
+        "num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True,
+    },
+    kinds="Q8_0 Q4_0 Q5_1 IQ4_NL Q5_0",
+    router_kind="F32",
+)  # fmt: skip

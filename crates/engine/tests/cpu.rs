@@ -83,3 +83,17 @@ mod tuned_own_draft_layer {
     conformance_tests!(@fixture qwen35_wide, cpu!(Tuned, TUNED_LIMIT, Avx512, 1),
         [matches_transformers, drafts_match_transformers, drafts_change_no_answer]);
 }
+
+/// Fixtures that differ from those above only in how a file is read, and in formats.
+macro_rules! more_fixtures {
+    ($name:ident, $device:expr) => {
+        mod $name {
+            conformance_tests!(@fixture qwen3moe, $device, [matches_transformers]);
+            conformance_tests!(@fixture qwen3next, $device, [matches_transformers, drafts_match_transformers]);
+        }
+    };
+}
+
+more_fixtures!(f32_more, cpu!(F32, F32_LIMIT, Avx512, 1));
+more_fixtures!(tuned_more, cpu!(Tuned, TUNED_LIMIT, Avx512, 1));
+more_fixtures!(tuned_more_avx2, cpu!(Tuned, TUNED_LIMIT, Avx2, 1));

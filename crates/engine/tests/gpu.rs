@@ -79,6 +79,8 @@ checks! {
     qwen_sharded [matches_transformers, a_refused_step_changes_nothing]
     qwen35_odd [drafts_match_transformers]
     qwen_odd [any_chunking_gives_the_same]
+    qwen3moe [matches_transformers]
+    qwen3next [matches_transformers]
 }
 checks! {
     some_cached_through_hip, gpu!(open_gpu(Some(HIP_DISCRETE)) => cache: CacheSize::Experts(5), pcie_frac: Some(0.5)),

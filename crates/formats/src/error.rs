@@ -3,6 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::{Architecture, Metadata};
+
 /// A problem with one file. It prints as `path: cause`.
 #[derive(Debug, thiserror::Error)]
 #[error("{}: {problem}", path.display())]
@@ -34,6 +36,9 @@ pub enum Problem {
     /// A sound file that needs something cuesta lacks.
     #[error("{0}")]
     Unsupported(String),
+    /// A tensor has a type that cuesta does not read.
+    #[error("{0}")]
+    TensorType(String),
     /// A shard is missing or belongs to another set.
     #[error("{0}")]
     Shards(String),
@@ -45,6 +50,16 @@ pub enum Problem {
 impl Problem {
     pub(crate) fn at(self, path: &Path) -> Error {
         Error { path: path.to_owned(), problem: self }
+    }
+
+    /// Names the architecture in place of a tensor's type, if neither is supported.
+    pub(crate) fn or_architecture(self, metadata: &Metadata) -> Problem {
+        let name = metadata.optional::<&str>("general.architecture").ok().flatten();
+        // A vision encoder is no model, and another format of it would do.
+        match (&self, name.filter(|&name| name != "clip").map(Architecture::from_name)) {
+            (Problem::TensorType(_), Some(Err(unsupported))) => Problem::Unsupported(unsupported.to_string()),
+            _ => self,
+        }
     }
 }
 

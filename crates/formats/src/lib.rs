@@ -4,6 +4,7 @@
 //! [`TensorInfo`] for each tensor. A tensor's bytes are blocks of a [`Format`], which [`dequantize`] turns into
 //! values. [`Writer`] makes new files.
 
+mod architecture;
 pub mod codebooks;
 mod copies;
 mod dequantize;
@@ -24,6 +25,7 @@ mod table;
 mod value;
 mod writer;
 
+pub use architecture::{Architecture, UnsupportedArchitecture};
 pub use dequantize::dequantize;
 pub use error::{Error, Problem, quoted};
 pub use format::Format;

@@ -66,7 +66,8 @@ pub(crate) fn parse(shard: &Shard) -> Result<Parsed, Problem> {
             return Err(Problem::Damaged(format!("key {} appears twice", quoted(&key))));
         }
     }
-    let mut tensors = (0..tensor_count).map(|_| cursor.tensor()).collect::<Result<Vec<_>, _>>()?;
+    let tensors = (0..tensor_count).map(|_| cursor.tensor()).collect::<Result<Vec<_>, _>>();
+    let mut tensors = tensors.map_err(|problem| problem.or_architecture(&metadata))?;
     let alignment = alignment(&metadata).map_err(Problem::Damaged)?;
     place(&mut tensors, (cursor.position as u64).next_multiple_of(alignment), alignment, shard.len)?;
     Ok(Parsed { metadata, tensors })
@@ -237,5 +238,5 @@ fn unknown_type(tensor: &str, type_id: u32) -> Problem {
         None => format!("the unknown type {type_id}"),
     };
     let known: Vec<_> = Format::ALL.iter().map(|format| format.name()).collect();
-    Problem::Unsupported(format!("tensor {} has {kind}; use a release made of {}", quoted(tensor), known.join(", ")))
+    Problem::TensorType(format!("tensor {} has {kind}; use a release made of {}", quoted(tensor), known.join(", ")))
 }

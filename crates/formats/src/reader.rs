@@ -42,7 +42,10 @@ impl Gguf {
         for (index, path) in paths.iter().enumerate() {
             let (shard, parsed, found) = match given.take_if(|_| index == split.index) {
                 Some(given) => given,
-                None => open_shard(path).map_err(|error| explain_absence(error, index, split.count))?,
+                None => open_shard(path).map_err(|error| {
+                    // Only the first shard names the architecture.
+                    explain_absence(error.problem.or_architecture(&metadata).at(path), index, split.count)
+                })?,
             };
             check_membership(found, Split { index, ..split }).map_err(|problem| problem.at(path))?;
             if index == 0 {

@@ -458,6 +458,8 @@ struct DeltaNetArgs {
     Activations out;
     u32 key_heads;
     u32 value_heads;
+    // 0 for tiled heads. For grouped ones (see `HeadOrder`), the value heads of each key head.
+    u32 head_group;
     u32 key_size;
     u32 value_size;
     u32 taps;

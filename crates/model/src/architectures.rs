@@ -3,4 +3,6 @@
 pub(crate) mod granitemoe;
 pub(crate) mod qwen;
 pub(crate) mod qwen35moe;
+pub(crate) mod qwen3moe;
+pub(crate) mod qwen3next;
 pub(crate) mod qwen4exp;

@@ -20,7 +20,7 @@ mod tensors;
 mod vision;
 mod weights;
 
-use cuesta_formats::{Header, quoted};
+use cuesta_formats::{Architecture, Header};
 
 pub use architectures::qwen::{SamplingPreset, thinking_presets};
 pub use backend::*;
@@ -40,11 +40,12 @@ pub fn build(header: &Header, options: &ModelOptions) -> Result<Program, ModelEr
         return Err(ModelError::Companion(kind));
     }
     let architecture: &str = header.metadata().require("general.architecture")?;
-    let describe = match architecture {
-        "qwen4exp" => architectures::qwen4exp::build,
-        "qwen35moe" => architectures::qwen35moe::build,
-        "granitemoe" => architectures::granitemoe::build,
-        other => return Err(ModelError::Architecture(quoted(other))),
+    let describe = match Architecture::from_name(architecture)? {
+        Architecture::Qwen4Exp => architectures::qwen4exp::build,
+        Architecture::Qwen35Moe => architectures::qwen35moe::build,
+        Architecture::Qwen3Next => architectures::qwen3next::build,
+        Architecture::Qwen3Moe => architectures::qwen3moe::build,
+        Architecture::GraniteMoe => architectures::granitemoe::build,
     };
     if let Some(attached) = header.sidecar() {
         sidecar::check(header, attached)?;

@@ -254,13 +254,33 @@ pub struct DeltaNet {
     pub decay_rate: Weights,
     pub step_bias: Weights,
     pub norm: Weights,
-    /// Value head `h` uses query and key head `h mod key_heads`.
     pub key_heads: usize,
     pub value_heads: usize,
+    pub head_order: HeadOrder,
     pub key_size: usize,
     pub value_size: usize,
     pub gate_activation: Activation,
     pub out: Buffer,
+}
+
+/// How a delta net's value heads share its query and key heads, with `n = value_heads / key_heads`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadOrder {
+    /// Value head `h` uses key head `h mod key_heads`.
+    Tiled,
+    /// It uses key head `h / n`. `alpha` and `beta` are one buffer: for each key head, `n` betas and then `n` alphas.
+    Grouped,
+}
+
+impl DeltaNet {
+    /// A value head's key head, and the columns of its beta and its alpha.
+    pub fn sources(&self, head: usize) -> [usize; 3] {
+        let group = self.value_heads / self.key_heads;
+        match self.head_order {
+            HeadOrder::Tiled => [head % self.key_heads, head, head],
+            HeadOrder::Grouped => [head / group, head + head / group * group, head + (head / group + 1) * group],
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -13,7 +13,7 @@ pub fn has_own_draft_layer(header: &Header) -> bool {
 
 /// Whether the model's architecture can use a draft layer.
 pub fn takes_draft_layer(header: &Header) -> bool {
-    matches!(architecture(header), "qwen4exp" | "qwen35moe")
+    matches!(architecture(header), "qwen4exp" | "qwen35moe" | "qwen3next")
 }
 
 pub(crate) fn architecture(header: &Header) -> &str {

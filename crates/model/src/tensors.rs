@@ -40,6 +40,11 @@ impl<'a> Tensors<'a> {
         self.header.tensor(&self.full_name(name)).is_some()
     }
 
+    /// Whether any layer has such a tensor.
+    pub fn any_ends_with(&self, end: &str) -> bool {
+        self.header.tensors().iter().any(|tensor| tensor.name.ends_with(end))
+    }
+
     /// Accepts a tensor that the program does not read, and says whether it was there.
     pub fn skip(&mut self, name: &str) -> bool {
         self.claim(name).is_ok()

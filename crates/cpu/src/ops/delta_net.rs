@@ -104,6 +104,7 @@ kernels!(
     pub fn run_head(span: &HeadSpan<'_>, memory: &mut [f32], scratch: &mut [f32], results: &mut [f32]) {
         let HeadSpan { net, head, place, buffers, epsilon, .. } = *span;
         let DeltaNet { key_heads, key_size, value_size, .. } = net.op;
+        let [key_head, beta_column, alpha_column] = net.op.sources(head);
         let (state, records) = memory.split_at_mut(key_size * net.columns);
         let (sums, copy) = scratch.split_at_mut(2 * net.columns);
         let slot = |index: usize| index * net.record..(index + 1) * net.record;
@@ -125,8 +126,8 @@ kernels!(
         for (offset, result) in results.chunks_mut(value_size).enumerate() {
             let row = place.first_row + offset;
             let qkv = &span.qkv[row * net.op.qkv.width..];
-            let query = &qkv[head % key_heads * key_size..][..key_size];
-            let key = &qkv[(key_heads + head % key_heads) * key_size..][..key_size];
+            let query = &qkv[key_head * key_size..][..key_size];
+            let key = &qkv[(key_heads + key_head) * key_size..][..key_size];
             let value = &qkv[2 * key_heads * key_size + head * value_size..][..value_size];
             if undoable && offset == 1 {
                 copy.copy_from_slice(state);
@@ -137,9 +138,9 @@ kernels!(
             let key_scale = 1.0 / (dot(key, key) + epsilon).sqrt();
             let query_scale = 1.0 / ((dot(query, query) + epsilon) * key_size as f32).sqrt();
             let overlap = dot(key, query) * key_scale;
-            let beta = sigmoid(buffers.row(net.op.beta, row)[head]);
-            let decay =
-                exp(net.decay_rate[head] * softplus(buffers.row(net.op.alpha, row)[head] + net.step_bias[head]));
+            let beta = sigmoid(buffers.row(net.op.beta, row)[beta_column]);
+            let step = softplus(buffers.row(net.op.alpha, row)[alpha_column] + net.step_bias[head]);
+            let decay = exp(net.decay_rate[head] * step);
 
             newest = if undoable { offset } else { 0 };
             let (deltas, rest) = records[slot(newest)].split_at_mut(net.columns);

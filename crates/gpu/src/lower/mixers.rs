@@ -1,7 +1,7 @@
 //! Launches for the operations with a convolution over earlier tokens: the n-gram layer and the delta net.
 
 use cuesta_kernels::abi;
-use cuesta_model::{Activation, Buffer, DeltaNet, NgramMix};
+use cuesta_model::{Activation, Buffer, DeltaNet, HeadOrder, NgramMix};
 
 use super::Lowering;
 use crate::sharing::Work;
@@ -62,6 +62,7 @@ impl Lowering<'_> {
             out: self.produce(net.out, net.value_size.is_multiple_of(32)),
             key_heads: net.key_heads as u32,
             value_heads: net.value_heads as u32,
+            head_group: if net.head_order == HeadOrder::Grouped { (net.value_heads / net.key_heads) as u32 } else { 0 },
             key_size: net.key_size as u32,
             value_size: net.value_size as u32,
             taps: net.conv.columns as u32,

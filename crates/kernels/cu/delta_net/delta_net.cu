@@ -24,7 +24,8 @@ template <u32 TAPS> DEVICE void convolve(const DeltaNetArgs &a, const SpanInfo &
         for (u32 t = 0; t < count; t++) tile.inputs[t][kind][i] = 0;
         return;
     }
-    u32 channel = kind * key_width + (kind == VALUE ? head * a.value_size : head % a.key_heads * a.key_size) + i;
+    u32 channel = kind * key_width + (kind == VALUE ? head * a.value_size : key_head_of(a, head) * a.key_size) + i;
+    bool is_first_of_key = a.head_group ? head % a.head_group == 0 : head < a.key_heads;
     u32 position = span.position, length = a.history.length, slot = position % length;
     const f32 *own = a.qkv + (u64)span.first_row * width + channel;
     f32 *history = a.history.rows + (u64)span.sequence * length * width + channel;
@@ -49,7 +50,7 @@ template <u32 TAPS> DEVICE void convolve(const DeltaNetArgs &a, const SpanInfo &
 #pragma unroll
         for (u32 back = TAPS - 1; back; back--) recent[back] = recent[back - 1];
         // The history is one decode batch longer than the taps, so this overwrites nothing that another block reads.
-        if (kind == VALUE || head < a.key_heads)
+        if (kind == VALUE || is_first_of_key)
             history[(slot + t - (slot + t >= length) * length) * width] = inputs[t];
     }
 }

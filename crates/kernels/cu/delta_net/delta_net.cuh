@@ -14,10 +14,15 @@ DEVICE f32 softplus(f32 x) {
     return x > 20.0f ? x : log_f32(1.0f + power);
 }
 
+DEVICE u32 key_head_of(const DeltaNetArgs &a, u32 head) {
+    return a.head_group ? head / a.head_group : head % a.key_heads;
+}
+
 // A token's log(decay), where decay is the factor on the old state, and its beta, the strength of its update.
 DEVICE Pack<f32, 2> log_decay_and_beta(const DeltaNetArgs &a, u32 row, u32 head) {
     u32 at = row * a.value_heads + head;
-    f32 rate = a.decay_rate[head], step = a.alpha[at] + a.step_bias[head], beta = a.beta[at];
+    if (a.head_group) at = 2 * at - head % a.head_group;
+    f32 rate = a.decay_rate[head], step = a.alpha[at + a.head_group] + a.step_bias[head], beta = a.beta[at];
     return {{rate * softplus(step), sigmoid(beta)}};
 }
 

@@ -61,9 +61,11 @@ DEVICE void solve_chunks(const DeltaNetArgs &a) {
     for (u32 k = 0; k < 2; k++)
         each_result([&](u32 i, u32 j) { products[k][left_row(i)][right_row(j)] = both[k].at[i][j]; });
 
+    // The key head's value heads are `apart` from one another, and before `end`.
+    u32 apart = a.head_group ? 1 : a.key_heads, end = a.head_group ? (key_head + 1) * a.head_group : a.value_heads;
 #pragma unroll 1
-    for (u32 pair = key_head; pair < a.value_heads; pair += 2 * a.key_heads) {
-        u32 head = pair + side * a.key_heads;
+    for (u32 pair = a.head_group ? key_head * a.head_group : key_head; pair < end; pair += 2 * apart) {
+        u32 head = pair + side * apart;
         Pack<f32, 2> rates = log_decay_and_beta(a, row, min_u32(head, a.value_heads - 1));
         f32 sum = own < count ? rates.at[0] : 0.0f;
 #pragma unroll
@@ -87,7 +89,7 @@ DEVICE void solve_chunks(const DeltaNetArgs &a) {
             t[j / 8][j % 8] *= kept, p[j / 8][j % 8] = kept * products[0][own][j];
         }
         f32 whole = sums[DELTA_CHUNK - 1];
-        if (own < count && head < a.value_heads)
+        if (own < count && head < end)
             *solved_of(a, row, head) = {{pack_eight(t[0]), pack_eight(t[1])}, {pack_eight(p[0]), pack_eight(p[1])},
                                         exp_f32(sum), exp_f32(whole - sum), exp_f32(whole), 0};
         wave_barrier();
@@ -104,7 +106,7 @@ struct Chunk {
 
 // Calls `take(to, from)` for each 16 bytes of a chunk that this thread stages. `row` is that of its own token.
 template <class Take> DEVICE void each_piece(const DeltaNetArgs &a, u32 row, Chunk &chunk, Take take) {
-    u32 head = block_x() / 2, key_head = head % a.key_heads, t = thread_id() / 8, at = thread_id() % 8 * 16;
+    u32 head = block_x() / 2, key_head = key_head_of(a, head), t = thread_id() / 8, at = thread_id() % 8 * 16;
 #pragma unroll
     for (u32 own = at; own < at + 256; own += 128) {
         take(chunk.queries[t] + own, (const u8 *)mixed_head(a, row, key_head) + own);

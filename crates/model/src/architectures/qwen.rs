@@ -4,7 +4,7 @@ use cuesta_formats::Metadata;
 
 use crate::builder::{Builder, HeadShape};
 use crate::keys::{MAX_COUNT, MAX_TAPS, MAX_WIDTH};
-use crate::{Activation, Attention, Buffer, DeltaNet, Indexer, Matmul, ModelError, Op, Pairing};
+use crate::{Activation, Attention, Buffer, DeltaNet, HeadOrder, Indexer, Matmul, ModelError, Op, Pairing};
 
 /// Whether the layer's mixer is a delta net, and not attention.
 pub(crate) fn is_recurrent(b: &Builder<'_>, layer: usize) -> Result<bool, ModelError> {
@@ -15,7 +15,12 @@ pub(crate) fn is_recurrent(b: &Builder<'_>, layer: usize) -> Result<bool, ModelE
     Ok(!(layer + 1).is_multiple_of(interval))
 }
 
-pub(crate) fn delta_net(b: &mut Builder<'_>, x: Buffer, gate_activation: Activation) -> Result<Buffer, ModelError> {
+pub(crate) fn delta_net(
+    b: &mut Builder<'_>,
+    x: Buffer,
+    gate_activation: Activation,
+    head_order: HeadOrder,
+) -> Result<Buffer, ModelError> {
     let key_heads = b.keys.count("ssm.group_count", 1..=MAX_COUNT)?;
     let key_size = b.keys.count("ssm.state_size", 1..=MAX_COUNT)?;
     let value_heads = b.keys.multiple("ssm.time_step_rank", key_heads, MAX_COUNT)?;
@@ -23,9 +28,18 @@ pub(crate) fn delta_net(b: &mut Builder<'_>, x: Buffer, gate_activation: Activat
     let channels = 2 * key_heads * key_size + inner;
 
     let [qkv, gate] = b.tensors.matrices("attn_qkv_gate", x.width, [("attn_qkv", channels), ("attn_gate", inner)])?;
-    let parts = [("ssm_beta", value_heads), ("ssm_alpha", value_heads)];
-    let [beta, alpha] = b.tensors.matrices("ssm_beta_alpha", x.width, parts)?;
-    let [qkv, gate, alpha, beta] = b.matmuls(x, [("qkv", qkv), ("gate", gate), ("alpha", alpha), ("beta", beta)]);
+    let [qkv, gate, alpha, beta] = match head_order {
+        HeadOrder::Tiled => {
+            let parts = [("ssm_beta", value_heads), ("ssm_alpha", value_heads)];
+            let [beta, alpha] = b.tensors.matrices("ssm_beta_alpha", x.width, parts)?;
+            b.matmuls(x, [("qkv", qkv), ("gate", gate), ("alpha", alpha), ("beta", beta)])
+        }
+        HeadOrder::Grouped => {
+            let both = b.tensors.matrix("ssm_ba", x.width, 2 * value_heads)?;
+            let [qkv, gate, both] = b.matmuls(x, [("qkv", qkv), ("gate", gate), ("beta and alpha", both)]);
+            [qkv, gate, both, both]
+        }
+    };
     let out = b.buffer("heads", inner);
     let op = DeltaNet {
         qkv,
@@ -38,6 +52,7 @@ pub(crate) fn delta_net(b: &mut Builder<'_>, x: Buffer, gate_activation: Activat
         norm: b.tensors.vector("ssm_norm", inner / value_heads)?,
         key_heads,
         value_heads,
+        head_order,
         key_size,
         value_size: inner / value_heads,
         gate_activation,
@@ -47,16 +62,30 @@ pub(crate) fn delta_net(b: &mut Builder<'_>, x: Buffer, gate_activation: Activat
     b.matmul_update(out, "ssm_out")
 }
 
+pub(crate) fn ungated_attention(b: &mut Builder<'_>, x: Buffer) -> Result<Buffer, ModelError> {
+    attention(b, x, false, |_, _, _| Ok(None))
+}
+
 /// `indexer` is given the number of a head's values that RoPE rotates, and may add matmuls of `x`.
 pub(crate) fn gated_attention<'a>(
     b: &mut Builder<'a>,
     x: Buffer,
     indexer: impl FnOnce(&mut Builder<'a>, usize, &mut Vec<Matmul>) -> Result<Option<Indexer>, ModelError>,
 ) -> Result<Buffer, ModelError> {
+    attention(b, x, true, indexer)
+}
+
+fn attention<'a>(
+    b: &mut Builder<'a>,
+    x: Buffer,
+    gated: bool,
+    indexer: impl FnOnce(&mut Builder<'a>, usize, &mut Vec<Matmul>) -> Result<Option<Indexer>, ModelError>,
+) -> Result<Buffer, ModelError> {
     let HeadShape { heads, kv_heads, size } = b.heads()?;
     let rotated = b.rotated(size)?;
     let rope_table = b.rope_table(rotated, 1);
-    let parts = [("attn_q", 2 * heads * size), ("attn_k", kv_heads * size), ("attn_v", kv_heads * size)];
+    let queries = (1 + usize::from(gated)) * heads * size;
+    let parts = [("attn_q", queries), ("attn_k", kv_heads * size), ("attn_v", kv_heads * size)];
     let [query, key, value] = b.tensors.matrices("attn_qkv", x.width, parts)?;
     let mut matmuls = vec![b.matmul("query", query), b.matmul("key", key), b.matmul("value", value)];
     let indexer = indexer(b, rotated, &mut matmuls)?;
@@ -66,7 +95,7 @@ pub(crate) fn gated_attention<'a>(
         query: matmuls[0].out,
         key: matmuls[1].out,
         value: matmuls[2].out,
-        gated: true,
+        gated,
         norms: Some((b.tensors.vector("attn_q_norm", size)?, b.tensors.vector("attn_k_norm", size)?)),
         rope_table,
         pairing: Pairing::Halves,

@@ -4,7 +4,9 @@
 use crate::architectures::qwen::{delta_net, experts, gated_attention, is_recurrent};
 use crate::builder::Builder;
 use crate::keys::{MAX_COUNT, MAX_TAPS, MAX_TOKENS, MAX_WIDTH};
-use crate::{Activation, Buffer, HyperRead, Indexer, Matmul, ModelError, NgramMix, Ngrams, Op, Program, Source};
+use crate::{
+    Activation, Buffer, HeadOrder, HyperRead, Indexer, Matmul, ModelError, NgramMix, Ngrams, Op, Program, Source,
+};
 
 pub(crate) fn build(mut b: Builder<'_>) -> Result<Program, ModelError> {
     let stream_count = b.keys.count("hyper_connection.count", 2..=64)?;
@@ -18,7 +20,7 @@ pub(crate) fn build(mut b: Builder<'_>) -> Result<Program, ModelError> {
         }
         let recurrent = is_recurrent(&b, layer)?;
         block(&mut b, streams, gains, |b, x| match recurrent {
-            true => delta_net(b, x, Activation::Sigmoid),
+            true => delta_net(b, x, Activation::Sigmoid, HeadOrder::Tiled),
             false => attention(b, x, layer),
         })?;
     }

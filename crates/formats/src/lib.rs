@@ -34,6 +34,7 @@ pub use metadata::{FromValue, Metadata, MetadataError};
 pub use quantize::quantize;
 pub use reader::Gguf;
 pub use scattered::Read;
+pub use shard::RemoteFile;
 pub use shard_name::ShardName;
 pub use table::{Announcement, Row, RowsAt, TABLE_BUFFER_BYTES, TableIo};
 pub use value::{Array, Value};

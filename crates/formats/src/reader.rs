@@ -11,7 +11,7 @@ use memmap2::MmapMut;
 use crate::header::tensor_bytes;
 use crate::parse::{Parsed, parse};
 use crate::scattered::Read;
-use crate::shard::Shard;
+use crate::shard::{RemoteFile, Shard};
 use crate::table::RowTable;
 use crate::{Error, Format, Header, Metadata, MetadataError, Problem, ShardName, TensorInfo, quoted};
 
@@ -35,14 +35,23 @@ struct Split {
 impl Gguf {
     /// Opens a single file, or the whole set that `any_shard` belongs to.
     pub fn open(any_shard: &Path) -> Result<Gguf, Error> {
-        let (shard, parsed, split) = open_shard(any_shard)?;
+        Gguf::open_by(any_shard, &Shard::open)
+    }
+
+    /// The header of a model that is not on this machine, with the checks of [`Gguf::open`].
+    pub fn remote_header(any_shard: &Path, open: impl Fn(&Path) -> io::Result<RemoteFile>) -> Result<Header, Error> {
+        Ok(Gguf::open_by(any_shard, &|path| Ok(Shard::remote(path, open(path)?)))?.header)
+    }
+
+    fn open_by(any_shard: &Path, open: &OpenShard<'_>) -> Result<Gguf, Error> {
+        let (shard, parsed, split) = open_shard(any_shard, open)?;
         let paths = shard_paths(any_shard, split).map_err(|problem| problem.at(any_shard))?;
         let mut given = Some((shard, parsed, split));
         let (mut metadata, mut tensors, mut shards) = (Metadata::new(), Vec::new(), Vec::new());
         for (index, path) in paths.iter().enumerate() {
             let (shard, parsed, found) = match given.take_if(|_| index == split.index) {
                 Some(given) => given,
-                None => open_shard(path).map_err(|error| {
+                None => open_shard(path, open).map_err(|error| {
                     // Only the first shard names the architecture.
                     explain_absence(error.problem.or_architecture(&metadata).at(path), index, split.count)
                 })?,
@@ -173,9 +182,11 @@ impl Gguf {
     }
 }
 
-fn open_shard(path: &Path) -> Result<(Shard, Parsed, Split), Error> {
+type OpenShard<'a> = dyn Fn(&Path) -> Result<Shard, Problem> + 'a;
+
+fn open_shard(path: &Path, open: &OpenShard<'_>) -> Result<(Shard, Parsed, Split), Error> {
     let open = || {
-        let shard = Shard::open(path)?;
+        let shard = open(path)?;
         let parsed = parse(&shard)?;
         let split = read_split(&parsed.metadata).map_err(|error| Problem::Damaged(error.to_string()))?;
         if split.index >= split.count {

@@ -46,6 +46,24 @@ struct Original {
 enum ShardSource {
     File(File),
     Memory(Mmap),
+    /// Only its header is ever read.
+    Remote(RemoteFile),
+}
+
+/// A file that is not on this machine, and is read in pieces.
+pub struct RemoteFile {
+    /// Its length.
+    pub bytes: u64,
+    /// Fills a buffer from an offset.
+    pub read_at: Box<ReadAt>,
+}
+
+type ReadAt = dyn Fn(u64, &mut [u8]) -> io::Result<()> + Send + Sync;
+
+impl std::fmt::Debug for RemoteFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "a remote file of {} bytes", self.bytes)
+    }
 }
 
 impl Shard {
@@ -62,6 +80,10 @@ impl Shard {
 
     pub fn in_memory(name: &Path, bytes: Mmap) -> Shard {
         Shard::new(name, bytes.len() as u64, ShardSource::Memory(bytes))
+    }
+
+    pub fn remote(name: &Path, file: RemoteFile) -> Shard {
+        Shard::new(name, file.bytes, ShardSource::Remote(file))
     }
 
     fn new(path: &Path, len: u64, source: ShardSource) -> Shard {
@@ -82,6 +104,7 @@ impl Shard {
         match &self.source {
             ShardSource::File(file) => self.mapping.bytes(file, self.len, offset, len),
             ShardSource::Memory(bytes) => &bytes[offset as usize..][..len],
+            ShardSource::Remote(_) => unreachable!("a remote model is dropped once its header is read"),
         }
     }
 
@@ -158,13 +181,13 @@ impl Shard {
     pub fn read_if_cached(&self, offset: u64, out: &mut [u8]) -> bool {
         match &self.source {
             ShardSource::File(_) => self.page_cache().is_some_and(|cache| cache.read(offset, out)),
-            ShardSource::Memory(_) => self.read_buffered(offset, out).is_ok(),
+            ShardSource::Memory(_) | ShardSource::Remote(_) => self.read_buffered(offset, out).is_ok(),
         }
     }
 
     /// A plain read. On Windows it is unbuffered, since the cache manager would itself keep a mapping of the file.
     pub fn read(&self, offset: u64, out: &mut [u8]) -> Result<(), Error> {
-        if !(cfg!(windows) && self.favours_uncached()) {
+        if !(cfg!(windows) && self.file().is_some() && self.favours_uncached()) {
             return self.read_buffered(offset, out);
         }
         let (mut pieces, mut spare) = ((offset..).step_by(PIECE_BYTES).zip(out.chunks_mut(PIECE_BYTES)), Vec::new());
@@ -177,6 +200,7 @@ impl Shard {
             ShardSource::Memory(bytes) => {
                 io::Read::read_exact(&mut bytes.get(offset as usize..).unwrap_or_default(), out)
             }
+            ShardSource::Remote(file) => (file.read_at)(offset, out),
         };
         read.map_err(|error| self.read_error(offset + out.len() as u64, error))
     }

@@ -1,10 +1,11 @@
 //! What a load would allocate, and why, from the header alone.
 
 use cuesta_formats::{Header, TableIo};
-use cuesta_gpu::{Sizing, Vram};
+use cuesta_gpu::{DeviceInfo, Gpu, Sizing, Vram};
 use cuesta_model::{FastPath, KvType, MAX_DECODE_ROWS, PAGE_TOKENS, Program};
-use cuesta_plan::{Limit, MemoryPart, Misfit, Parts, Plan, PlanOptions, Residents, Room};
+use cuesta_plan::{Limit, MemoryPart, Misfit, Parts, Plan, PlanOptions, Residents, Room, Traffic};
 use cuesta_system::Size;
+use serde::{Deserialize, Serialize};
 use tracing::warn;
 
 use crate::memory::table_bytes;
@@ -35,6 +36,37 @@ pub struct DryRun {
     /// The expert cache's bytes while nothing is borrowed from it.
     pub whole_cache: u64,
     pub routes: Vec<Route>,
+    pub traffic: Traffic,
+    pub has_draft_layer: bool,
+}
+
+/// A GPU as it was found, so that plans can be made without opening it again, also in another process.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FoundGpu {
+    pub name: String,
+    pub info: DeviceInfo,
+    pub used_bytes: u64,
+    pub total_bytes: u64,
+}
+
+impl FoundGpu {
+    /// The one that a load with these options would take.
+    pub fn find(options: &LoadOptions) -> Result<Option<FoundGpu>, LoadError> {
+        choose_gpu(None, options)?.map(FoundGpu::of).transpose()
+    }
+
+    fn of(gpu: Gpu) -> Result<FoundGpu, LoadError> {
+        let Vram { used, total, .. } = gpu.vram()?;
+        Ok(FoundGpu { name: gpu.name(), info: gpu.info().clone(), used_bytes: used, total_bytes: total })
+    }
+
+    fn vram(&self) -> Vram {
+        Vram {
+            used: self.used_bytes,
+            total: self.total_bytes,
+            own: self.info.integrated.then_some(self.info.own_bytes),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -50,6 +82,23 @@ fn route(part: &'static str, route: impl Into<String>, reason: impl Into<String>
 
 /// A limit on VRAM or RAM stands for a PC of that size, whatever this one has.
 pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadError> {
+    plan_with(header, options, |program| choose_gpu(Some(program), options)?.map(FoundGpu::of).transpose())
+}
+
+/// The same with a GPU that was found before, or with none. It asks no driver.
+pub fn dry_run_on(gpu: Option<&FoundGpu>, header: &Header, options: &LoadOptions) -> Result<DryRun, LoadError> {
+    let runs_it = |program: &Program| {
+        options.device != DeviceChoice::Auto
+            || cuesta_gpu::check_support(program).inspect_err(|why| warn!("running on the CPU alone: {why}")).is_ok()
+    };
+    plan_with(header, options, |program| Ok(gpu.filter(|_| runs_it(program)).cloned()))
+}
+
+fn plan_with(
+    header: &Header,
+    options: &LoadOptions,
+    find_gpu: impl FnOnce(&Program) -> Result<Option<FoundGpu>, LoadError>,
+) -> Result<DryRun, LoadError> {
     let program = cuesta_model::build(header, &options.model)?;
     context_warning(&program, options).inspect(|warning| warn!("{warning}"));
     let ram = options.ram_limit_bytes.or_else(|| options.usable_ram());
@@ -57,8 +106,8 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
     let for_gpu = for_gpu && (options.device != DeviceChoice::Auto || cuesta_gpu::check_support(&program).is_ok());
     let (device, vram, options) = match simulated_gpu(options).filter(|_| for_gpu) {
         Some((device, vram)) => (device, vram, options),
-        None => match choose_gpu(&program, options)? {
-            Some(gpu) => (gpu.name(), gpu.vram()?, &options.leaving_room_for_screen(gpu.info())),
+        None => match find_gpu(&program)?.filter(|_| for_gpu) {
+            Some(gpu) => (gpu.name.clone(), gpu.vram(), &options.leaving_room_for_screen(&gpu.info)),
             None => return Ok(on_cpu(header, &program, options, ram)),
         },
     };
@@ -72,8 +121,12 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
     };
     let mut parts = plan.vram_parts(&sizing.needs);
     parts.0.insert(0, (MemoryPart::Driver, vram.used + sizing.overhead_bytes));
+    let ram_parts = plan.ram_parts(&sizing.needs, sizing.wanted.ram);
+    let on_disk = sizing.needs.experts.saturating_sub(plan.cache_bytes + ram_parts.get(MemoryPart::Experts));
     Ok(DryRun {
         device,
+        traffic: Traffic { on_gpu: Some(plan.cache_bytes), on_disk, ..crate::traffic::of(header, &program) },
+        has_draft_layer: program.draft.is_some(),
         would_fit: refusal.as_ref().map(|refusal| would_fit(refusal, &program, options, vram, ram)).unwrap_or_default(),
         routes: if refusal.is_none() { routes(&plan, &sizing, &program, options) } else { Vec::new() },
         refusal,
@@ -82,18 +135,16 @@ pub fn dry_run(header: &Header, options: &LoadOptions) -> Result<DryRun, LoadErr
         prefill: plan.rows.max(MAX_DECODE_ROWS),
         vram_in_ram: sizing.room.own_vram.map(|_| parts.total().saturating_sub(vram.own.unwrap_or(0))),
         vram: parts,
-        ram: plan.ram_parts(&sizing.needs, sizing.wanted.ram),
+        ram: ram_parts,
         vram_total: Some(vram.total),
         ram_total: ram,
         whole_cache: plan.cache_bytes,
     })
 }
 
-/// The GPU that the limits describe, if they do. An integrated one reaches all the RAM, unless it is limited too.
 fn simulated_gpu(options: &LoadOptions) -> Option<(String, Vram)> {
-    let (unified, limit) = (options.backend.unified_memory, options.backend.vram_limit_bytes);
-    let total = limit.or(options.ram_limit_bytes.filter(|_| unified))?;
-    let kind = if unified { "an integrated GPU" } else { "a GPU" };
+    let total = options.simulated_vram()?;
+    let kind = if options.backend.unified_memory { "an integrated GPU" } else { "a GPU" };
     Some((format!("{kind} of {}", Size::Mib(total)), Vram { used: DRIVER_BYTES, total, own: None }))
 }
 
@@ -276,6 +327,8 @@ fn on_cpu(header: &Header, program: &Program, options: &LoadOptions, ram: Option
     routes.extend(table_route(program, options));
     DryRun {
         device: "the CPU".into(),
+        traffic: Traffic { on_disk: weights - cached, ..crate::traffic::of(header, program) },
+        has_draft_layer: program.draft.is_some(),
         would_fit: refusal.iter().map(|_| "--ple-io auto".into()).collect(),
         refusal,
         context: options.backend.context.unwrap_or(program.context),

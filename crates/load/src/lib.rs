@@ -12,6 +12,7 @@ mod memory;
 mod options;
 mod self_check;
 mod sequences;
+mod traffic;
 
 use std::fs::File;
 use std::path::PathBuf;
@@ -24,9 +25,9 @@ pub use cuesta_gpu::{CacheSize, GpuOptions};
 use cuesta_gpu::{Error as GpuError, Gpu, GpuBackend, Sizing, Vendor, Vram};
 use cuesta_model::LoadStage;
 use cuesta_model::{Backend, FaultKind, MAX_DECODE_ROWS, ModelError, Program};
-pub use cuesta_plan::{MemoryPart, Parts};
+pub use cuesta_plan::{MemoryPart, Parts, Rates, Traffic, rated_bandwidth, typical_bandwidth};
 pub use cuesta_simd::Precision;
-pub use dry_run::{DryRun, Route, dry_run};
+pub use dry_run::{DryRun, FoundGpu, Route, dry_run, dry_run_on};
 pub use expert_profile::ExpertProfile;
 pub use fallback::Fallback;
 pub use fallback_history::{FallbackHistory, recorded_fallbacks};
@@ -84,7 +85,7 @@ fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backen
     if options.device != DeviceChoice::Cpu {
         options.backend.observer.begin(LoadStage::Gpu, 0);
     }
-    let gpu = choose_gpu(&program, options)?;
+    let gpu = choose_gpu(Some(&program), options)?;
     let options = &self_check::recall(gpu.as_ref(), options);
     if let Some(gpu) = gpu {
         let options = &options.leaving_room_for_screen(gpu.info());
@@ -175,10 +176,10 @@ fn cpu_only_flag(options: &LoadOptions) -> Option<&'static str> {
 }
 
 /// `None` means the CPU. Unless the user asked for that, one line says why.
-fn choose_gpu(program: &Program, options: &LoadOptions) -> Result<Option<Gpu>, LoadError> {
+fn choose_gpu(program: Option<&Program>, options: &LoadOptions) -> Result<Option<Gpu>, LoadError> {
     let open = |vendor| {
         let gpu = Gpu::open(vendor, None, options.ordinal)?;
-        cuesta_gpu::check_support(program).map(|()| gpu)
+        program.map_or(Ok(()), cuesta_gpu::check_support).map(|()| gpu)
     };
     match (options.device, cpu_only_flag(options)) {
         (DeviceChoice::Cpu, _) => Ok(None),

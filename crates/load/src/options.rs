@@ -69,6 +69,12 @@ impl LoadOptions {
         }
     }
 
+    /// The size of the GPU that the limits describe, if they do. An integrated one reaches all the RAM, unless it is
+    /// limited too.
+    pub fn simulated_vram(&self) -> Option<u64> {
+        self.backend.vram_limit_bytes.or(self.ram_limit_bytes.filter(|_| self.backend.unified_memory))
+    }
+
     /// With a larger reserve on a discrete GPU that drives a screen, unless the user has set a reserve or a limit.
     pub(crate) fn leaving_room_for_screen(&self, gpu: &DeviceInfo) -> LoadOptions {
         let mut options = self.clone();

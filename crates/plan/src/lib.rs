@@ -12,6 +12,7 @@ mod kv;
 mod parts;
 mod prefill;
 mod ram;
+mod speed;
 mod unified;
 
 use cuesta_system::Size;
@@ -19,6 +20,7 @@ pub use kv::{ColdPages, KvNeeds, KvRoom};
 pub use parts::{MemoryPart, Parts};
 pub use prefill::{MAX_SCRATCH_BYTES, PrefillNeeds};
 pub use ram::{Limit, RamNeeds, RamOptions, Residents};
+pub use speed::{Rates, Traffic, rated_bandwidth, typical_bandwidth};
 
 /// Prefill chunks are never planned smaller than this, unless the user asks.
 const MIN_ROWS: usize = 64;

@@ -22,5 +22,5 @@ pub use generate::task::{Conversation, Effort, Message, Pin, Role, Task, TaskInp
 pub use http::access::Access;
 pub use http::app::Settings;
 pub use http::body::BODY_LIMIT;
-pub use http::listen::{Server, ServerError, Starting};
+pub use http::listen::{Server, ServerError, Starting, Stopper};
 pub use images::ImageSources;

@@ -17,7 +17,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use tokio::net::{TcpListener, TcpStream};
 use tokio::runtime::Runtime;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio_io_timeout::TimeoutWriter;
 
 use crate::admin::lifecycle;
@@ -60,6 +60,15 @@ impl Starting {
     }
 }
 
+/// Stops a server from another thread, as a signal would.
+pub struct Stopper(Arc<Notify>);
+
+impl Stopper {
+    pub fn stop(&self) {
+        self.0.notify_one();
+    }
+}
+
 /// Answers from the moment it is bound, with 503 until it has a model. Dropping it ends all requests.
 pub struct Server {
     /// Present until the drop.
@@ -68,6 +77,7 @@ pub struct Server {
     app: Arc<App>,
     /// Each connection holds a receiver, so this also tells when all have closed.
     stopping: watch::Sender<bool>,
+    asked_to_stop: Arc<Notify>,
 }
 
 impl Server {
@@ -87,7 +97,7 @@ impl Server {
         let app = Arc::new(App::new(settings));
         let (stopping, stop) = watch::channel(false);
         runtime.spawn(accept(listener, app.clone(), stop));
-        Ok(Self { runtime: Some(runtime), address, app, stopping })
+        Ok(Self { runtime: Some(runtime), address, app, stopping, asked_to_stop: Arc::default() })
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -96,6 +106,10 @@ impl Server {
 
     pub fn starting(&self) -> Starting {
         Starting(self.app.clone())
+    }
+
+    pub fn stopper(&self) -> Stopper {
+        Stopper(self.asked_to_stop.clone())
     }
 
     /// Starts serving a model. Only the first one counts.
@@ -109,9 +123,23 @@ impl Server {
     where
         E: From<ServerError> + Send + 'static,
     {
+        self.run_and_tell(load, || {})
+    }
+
+    /// The same, and calls `ready` once requests are answered.
+    pub fn run_and_tell<E>(
+        self,
+        load: impl FnOnce() -> Result<Vec<ServedModel>, E> + Send + 'static,
+        ready: impl FnOnce(),
+    ) -> Result<(), E>
+    where
+        E: From<ServerError> + Send + 'static,
+    {
         let Some(runtime) = &self.runtime else { return Ok(()) };
         runtime.block_on(async {
-            let mut signal = pin!(signals::listen().map_err(ServerError::Start)?);
+            let (signal, asked) =
+                (pin!(signals::listen().map_err(ServerError::Start)?), pin!(self.asked_to_stop.notified()));
+            let mut signal = pin!(select(signal, asked));
             tracing::info!("listening on http://{}; loading the model", self.address);
             let access = &self.app.settings.access;
             if !(self.address.ip().is_loopback() || access.has_keys() || access.keyless_on_purpose) {
@@ -127,6 +155,7 @@ impl Server {
                     (describe(&models), models.iter().map(|model| model.engine.clone()).collect());
                 self.app.loaded.get_or_init(|| Registry::new(models));
                 tracing::info!("ready at http://{}/v1: {about}", self.address);
+                ready();
                 if let Either::Left((diagnosis, _)) = select(pin!(lifecycle::ended(&engines)), signal).await {
                     return Err(ServerError::Engine(diagnosis).into());
                 }

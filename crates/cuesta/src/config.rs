@@ -59,6 +59,8 @@ pub fn add_flags(program: clap::Command) -> clap::Command {
 pub struct Resolved {
     /// The subcommand and its flags.
     pub words: Vec<OsString>,
+    /// The long names of the flags that were typed, and so come from no file or variable.
+    pub typed: Vec<String>,
     /// For the log, once it has started.
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
@@ -107,6 +109,7 @@ pub fn resolve(program: &clap::Command, words: Vec<OsString>, variables: &Variab
             return Ok(Resolved { words: words.iter().map(Into::into).collect(), ..Resolved::default() });
         }
     }
+    let names_config = typed.settings.iter().any(|setting| setting.name == "config");
     let mut inherited = if flags.name() == "serve" { variables.llama_server()? } else { ConfigSource::variables() };
     let path_in =
         |setting: Option<Setting>| setting.map(|setting| setting.required_value().map(PathBuf::from)).transpose();
@@ -137,7 +140,9 @@ pub fn resolve(program: &clap::Command, words: Vec<OsString>, variables: &Variab
         sources.push(source);
     }
     sources.extend([inherited, typed]);
-    merge::merge(&flags, sources)
+    let mut resolved = merge::merge(&flags, sources)?;
+    resolved.typed.extend(names_config.then(|| "config".into()));
+    Ok(resolved)
 }
 
 fn is_none(path: &Path) -> bool {

@@ -89,7 +89,7 @@ impl EngineSettings {
     fn probe(&self, path: &Path) -> anyhow::Result<bool> {
         let file = Arc::new(Gguf::open(path)?);
         let options = self.vision.added_to(self.load.clone(), &file)?;
-        self.drafts.load_by(file, &options, |file, options| cuesta_supervisor::lacks_vram(file.header(), options))
+        self.drafts.load_by(file, &options, &|file, options| cuesta_supervisor::lacks_vram(file.header(), options))
     }
 
     fn serve(mut self, path: &Path, parent: Parent) -> ! {

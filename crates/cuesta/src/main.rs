@@ -5,12 +5,14 @@
 #[macro_use]
 mod output;
 
+mod advice;
 mod child;
 mod commands;
 mod config;
 mod devices;
 mod engine_process;
 mod flags;
+mod help;
 mod models;
 mod remote;
 
@@ -40,7 +42,7 @@ struct CommandLine {
 }
 
 fn program() -> clap::Command {
-    config::add_flags(CommandLine::command())
+    help::arrange(config::add_flags(CommandLine::command()))
 }
 
 fn main() -> ExitCode {
@@ -51,6 +53,11 @@ fn main() -> ExitCode {
     {
         engine_process::main(model.as_ref());
     }
+    if let [flag, choice] = &words[..]
+        && flag == advice::pc::FLAG
+    {
+        advice::pc::main(choice);
+    }
     if words == [devices::hip_search::FLAG] {
         devices::hip_search::main();
     }
@@ -58,7 +65,7 @@ fn main() -> ExitCode {
         return run(words);
     }
     // A double click can give no command, and its window would take an error with it.
-    let outcome = run(vec!["serve".into()]);
+    let outcome = run(vec!["serve".into(), "--open".into()]);
     if outcome != ExitCode::SUCCESS {
         let _ = writeln!(io::stderr(), "Press a key to close this window.");
         console::input_comes_within(Duration::from_secs(3600));
@@ -87,6 +94,10 @@ fn run(words: Vec<OsString>) -> ExitCode {
     match command_line.command.run() {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) if error.is::<models::first_run::Declined>() => {
+            let _ = writeln!(io::stderr(), "{error}");
+            ExitCode::SUCCESS
+        }
         Err(error) => {
             let _ = output::logging::Log.write_all(format!("error: {}\n", describe(&error)).as_bytes());
             ExitCode::FAILURE

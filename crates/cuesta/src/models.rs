@@ -2,5 +2,8 @@
 
 pub(crate) mod choice;
 pub(crate) mod draft_folder;
+pub(crate) mod fetch;
+pub(crate) mod first_run;
+pub(crate) mod inventory;
 pub(crate) mod names;
 pub(crate) mod sidecars;

@@ -10,6 +10,14 @@ macro_rules! say {
     ($($argument:tt)*) => { $crate::output::print(&(format!($($argument)*) + "\n")) };
 }
 
+/// The fields of two JSON objects as one.
+pub fn joined(mut object: serde_json::Value, more: serde_json::Value) -> serde_json::Value {
+    if let (Some(fields), serde_json::Value::Object(more)) = (object.as_object_mut(), more) {
+        fields.extend(more);
+    }
+    object
+}
+
 /// Ends the process quietly if the reader has left, as `head` does.
 pub fn print(text: &str) {
     match std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes()) {

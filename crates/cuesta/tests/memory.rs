@@ -141,9 +141,8 @@ fn what_does_not_fit_comes_with_settings_that_do() {
             assert_eq!(with(&[changes, &[remedy]].concat())["fits"], true, "{changes:?} {remedy:?}");
         }
     }
-    scratch.run(["plan", "iq2_xs"]).fails_with(&["not downloaded", "cuesta pull iq2_xs"]);
     let text = scratch.run(["plan", fixture("granite.gguf").to_str().unwrap(), "--device", "cpu"]);
-    assert!(text.success().contains("weights") && text.stdout.ends_with("It fits.\n"), "{text:?}");
+    assert!(text.success().contains("weights") && text.stdout.ends_with("It fits, and runs well.\n"), "{text:?}");
 }
 
 /// The GPU is the emulator.

@@ -8,21 +8,12 @@ mod common;
 #[path = "../../hub/tests/common/mock_hub.rs"]
 mod mock_hub;
 
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use checkpoint::Checkpoint;
 use common::{DEADLINE, Scratch, finish};
 use mock_hub::{Fault, MockHub, sha256};
-
-fn online(scratch: &Scratch, endpoint: &str) -> Command {
-    let mut command = scratch.command();
-    command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", endpoint);
-    for name in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"] {
-        command.env_remove(name).env_remove(name.to_lowercase());
-    }
-    command
-}
 
 #[test]
 fn with_no_model_the_starter_is_fetched_once_and_then_listed() {
@@ -34,7 +25,7 @@ fn with_no_model_the_starter_is_fetched_once_and_then_listed() {
     assert!(starter()["path"].is_null());
     scratch.run(["inspect"]).fails_with(&["starter", "HF_HUB_OFFLINE"]);
 
-    let fetched = finish(online(&scratch, &hub.address).args(["inspect", "--json"]), "").json();
+    let fetched = finish(scratch.online(&hub.address).args(["inspect", "--json"]), "").json();
     assert_eq!((&fetched["name"], &fetched["loads"]), (&"granite-3.1-1b-a400m-instruct".into(), &true.into()));
     assert_eq!(scratch.run(["inspect", "--json"]).json(), fetched);
     assert!(starter()["path"].is_string());
@@ -45,7 +36,7 @@ fn with_no_model_the_starter_is_fetched_once_and_then_listed() {
 fn every_download_is_served_by_its_name_and_none_is_imported_again() {
     let (scratch, hub) = (Scratch::new(), MockHub::start(Checkpoint::new().files()));
     for name in ["starter", "owner/tiny"] {
-        finish(online(&scratch, &hub.address).args(["pull", name]), "").success();
+        finish(scratch.online(&hub.address).args(["pull", name]), "").success();
     }
     let arguments = "serve --all-models --port 0 --device cpu --log-file log".split(' ');
     let mut server = scratch.command().args(arguments).stderr(Stdio::null()).spawn().unwrap();
@@ -66,7 +57,7 @@ fn a_killed_pull_resumes() {
     let hub = MockHub::start(files);
     // The three small files come first; a fault that cuts nothing lets each pass.
     hub.state().faults.extend(vec![Fault::CloseAfter(usize::MAX); 3].into_iter().chain([Fault::StallAfter(5000)]));
-    let mut child = online(&scratch, &hub.address).args(["pull", "owner/tiny"]).stderr(Stdio::null()).spawn().unwrap();
+    let mut child = scratch.online(&hub.address).args(["pull", "owner/tiny"]).stderr(Stdio::null()).spawn().unwrap();
     let (partial, start) = (scratch.path().join(format!("home/downloads/{weights}.partial")), Instant::now());
     while !partial.metadata().is_ok_and(|file| file.len() == 5000) && start.elapsed() < DEADLINE {
         std::thread::sleep(Duration::from_millis(5));
@@ -76,7 +67,7 @@ fn a_killed_pull_resumes() {
     scratch.run(["inspect", "owner/tiny"]).fails_with(&["HF_HUB_OFFLINE"]);
 
     hub.take_offsets();
-    let pulled = finish(online(&scratch, &hub.address).args(["pull", "owner/tiny", "--quant", "BF16"]), "");
+    let pulled = finish(scratch.online(&hub.address).args(["pull", "owner/tiny", "--quant", "BF16"]), "");
     assert!(pulled.success().trim_end().ends_with("tiny-BF16.gguf"), "{pulled:?}");
     assert_eq!(hub.take_offsets(), [5000]);
 }
@@ -85,7 +76,7 @@ fn a_killed_pull_resumes() {
 fn the_proxy_and_the_token_come_from_the_environment() {
     let (scratch, hub) = (Scratch::new(), MockHub::start([("README.md", vec![0])]));
     let proxy = MockHub::start(Checkpoint::new().files());
-    let mut command = online(&scratch, &hub.address);
+    let mut command = scratch.online(&hub.address);
     command.args(["pull", "owner/tiny", "--json"]).env("HTTPS_PROXY", &proxy.address).env("HF_TOKEN", "secret");
     let outcome = finish(&mut command, "");
     assert!(std::path::Path::new(outcome.json()["path"].as_str().unwrap()).is_file());

@@ -12,6 +12,17 @@ pub enum FileRole {
     Vision,
 }
 
+impl FileRole {
+    /// Those that go with a model.
+    pub const COMPANIONS: [FileRole; 2] = [FileRole::Draft, FileRole::Vision];
+}
+
+impl std::fmt::Display for FileRole {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
 /// A published model or sidecar.
 #[derive(Debug, PartialEq, Eq)]
 pub struct CatalogEntry {
@@ -31,8 +42,6 @@ pub struct CatalogEntry {
     pub sha256: &'static [&'static str],
     /// Bytes to download.
     pub bytes: u64,
-    /// Bytes that are held in memory: all but the n-gram table, which stays on disk.
-    pub resident_bytes: u64,
 }
 
 impl CatalogEntry {
@@ -48,15 +57,14 @@ impl CatalogEntry {
         CatalogEntry::find("starter").expect("the starter is listed")
     }
 
-    /// Whether it can be run with this much RAM.
-    pub fn fits(&self, memory_bytes: u64) -> bool {
-        fits(self.resident_bytes, memory_bytes)
+    /// The sidecars with this role that fit a model, the smallest first.
+    pub fn companions(&self, role: FileRole) -> impl Iterator<Item = &'static CatalogEntry> + use<> {
+        let family = |entry: &CatalogEntry| entry.name.split(':').next();
+        let fits = |other: &&CatalogEntry| other.role == role && family(other) == family(self);
+        let mut all: Vec<_> = RELEASES.iter().filter(fits).filter(|_| self.role == FileRole::Model).collect();
+        all.sort_by_key(|other| other.bytes);
+        all.into_iter()
     }
-}
-
-/// Whether weights leave room for the system, the conversation's state and the table's hot rows.
-pub(crate) fn fits(resident_bytes: u64, memory_bytes: u64) -> bool {
-    resident_bytes.saturating_add((resident_bytes / 2).min(6 << 30)) <= memory_bytes
 }
 
 const ISTA: (&str, &str) = ("ISTA-DASLab/Qwen3.8-Flash-Next-GSQ-RCO-GGUF", "ed59f92082b1e93c0e96d60a8b11aab089b52f09");
@@ -79,7 +87,6 @@ macro_rules! ista {
             file: Some(concat!($quant, "/Qwen3.8-Flash-Next-GSQ-RCO-", $quant, "-00001-of-00002.gguf")),
             sha256: &[$sha256, TABLE_SHA256],
             bytes: $bytes + TABLE_BYTES,
-            resident_bytes: $bytes,
         }
     };
 }
@@ -95,7 +102,6 @@ macro_rules! unsloth {
             file: Some(concat!($quant, "/Qwen3.8-Flash-Next-", $quant, "-00001-of-0000", $shards, ".gguf")),
             sha256: &[],
             bytes: $bytes,
-            resident_bytes: $bytes - TABLE_BYTES,
         }
     };
 }
@@ -111,7 +117,6 @@ macro_rules! qwen36 {
             file: Some(concat!("Qwen3.6-35B-A3B-", $quant, ".gguf")),
             sha256: &[$sha256],
             bytes: $bytes,
-            resident_bytes: $bytes,
         }
     };
 }
@@ -127,7 +132,6 @@ macro_rules! draft {
             file: Some(concat!("MTP/mtp-Qwen3.8-Flash-Next-", $suffix, ".gguf")),
             sha256: &[],
             bytes: $bytes,
-            resident_bytes: $bytes,
         }
     };
 }
@@ -162,7 +166,6 @@ pub static RELEASES: &[CatalogEntry] = &[
         file: None,
         sha256: &[],
         bytes: 2_672_767_995,
-        resident_bytes: 1_422_239_392,
     },
     draft!("mtp-q4_k_m", "Q4_K_M", 2_786_204_800),
     draft!("mtp-q8_0", "Q8_0", 4_137_429_120),
@@ -179,7 +182,6 @@ pub static RELEASES: &[CatalogEntry] = &[
         file: Some("mmproj-Qwen3.8-Flash-Next-BF16.gguf"),
         sha256: &[],
         bytes: 907_543_008,
-        resident_bytes: 907_543_008,
     },
     CatalogEntry {
         name: "qwen3.6:mmproj",
@@ -190,15 +192,8 @@ pub static RELEASES: &[CatalogEntry] = &[
         file: Some("mmproj-BF16.gguf"),
         sha256: &["da63cb47a76763c712393f8a017070188a304fa39f8aeea6edc629ed7b975cfa"],
         bytes: 902_822_528,
-        resident_bytes: 902_822_528,
     },
 ];
-
-/// The most preferred model that this RAM can run and this much free disk can hold; at least the starter.
-pub fn best_that_fits(memory_bytes: u64, free_disk_bytes: u64) -> &'static CatalogEntry {
-    let fits = |release: &&CatalogEntry| release.fits(memory_bytes) && release.bytes <= free_disk_bytes;
-    RELEASES.iter().filter(|release| release.role == FileRole::Model).find(fits).unwrap_or(CatalogEntry::starter())
-}
 
 #[cfg(test)]
 mod tests {
@@ -214,15 +209,13 @@ mod tests {
     }
 
     #[test]
-    fn the_offer_follows_memory_and_disk() {
-        let offer = |memory_gib: u64, disk_gb: u64| best_that_fits(memory_gib << 30, disk_gb * 1_000_000_000).name;
-        assert_eq!(offer(128, 500), "flash-next:ud-q4_k_xl");
-        assert_eq!(offer(64, 500), "flash-next:iq3_s");
-        assert_eq!(offer(64, 67), "flash-next:q2_0");
-        assert_eq!(offer(36, 500), "flash-next:coder");
-        assert_eq!(offer(32, 500), "qwen3.6:ud-q4_k_xl");
-        assert_eq!(offer(24, 500), "qwen3.6:ud-iq4_xs");
-        assert_eq!(offer(16, 500), "starter");
-        assert_eq!(offer(128, 1), "starter");
+    fn each_model_comes_with_the_smallest_sidecars_of_its_family() {
+        let first = |model| {
+            let model = CatalogEntry::find(model).unwrap();
+            FileRole::COMPANIONS.map(|role| model.companions(role).next().map_or("", |other| other.name))
+        };
+        assert_eq!(first("coder"), ["flash-next:mtp-shared-q4_k_m", "flash-next:mmproj"]);
+        assert_eq!(first("qwen3.6:ud-iq4_xs"), ["", "qwen3.6:mmproj"]);
+        assert_eq!([first("starter"), first("mmproj")], [["", ""]; 2]);
     }
 }

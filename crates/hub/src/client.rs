@@ -1,6 +1,6 @@
 //! The hub's HTTP interface: listings and byte ranges.
 
-use std::io::Read;
+use std::io::{self, Read};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -14,7 +14,7 @@ use ureq::tls::TlsConfig;
 use ureq::typestate::AgentScope;
 use ureq::{Agent, Body, Proxy};
 
-use crate::listing::ListedFile;
+use crate::listing::{ListedFile, is_hex};
 use crate::{Error, HubName, HubSettings, certificates};
 
 const ESCAPED_IN_PATH: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_').remove(b'.').remove(b'~').remove(b'/');
@@ -38,15 +38,16 @@ pub(crate) enum RetryPolicy {
     Long,
 }
 
-pub(crate) struct HubClient<'a> {
+#[derive(Clone)]
+pub(crate) struct HubClient {
     agent: Agent,
-    settings: &'a HubSettings,
-    endpoint: &'a str,
+    settings: HubSettings,
+    endpoint: String,
     origin: UrlOrigin,
 }
 
 /// Scheme, host and port: what must match for the token to be sent.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 struct UrlOrigin {
     secure: bool,
     host: String,
@@ -78,8 +79,8 @@ pub fn web_client() -> ConfigBuilder<AgentScope> {
         .max_redirects(0)
 }
 
-impl<'a> HubClient<'a> {
-    pub fn new(settings: &'a HubSettings) -> Result<HubClient<'a>, Error> {
+impl HubClient {
+    pub fn new(settings: &HubSettings) -> Result<HubClient, Error> {
         let endpoint = settings.endpoint.trim_end_matches('/');
         let origin = UrlOrigin::of(endpoint)
             .ok_or_else(|| Error::Setting("HF_ENDPOINT must be an address such as https://huggingface.co".into()))?;
@@ -94,7 +95,12 @@ impl<'a> HubClient<'a> {
             .timeout_recv_response(Some(settings.timeout))
             .timeout_per_read(Some(settings.timeout))
             .timeout_per_write(Some(settings.timeout));
-        Ok(HubClient { agent: config.build().new_agent(), settings, endpoint, origin })
+        Ok(HubClient {
+            agent: config.build().new_agent(),
+            settings: settings.clone(),
+            endpoint: endpoint.into(),
+            origin,
+        })
     }
 
     /// The commit that `name` stands for, and its files.
@@ -123,17 +129,39 @@ impl<'a> HubClient<'a> {
         Err(Error::Hub(format!("the listing of {subject} has more than {MAX_PAGES} pages")))
     }
 
-    /// A file's bytes from `offset` on, and the offset at which they really start: 0 if the server ignores ranges.
+    /// Fills `out` from `offset` bytes into a file.
+    pub fn read_at(
+        &self,
+        repo: &str,
+        commit: &str,
+        file: &ListedFile,
+        offset: u64,
+        out: &mut [u8],
+    ) -> Result<(), Error> {
+        let Some(length) = out.len().checked_sub(1) else { return Ok(()) };
+        self.retry(RetryPolicy::ForLimits, |_| {
+            let (mut body, start) = self.read(repo, commit, file, offset, Some(offset + length as u64))?;
+            let read =
+                io::copy(&mut body.by_ref().take(offset - start), &mut io::sink()).and_then(|_| body.read_exact(out));
+            read.map_err(|error| Error::Network(format!("reading the header of {} stopped: {error}", file.path)))
+        })
+    }
+
+    /// A file's bytes from `offset` to `last` or its end, and the offset at which they really start: 0 if the server
+    /// ignores ranges.
     pub fn read(
         &self,
         repo: &str,
         commit: &str,
         file: &ListedFile,
         offset: u64,
+        last: Option<u64>,
     ) -> Result<(impl Read + use<>, u64), Error> {
         let url =
             format!("{}/{repo}/resolve/{commit}/{}", self.endpoint, utf8_percent_encode(&file.path, ESCAPED_IN_PATH));
-        let response = self.get(url, offset, &format!("{repo}/{}", file.path))?;
+        let range =
+            last.map(|last| format!("bytes={offset}-{last}")).or((offset > 0).then(|| format!("bytes={offset}-")));
+        let response = self.get(url, range.as_deref(), &format!("{repo}/{}", file.path))?;
         let range_start = header(&response, "content-range")
             .and_then(|range| range.strip_prefix("bytes ")?.split('-').next()?.parse::<u64>().ok());
         let length = header(&response, "content-length").and_then(|length| length.parse::<u64>().ok());
@@ -197,7 +225,7 @@ impl<'a> HubClient<'a> {
     ) -> Result<(T, Option<String>), Error> {
         let host = &self.origin.host;
         self.retry(retry_policy, |_| {
-            let response = self.get(url.to_owned(), 0, subject)?;
+            let response = self.get(url.to_owned(), None, subject)?;
             // Only the query is kept, as a mirror's links may name the hub behind it.
             let next = header(&response, "link")
                 .and_then(|links| links.split(',').find(|link| link.contains("rel=\"next\"")))
@@ -213,7 +241,7 @@ impl<'a> HubClient<'a> {
     }
 
     /// Follows redirects here, so that the token goes to the endpoint's origin and nowhere else.
-    fn get(&self, mut url: String, offset: u64, subject: &str) -> Result<Response<Body>, Error> {
+    fn get(&self, mut url: String, range: Option<&str>, subject: &str) -> Result<Response<Body>, Error> {
         for _ in 0..=MAX_REDIRECTS {
             let origin =
                 UrlOrigin::of(&url).filter(|origin| origin.secure || !self.origin.secure).ok_or_else(|| {
@@ -223,8 +251,8 @@ impl<'a> HubClient<'a> {
             if let Some(token) = self.settings.token.as_ref().filter(|_| origin == self.origin) {
                 request = request.header("authorization", format!("Bearer {token}"));
             }
-            if offset > 0 {
-                request = request.header("range", format!("bytes={offset}-"));
+            if let Some(range) = range {
+                request = request.header("range", range);
             }
             let response = request.call().map_err(|error| transport_error(&origin.host, error))?;
             match (response.status().as_u16(), header(&response, "location")) {
@@ -292,10 +320,6 @@ pub fn resolve_redirect(base: &str, location: &str) -> String {
     } else {
         format!("{scheme}://{}/{location}", rest.rsplit_once('/').map_or(rest, |(folder, _)| folder))
     }
-}
-
-fn is_hex(text: &str, digits: usize) -> bool {
-    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 #[derive(Deserialize)]

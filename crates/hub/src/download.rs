@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cuesta_system::{ByteProgress, Size};
 
 use crate::client::{HubClient, RetryPolicy};
-use crate::digest::{Digest, sha256};
+use crate::digest::Digest;
 use crate::listing::ListedFile;
 use crate::lock::Lock;
 use crate::store::{self, Snapshot};
@@ -15,7 +15,7 @@ use crate::{Error, HubSettings, capacity};
 
 pub(crate) struct Download<'a> {
     pub settings: &'a HubSettings,
-    pub client: &'a HubClient<'a>,
+    pub client: &'a HubClient,
     pub snapshot: &'a Snapshot,
     /// Whether to hash again the files that were checked when they came.
     pub verify: bool,
@@ -24,9 +24,13 @@ pub(crate) struct Download<'a> {
 impl Download<'_> {
     /// Fetches the files that are not here yet, having checked that all of them fit.
     pub fn fetch(&self, files: &[ListedFile]) -> Result<(), Error> {
-        let needed = files.iter().map(|entry| self.missing_bytes(entry)).fold(0, u64::saturating_add);
-        capacity::check_disk(self.settings.home.root(), needed)?;
+        self.check_room(files)?;
         files.iter().try_for_each(|entry| self.fetch_one(entry))
+    }
+
+    pub fn check_room(&self, files: &[ListedFile]) -> Result<(), Error> {
+        let needed = files.iter().map(|entry| self.missing_bytes(entry)).fold(0, u64::saturating_add);
+        capacity::check_disk(self.settings.home.root(), needed)
     }
 
     fn missing_bytes(&self, entry: &ListedFile) -> u64 {
@@ -38,18 +42,13 @@ impl Download<'_> {
         entry.bytes.saturating_sub(self.partial_path(entry).metadata().map_or(0, |partial| partial.len()))
     }
 
-    /// Names the contents, so that a download resumes across commits and never continues another file.
-    fn key(&self, entry: &ListedFile) -> String {
-        let place = || sha256(format!("{}/{}/{}", self.snapshot.repo, self.snapshot.commit, entry.path).as_bytes());
-        entry.digest.clone().unwrap_or_else(place)
-    }
-
     fn partial_path(&self, entry: &ListedFile) -> PathBuf {
-        self.settings.home.downloads().join(self.key(entry)).with_extension("partial")
+        self.snapshot.partial_path(self.settings, entry)
     }
 
     fn fetch_one(&self, entry: &ListedFile) -> Result<(), Error> {
-        let _lock = Lock::take(self.settings, &self.key(entry), &format!("downloading {}", entry.file_name()))?;
+        let _lock =
+            Lock::take(self.settings, &self.snapshot.key_of(entry), &format!("downloading {}", entry.file_name()))?;
         let (target, partial) = (self.snapshot.path_of(entry), self.partial_path(entry));
         if entry.is_at(&target) && (!self.verify || Digest::of_file(entry, &target)?.matches()) {
             return Ok(());
@@ -114,7 +113,7 @@ impl Download<'_> {
             return Ok(());
         }
         let (mut body, sent_from) =
-            self.client.read(&self.snapshot.repo, &self.snapshot.commit, entry, digest.bytes)?;
+            self.client.read(&self.snapshot.repo, &self.snapshot.commit, entry, digest.bytes, None)?;
         let start = digest.bytes;
         if sent_from != start {
             // What is here stays, as this answer may break off early, or not be the file at all.
@@ -149,10 +148,7 @@ impl Download<'_> {
 /// Makes `target` share `source`'s bytes, by the cheapest means that the file systems allow.
 fn link(source: &Path, target: &Path, partial: &Path) -> io::Result<()> {
     let source = source.canonicalize()?;
-    let linked = fs::hard_link(&source, target);
-    #[cfg(unix)]
-    let linked = linked.or_else(|_| std::os::unix::fs::symlink(&source, target));
-    let Err(error) = linked else {
+    let Err(error) = cuesta_system::disk::link(&source, target) else {
         // An abandoned download of the same bytes, if there is one, is now of no use.
         let _ = fs::remove_file(partial);
         return Ok(());

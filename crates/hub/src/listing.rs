@@ -1,10 +1,11 @@
 //! The files of a repository or folder, and which of them make the model that was asked for.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use cuesta_formats::{ShardName, quoted};
 use serde::{Deserialize, Serialize};
 
+use crate::FileRole;
 use crate::import::SMALL_FILES;
 
 /// One file of a repository.
@@ -29,11 +30,34 @@ impl ListedFile {
 }
 
 /// The files that make one model.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Selection {
     /// GGUF shards in order, or a checkpoint's small files and then its weights.
     pub files: Vec<ListedFile>,
     pub is_checkpoint: bool,
+}
+
+impl Selection {
+    pub fn bytes(&self) -> u64 {
+        self.files.iter().map(|entry| entry.bytes).fold(0, u64::saturating_add)
+    }
+
+    /// The first shard, or the checkpoint's folder.
+    pub fn entry_point(&self, folder: &Path) -> PathBuf {
+        if self.is_checkpoint { folder.to_owned() } else { folder.join(&self.files[0].path) }
+    }
+
+    pub fn role(&self) -> Option<FileRole> {
+        role_of(self.files[0].file_name())
+    }
+
+    pub fn is_model(&self) -> bool {
+        self.role() == Some(FileRole::Model)
+    }
+}
+
+pub(crate) fn is_hex(text: &str, digits: usize) -> bool {
+    text.len() == digits && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
 }
 
 /// Whether a listed path stays inside its folder, and is a plain file's name on every system.
@@ -72,10 +96,14 @@ fn stem(path: &str) -> Option<String> {
     Some(ShardName::parse(&path).map(|shard| shard.stem).or(path.strip_suffix(".gguf"))?.to_owned())
 }
 
-/// Whether a GGUF file's name is that of something published beside a model, and of no model.
-pub fn is_companion(file_name: &str) -> bool {
-    let name = file_name.to_lowercase();
-    name.starts_with("mtp-") || name.starts_with("._") || name.contains("mmproj") || name.starts_with("imatrix")
+/// What a file's name says that it is. `None` for one that is of no use here, such as an importance matrix.
+fn role_of(file_name: &str) -> Option<FileRole> {
+    match file_name.to_lowercase() {
+        name if name.starts_with("._") || name.starts_with("imatrix") => None,
+        name if name.contains("mmproj") => Some(FileRole::Vision),
+        name if name.starts_with("mtp-") => Some(FileRole::Draft),
+        _ => Some(FileRole::Model),
+    }
 }
 
 /// One entry for each GGUF model or sidecar: its lowest shard.
@@ -87,16 +115,21 @@ fn gguf_sets(files: &[ListedFile]) -> Vec<&ListedFile> {
     sets
 }
 
-/// Every model that the files hold whole, sidecars aside.
-pub(crate) fn models(files: &[ListedFile]) -> Vec<Selection> {
-    let sets = gguf_sets(files).into_iter().filter(|entry| !is_companion(entry.file_name()));
-    sets.filter_map(|entry| shards(files, entry).ok()).chain(checkpoint(files)).collect()
+/// Each GGUF model or sidecar's lowest shard, with all its shards or the one that is missing.
+pub(crate) fn gguf_selections(files: &[ListedFile]) -> impl Iterator<Item = (&ListedFile, Result<Selection, String>)> {
+    gguf_sets(files).into_iter().map(|entry| (entry, shards(files, entry)))
+}
+
+/// Every model and sidecar that the files hold whole.
+pub(crate) fn selections(files: &[ListedFile]) -> Vec<Selection> {
+    gguf_selections(files).filter_map(|(_, selection)| selection.ok()).chain(checkpoint(files)).collect()
 }
 
 /// The model that `selector` names, or the only one. An error is the end of a sentence about the repository.
 pub(crate) fn select(files: &[ListedFile], selector: Option<&str>) -> Result<Selection, String> {
     let sets = gguf_sets(files);
-    let mains: Vec<&ListedFile> = sets.iter().copied().filter(|entry| !is_companion(entry.file_name())).collect();
+    let mains: Vec<&ListedFile> =
+        sets.iter().copied().filter(|entry| role_of(entry.file_name()) == Some(FileRole::Model)).collect();
     let Some(selector) = selector else {
         return match (checkpoint(files), &mains[..], &sets[..]) {
             (Some(checkpoint), ..) => Ok(checkpoint),

@@ -26,6 +26,9 @@ impl Lock {
                 }
                 Err(TryLockError::WouldBlock) => {}
             }
+            if settings.lock_wait.is_zero() {
+                return Err(Error::Busy(activity.to_owned()));
+            }
             let since = waiting_since.get_or_insert_with(|| {
                 tracing::info!("waiting for another cuesta process that is {activity}");
                 Instant::now()

@@ -39,7 +39,8 @@ impl Name {
             Error::Name(if text.contains(['/', '\\']) || is_model_file(text) {
                 format!("{}: no such file or folder, and not a hub name (owner/repo[:quant])", quoted(text))
             } else {
-                format!("{} is not a file, a folder or a short name; `cuesta pull` lists the short names", quoted(text))
+                let fix = "`cuesta pull` lists the short names, and `cuesta list` the models on this PC";
+                format!("{} is not a file, a folder or a model's name; {fix}", quoted(text))
             })
         })
     }
@@ -74,6 +75,11 @@ impl HubName {
     /// `owner/repo`.
     pub fn repo(&self) -> &str {
         &self.repo
+    }
+
+    /// Its place in the catalog, if it was given as a short name.
+    pub fn release(&self) -> Option<&'static CatalogEntry> {
+        self.release
     }
 
     /// Whether `commit` is the one that this name pins.

@@ -3,19 +3,19 @@
 mod common;
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use common::assert_fails;
 use common::checkpoint::Checkpoint;
 use common::mock_hub::{Fault, MockHub, sha256};
 use cuesta_formats::Gguf;
-use cuesta_hub::{Error, Freshness, HubSettings, Library, Name};
+use cuesta_hub::{Error, FileRole, Freshness, HubSettings, Keeper, Library, LocalModel, Name};
 
 struct Machine {
     hub: MockHub,
     settings: HubSettings,
-    _folder: tempfile::TempDir,
+    folder: tempfile::TempDir,
 }
 
 fn noise(seed: u64) -> Vec<u8> {
@@ -33,7 +33,7 @@ impl Machine {
             retry_pause: Duration::from_millis(1),
             ..HubSettings::new(folder.path().join("home"))
         };
-        Machine { hub, settings, _folder: folder }
+        Machine { hub, settings, folder }
     }
 
     /// A hub whose one file meets `faults`.
@@ -86,10 +86,10 @@ fn releases_share_a_shard_and_then_resolve_without_the_hub() {
 
     machine.hub.state().listings = 0;
     assert_eq!(machine.get("Owner/Repo:A", Freshness::Any).unwrap(), first);
-    for model in machine.library().downloaded() {
-        assert_eq!(machine.get(&model.name.to_string(), Freshness::Any).unwrap(), model.path);
+    for model in machine.library().local() {
+        assert_eq!(machine.get(&model.name, Freshness::Any).unwrap(), model.path);
     }
-    assert_eq!((machine.library().downloaded().len(), machine.hub.state().listings), (2, 0));
+    assert_eq!((machine.library().local().len(), machine.hub.state().listings), (2, 0));
 }
 
 #[test]
@@ -143,7 +143,7 @@ fn a_silent_connection_is_dropped_and_resumed() {
 fn a_download_that_gives_up_is_not_listed_and_resumes_next_time() {
     let machine = Machine::with_faults([Fault::CloseAfter(4000)].into_iter().chain(vec![Fault::Status(500); 24]));
     assert_fails(machine.pull(), &["500", "my model.gguf", "resume"]);
-    assert!(machine.library().downloaded().is_empty());
+    assert!(machine.library().local().is_empty());
     machine.hub.take_offsets();
     machine.assert_pulls_from(&[4000]);
 }
@@ -158,7 +158,7 @@ fn a_server_without_ranges_still_serves_and_one_that_sends_nothing_is_given_up()
 fn wrong_bytes_never_get_the_files_name() {
     let machine = Machine::with_faults([Fault::Corrupt]);
     assert_fails(machine.pull(), &["my model.gguf", "hash"]);
-    assert!(machine.library().downloaded().is_empty());
+    assert!(machine.library().local().is_empty());
     machine.hub.take_offsets();
 
     let partial = machine.settings.home.downloads().join(sha256(&noise(1))).with_extension("partial");
@@ -283,7 +283,7 @@ fn a_checkpoint_is_imported_and_an_unsupported_ones_weights_are_not_fetched() {
 }
 
 #[test]
-fn downloaded_models_rank_by_fit_then_catalog_then_size_with_the_starter_last() {
+fn downloaded_models_rank_by_catalog_then_size_with_the_starter_last() {
     let machine = Machine::new(Checkpoint::new().files());
     machine.get("starter", Freshness::Any).unwrap();
     machine.hub.state().files = [
@@ -297,10 +297,98 @@ fn downloaded_models_rank_by_fit_then_catalog_then_size_with_the_starter_last() 
     for name in ["owner/repo:large", "owner/repo:small", "mtp-q8_0", "ud-iq4_xs"] {
         machine.get(name, Freshness::Any).unwrap();
     }
-    let ranked = |gib: u64| {
-        let names = machine.library().best_downloaded(gib << 30).into_iter().map(|model| model.name.to_string());
-        names.collect::<Vec<_>>()
+    let mut models = machine.library().local();
+    models.retain(|model| model.role == FileRole::Model);
+    models.sort_by_key(LocalModel::rank);
+    let names: Vec<_> = models.iter().map(|model| &model.name).collect();
+    assert_eq!(names, ["flash-next:ud-iq4_xs", "owner/repo:large.gguf", "owner/repo:small.gguf", "starter"]);
+}
+
+fn fixture(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../tests/fixtures").join(name)
+}
+
+#[test]
+fn a_header_on_the_hub_equals_the_files_own_whatever_the_connection_does() {
+    let shards = [1, 2, 3].map(|number| format!("qwen-sharded-0000{number}-of-00003.gguf"));
+    let machine = Machine::new(shards.iter().map(|name| (format!("Q/{name}"), fs::read(fixture(name)).unwrap())));
+    let (name, own) = (Name::parse("owner/repo").unwrap(), Gguf::open(&fixture(&shards[0])).unwrap());
+    for faults in [vec![], vec![Fault::CloseAfter(100), Fault::Status(500)], vec![Fault::IgnoreRange; 20]] {
+        machine.hub.state().faults = faults.into();
+        let header = machine.library().header(&name, None).unwrap();
+        assert!(
+            header.tensors() == own.header().tensors() && header.metadata().iter().eq(own.header().metadata().iter())
+        );
+    }
+    assert!(machine.hub.state().requests.iter().all(|request| request.last.is_some_and(|last| last < 1 << 17)));
+    assert!(!machine.settings.home.root().exists());
+}
+
+#[test]
+fn a_checkpoint_on_the_hub_has_the_tensors_of_its_import() {
+    let (machine, name) = (Machine::new(Checkpoint::new().files()), Name::parse("owner/repo:f16").unwrap());
+    let layout = |header: &cuesta_formats::Header| {
+        Vec::from_iter(header.tensors().iter().map(|own| (own.name.clone(), own.shape.clone(), own.format, own.bytes)))
     };
-    assert_eq!(ranked(128), ["flash-next:ud-iq4_xs", "owner/repo:large.gguf", "owner/repo:small.gguf", "starter"]);
-    assert_eq!(ranked(16), ["owner/repo:large.gguf", "owner/repo:small.gguf", "starter", "flash-next:ud-iq4_xs"]);
+    let foreseen = layout(&machine.library().header(&name, None).unwrap());
+    let imported = Gguf::open(&machine.get("owner/repo:f16", Freshness::Any).unwrap()).unwrap();
+    assert_eq!(foreseen, layout(imported.header()));
+}
+
+#[test]
+fn another_programs_copy_is_hashed_and_linked_and_outlives_ours() {
+    let mut machine = Machine::new([("model.gguf", noise(1))]);
+    let root = machine.folder.path().join("llama");
+    let [wrong, right] = [("a_model.gguf", 2), ("b_model.gguf", 1)].map(|(name, seed)| (root.join(name), noise(seed)));
+    [&wrong, &right].iter().for_each(|(path, bytes)| cuesta_system::disk::replace(path, bytes).unwrap());
+    machine.settings.other_folders = vec![(Keeper::LlamaCpp, root)];
+    machine.assert_pulls_from(&[]);
+    machine.library().removal(&Name::parse("owner/repo").unwrap()).carry_out().unwrap();
+    assert_eq!(machine.settings.home.models().read_dir().unwrap().count(), 0);
+    assert!([wrong, right].iter().all(|(path, bytes)| fs::read(path).unwrap() == *bytes));
+}
+
+#[test]
+fn a_shared_shard_counts_once_and_stays_until_its_last_release_goes() {
+    let shard = |release, number, seed| (format!("m-{release}-0000{number}-of-00002.gguf"), noise(seed));
+    for is_symbolic in [false, cfg!(unix)] {
+        let machine = Machine::new([shard('A', 1, 1), shard('A', 2, 3), shard('B', 1, 2), shard('B', 2, 3)]);
+        let [a, b] = ["owner/repo:a", "owner/repo:b"].map(|name| machine.get(name, Freshness::Any).unwrap());
+        let (library, shared) = (machine.library(), b.with_file_name("m-B-00002-of-00002.gguf"));
+        if is_symbolic {
+            fs::remove_file(&shared).unwrap();
+            #[cfg(unix)]
+            std::os::unix::fs::symlink(a.with_file_name("m-A-00002-of-00002.gguf"), &shared).unwrap();
+        }
+        let notes = a.with_file_name("notes.txt");
+        fs::write(&notes, "mine").unwrap();
+        assert_eq!(library.disk_use().total(), 30_000);
+        library.removal(&Name::Path(a.clone())).carry_out().unwrap();
+        assert_eq!((a.exists(), library.disk_use().total(), fs::read(&shared).unwrap()), (false, 20_000, noise(3)));
+        library.removal(&Name::parse("owner/repo:b").unwrap()).carry_out().unwrap();
+        assert_eq!(
+            (library.disk_use().total(), a.parent().unwrap().read_dir().unwrap().count(), notes.exists()),
+            (0, 1, true)
+        );
+    }
+}
+
+#[test]
+fn an_unfinished_download_is_listed_and_removed_and_a_forged_listing_deletes_nothing() {
+    let machine = Machine::with_faults([Fault::CloseAfter(4000), Fault::Status(404)]);
+    assert_fails(machine.pull(), &["404"]);
+    let library = machine.library();
+    let [unfinished] = &library.unfinished()[..] else { panic!("one download has begun") };
+    assert_eq!((unfinished.done_bytes, unfinished.bytes, library.disk_use().unfinished), (4000, 10_000, 4000));
+
+    let listing = machine.settings.home.models().join(format!("owner/repo/{}.json", "a".repeat(40)));
+    let (sound, outside) = (fs::read_to_string(&listing).unwrap(), machine.folder.path().join("outside.gguf"));
+    fs::write(&outside, noise(1)).unwrap();
+    fs::create_dir_all(listing.with_extension("")).unwrap();
+    fs::write(&listing, sound.replace("my model.gguf", "../../../../../outside.gguf")).unwrap();
+    assert!(library.removal(&Name::parse("owner/repo").unwrap()).paths().is_empty());
+
+    fs::write(&listing, sound).unwrap();
+    library.removal(&Name::parse(&unfinished.name).unwrap()).carry_out().unwrap();
+    assert!(library.unfinished().is_empty() && library.disk_use().total() == 0 && outside.exists());
 }

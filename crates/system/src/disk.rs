@@ -37,6 +37,24 @@ fn replace_with_mode(path: &Path, contents: &[u8], mode: u32) -> io::Result<()> 
     Ok(temporary.persist(path).map(drop)?)
 }
 
+/// Makes `target` share `source`'s bytes: by a hard link, or else by a symbolic one where that needs no privilege.
+pub fn link(source: &Path, target: &Path) -> io::Result<()> {
+    match std::fs::hard_link(source, target) {
+        #[cfg(unix)]
+        Err(_) => std::os::unix::fs::symlink(source.canonicalize()?, target),
+        linked => linked,
+    }
+}
+
+/// The size of the files in a folder and below it. Links are not followed, and what cannot be read counts nothing.
+pub fn folder_bytes(folder: &Path) -> u64 {
+    let bytes = |entry: std::fs::DirEntry| match entry.metadata() {
+        Ok(metadata) if metadata.is_dir() => folder_bytes(&entry.path()),
+        metadata => metadata.map_or(0, |file| file.len()),
+    };
+    folder.read_dir().into_iter().flatten().flatten().map(bytes).sum()
+}
+
 /// Opens a file for [`read_at`] and for mapping. Windows serves one read at a time on a file opened the usual way, and
 /// on this one allows none of the standard library's reads.
 pub fn open_for_threads(path: &Path) -> io::Result<File> {

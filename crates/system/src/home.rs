@@ -26,14 +26,18 @@ impl Environment<'_> {
         self.path("XDG_CACHE_HOME").or_else(|| Some(self.user.as_ref()?.join(".cache")))
     }
 
-    /// `CUESTA_HOME`, or else a folder in the system's place for caches.
-    pub fn home(&self) -> io::Result<Home> {
-        let cache = match std::env::consts::OS {
+    /// The system's place for caches.
+    pub fn cache(&self) -> Option<PathBuf> {
+        match std::env::consts::OS {
             "windows" => self.path("LOCALAPPDATA"),
             "macos" => self.user.as_ref().map(|user| user.join("Library/Caches")),
             _ => self.xdg_cache(),
-        };
-        let root = self.path("CUESTA_HOME").or_else(|| Some(cache?.join("cuesta")));
+        }
+    }
+
+    /// `CUESTA_HOME`, or else a folder in the system's place for caches.
+    pub fn home(&self) -> io::Result<Home> {
+        let root = self.path("CUESTA_HOME").or_else(|| Some(self.cache()?.join("cuesta")));
         root.map(Home).ok_or_else(|| io::Error::other("there is no home folder for models; set CUESTA_HOME"))
     }
 }
@@ -66,6 +70,8 @@ macro_rules! paths {
 paths! {
     /// Downloads, by repository and commit.
     models = "models";
+    /// A text file that names another folder for the downloads and imports.
+    models_folder_note = "models-folder.txt";
     /// Unfinished downloads.
     downloads = "downloads";
     /// GGUF files made from safetensors checkpoints.

@@ -55,12 +55,7 @@ fn server(url: Option<&str>) -> anyhow::Result<Option<String>> {
     if let Some(url) = url {
         return (!url.eq_ignore_ascii_case("none")).then(|| crate::remote::client::base_url(url)).transpose();
     }
-    let mut urls: Vec<_> =
-        crate::remote::running::servers().iter().map(|address| format!("http://{address}")).collect();
-    if urls.len() > 1 {
-        bail!("several servers are running; choose one with --url: {}", urls.join(", "));
-    }
-    Ok(urls.pop())
+    crate::remote::running::only_url()
 }
 
 fn alone(args: &Args, budget: Duration, bar: &mut Bar) -> anyhow::Result<Calibration> {

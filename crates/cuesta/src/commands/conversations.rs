@@ -23,7 +23,7 @@ pub struct Args {
 }
 
 /// What a plain `cuesta serve` would take from its config file, or else the default.
-fn folder_of_serve() -> anyhow::Result<PathBuf> {
+pub fn folder_of_serve() -> anyhow::Result<PathBuf> {
     let settings = config::resolve(&crate::program(), vec!["serve".into()], &config::Variables::of_this_process())?;
     let set = settings.words.iter().rev().find_map(|word| word.to_str()?.strip_prefix("--conversation-dir="));
     set.map_or_else(crate::flags::conversations::default_folder, |folder| Ok(folder.into()))
@@ -54,7 +54,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn describe(stored: &Stored) -> String {
+pub fn describe(stored: &Stored) -> String {
     let model = stored.model.as_deref().unwrap_or("an unnamed model").escape_debug();
     let in_use = if stored.in_use { ", in use" } else { "" };
     format!("{:>9}  {:>3} checkpoints  {model}{in_use}", Size::Decimal(stored.bytes), stored.checkpoints)

@@ -8,12 +8,16 @@ mod conversations;
 mod devices;
 mod doctor;
 mod inspect;
+mod list;
 mod plan;
 mod pull;
+mod rm;
 mod run;
 mod score;
 mod selftest;
 mod serve;
+mod status;
+mod stop;
 
 use crate::devices::hip_search;
 use crate::flags::engine::EngineFlags;
@@ -27,12 +31,22 @@ pub enum CuestaCommand {
     Connect(connect::Args),
     /// Chat in the terminal, or answer one prompt
     Run(run::Args),
-    /// Download a model, or list the short names
+    /// Recommend a model for this PC, or show how one would run and where its memory would go
+    Plan(plan::Args),
+    /// Download a model with its draft layer and vision encoder, or list the short names
     Pull(pull::Args),
+    /// List the models on this PC, other programs' too, and the disk space in use
+    #[command(alias = "ls")]
+    List(list::Args),
+    /// Delete models that cuesta has downloaded
+    Rm(rm::Args),
+    /// Show the running servers and their models
+    #[command(alias = "ps")]
+    Status(status::Args),
+    /// Stop the running server
+    Stop(stop::Args),
     /// Show what a model is, and whether it loads
     Inspect(inspect::Args),
-    /// Show where a model's memory would go, and whether it fits
-    Plan(plan::Args),
     /// Print next-token log-probabilities, or the perplexity of a text
     Score(score::Args),
     /// Measure prefill and decode speed
@@ -76,6 +90,10 @@ impl CuestaCommand {
             CuestaCommand::Connect(args) => connect::run(args),
             CuestaCommand::Run(args) => run::run(args),
             CuestaCommand::Pull(args) => pull::run(args),
+            CuestaCommand::List(args) => list::run(args),
+            CuestaCommand::Rm(args) => rm::run(args),
+            CuestaCommand::Status(args) => status::run(args),
+            CuestaCommand::Stop(args) => stop::run(args),
             CuestaCommand::Inspect(args) => inspect::run(args),
             CuestaCommand::Plan(args) => plan::run(args),
             CuestaCommand::Score(args) => score::run(args),

@@ -1,5 +1,7 @@
 //! `cuesta run`: a chat in the terminal, or one answer.
 
+mod remote;
+
 use std::io::{self, BufRead, IsTerminal, Read, Write};
 use std::path::PathBuf;
 
@@ -10,6 +12,7 @@ use cuesta_server::{
     BODY_LIMIT, Conversation, CutOff, Delta, Effort, Ending, Fragment, Message, Role, ServedModel, Task, TaskInput,
 };
 
+use self::remote::RemoteModel;
 use crate::flags::numbers::{LARGE, whole};
 use crate::flags::serving::ServingFlags;
 use crate::flags::supervision::SupervisionFlags;
@@ -35,6 +38,12 @@ pub struct Args {
     /// How long the model thinks first [default: its template's]
     #[arg(long, value_name = "none|low|medium|high")]
     reasoning_effort: Option<Effort>,
+    /// The server to ask; none loads the model here [default: one that runs from this CUESTA_HOME and has the model]
+    #[arg(long, value_name = "URL|none")]
+    url: Option<String>,
+    /// The server's key, if it has one [default: $CUESTA_API_KEY]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
     #[command(flatten)]
     serving: ServingFlags,
     #[command(flatten)]
@@ -50,7 +59,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         bail!("the prompt is empty; give some text, or leave out --prompt to chat");
     }
     let images = args.image.iter().map(|path| read_image(path)).collect::<Result<_, _>>()?;
-    let model = args.supervision.load_alone(&args.serving, !args.raw)?;
+    let model = match RemoteModel::find(&args)? {
+        Some(model) => ChatModel::Remote(model),
+        None => ChatModel::Own(Box::new(args.supervision.load_alone(&args.serving, !args.raw)?)),
+    };
     let mut chat = TerminalChat { model, args: &args, turns: Vec::new(), images };
     match prompt {
         Some(prompt) if args.raw => chat.answer(TaskInput::Text(prompt)).map(drop),
@@ -59,8 +71,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     }
 }
 
+enum ChatModel {
+    Own(Box<ServedModel>),
+    Remote(RemoteModel),
+}
+
 struct TerminalChat<'a> {
-    model: ServedModel,
+    model: ChatModel,
     args: &'a Args,
     turns: Vec<Message>,
     /// For the next message.
@@ -71,8 +88,11 @@ impl TerminalChat<'_> {
     fn converse(&mut self) -> anyhow::Result<()> {
         let interactive = io::stdin().is_terminal();
         if interactive {
-            let (name, device) = (&self.model.name, self.model.engine.device_name());
-            writeln!(io::stderr(), "{name:?} on {device}. End a line with \\ to go on.")?;
+            let model = match &self.model {
+                ChatModel::Own(model) => format!("{:?} on {}", model.name, model.engine.device_name()),
+                ChatModel::Remote(model) => format!("The server at {}", model.url),
+            };
+            writeln!(io::stderr(), "{model}. End a line with \\ to go on.")?;
             writeln!(io::stderr(), "/image FILE adds an image to the next message; /clear forgets; /exit leaves.")?;
         }
         while let Some(text) = read_message(interactive)? {
@@ -93,7 +113,7 @@ impl TerminalChat<'_> {
 
     /// An engine that is being restarted takes the next message once it is back.
     fn can_go_on(&self) -> bool {
-        !matches!(self.model.engine.life(), Life::Ended(_))
+        !matches!(&self.model, ChatModel::Own(model) if matches!(model.engine.life(), Life::Ended(_)))
     }
 
     fn take_line(&mut self, text: String) -> anyhow::Result<()> {
@@ -115,49 +135,78 @@ impl TerminalChat<'_> {
         Ok(())
     }
 
-    /// Prints the answer as it comes: its text on standard output, and its reasoning on standard error.
     fn answer(&self, input: TaskInput) -> anyhow::Result<Message> {
-        let sampling = self.model.sampling_for(&input).clone();
+        let mut reply = Reply::default();
+        match &self.model {
+            ChatModel::Own(model) => self.generate(model, input, &mut reply)?,
+            ChatModel::Remote(model) => model.answer(self.args, input, &mut reply)?,
+        }
+        let Reply { reasoning, content } = reply;
+        Ok(Message {
+            reasoning: (!reasoning.is_empty()).then_some(reasoning),
+            ..Message::new(Role::Assistant, content)
+        })
+    }
+
+    fn generate(&self, model: &ServedModel, input: TaskInput, reply: &mut Reply) -> anyhow::Result<()> {
+        let sampling = model.sampling_for(&input).clone();
         let task = Task { max_tokens: self.args.max_tokens, ..Task::new(input, sampling) };
-        let (mut reasoning, mut content) = (String::new(), String::new());
-        for delta in self.model.start(task)?.into_iter().flatten() {
+        for delta in model.start(task)?.into_iter().flatten() {
             match delta {
                 Delta::Progress(_) => {}
                 Delta::Output { pieces, .. } => {
                     for piece in pieces {
                         match piece {
-                            Fragment::Reasoning(text) => {
-                                show_reasoning(&text);
-                                reasoning += &text;
-                            }
-                            Fragment::Content(text) => {
-                                if content.is_empty() && !reasoning.is_empty() {
-                                    show_reasoning("\n\n");
-                                }
-                                show(io::stdout(), &text)?;
-                                content += &text;
-                            }
+                            Fragment::Reasoning(text) => reply.add_reasoning(&text),
+                            Fragment::Content(text) => reply.add_content(&text)?,
                             // No tools are declared, so none can be called.
                             Fragment::Call(_) | Fragment::Arguments(_) | Fragment::CallEnd => {}
                         }
                     }
                 }
                 Delta::Finished(ending, summary) => {
-                    show(io::stdout(), "\n")?;
-                    let cut = match ending {
-                        Ending::CutOff(CutOff::Repetition) => "; stopped, as it kept repeating itself",
-                        Ending::CutOff(_) => "; cut off by --max-tokens or --max-context",
-                        _ => "",
-                    };
-                    tracing::info!("{summary}{cut}");
+                    let repeated = matches!(ending, Ending::CutOff(CutOff::Repetition));
+                    reply.finish(&summary.to_string(), matches!(ending, Ending::CutOff(_)), repeated)?;
                 }
                 Delta::Failed(error) => return Err(error.into()),
             }
         }
-        Ok(Message {
-            reasoning: (!reasoning.is_empty()).then_some(reasoning),
-            ..Message::new(Role::Assistant, content)
-        })
+        Ok(())
+    }
+}
+
+/// An answer, which is printed as it comes: its text on standard output, and its reasoning on standard error.
+#[derive(Default)]
+struct Reply {
+    reasoning: String,
+    content: String,
+}
+
+impl Reply {
+    fn add_reasoning(&mut self, text: &str) {
+        if !text.is_empty() {
+            show_reasoning(text);
+            self.reasoning += text;
+        }
+    }
+
+    fn add_content(&mut self, text: &str) -> io::Result<()> {
+        if self.content.is_empty() && !self.reasoning.is_empty() && !text.is_empty() {
+            show_reasoning("\n\n");
+        }
+        self.content += text;
+        show(io::stdout(), text)
+    }
+
+    fn finish(&self, summary: &str, is_cut_off: bool, repeated: bool) -> io::Result<()> {
+        show(io::stdout(), "\n")?;
+        let cut = match (repeated, is_cut_off) {
+            (true, _) => "; stopped, as it kept repeating itself",
+            (_, true) => "; cut off by --max-tokens or --max-context",
+            _ => "",
+        };
+        tracing::info!("{summary}{cut}");
+        Ok(())
     }
 }
 

@@ -1,6 +1,7 @@
 //! `cuesta serve`: the HTTP server.
 
 mod several;
+mod welcome;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
@@ -18,6 +19,7 @@ use crate::flags::conversations::ConversationFlags;
 use crate::flags::numbers::whole;
 use crate::flags::serving::ServingFlags;
 use crate::flags::supervision::SupervisionFlags;
+use crate::remote::running;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,6 +29,9 @@ pub struct Args {
     /// 0 takes any free port, and logs it
     #[arg(long, default_value_t = Settings::default().port, value_parser = whole(0..=u16::MAX))]
     port: u16,
+    /// Open the chat page in the browser once the model is ready
+    #[arg(long)]
+    open: bool,
     /// The model's id in replies, then other names that it answers to [default: the name in its file]
     #[arg(short, long, value_name = "NAME,...")]
     alias: Option<String>,
@@ -138,7 +143,10 @@ impl Args {
         start: impl FnOnce(&Arc<Gguf>) -> anyhow::Result<Engine>,
     ) -> anyhow::Result<ServedModel> {
         let chat = self.chat.defaults()?;
-        let mut model = self.serving.load(false, start)?;
+        let mut model = self.serving.load(false, |file| {
+            running::note_model(&file.paths()[0]);
+            start(file)
+        })?;
         let mut names = self.aliases().chain(known_as).map(String::from);
         model.name = names.next().unwrap_or(model.name);
         let mut seen = HashSet::from([model.name.clone()]);
@@ -158,14 +166,22 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         image_sources: args.media.sources()?,
         ..Settings::default()
     };
-    let offers = args.several.offers()?;
+    let offers = args.several.offers(&args.serving.purpose())?;
+    // A second double click means the server of the first.
+    if let Some(server) = running::servers().iter().find(|server| args.open && server.address.port() == args.port) {
+        tracing::info!("a server already runs at {}; `cuesta stop` ends it", server.url());
+        welcome::open_page(server.address);
+        return Ok(());
+    }
     let server = Server::bind(settings)?;
-    let _notice = crate::remote::running::announce(server.address());
+    let _notice = running::announce(server.address(), server.stopper());
+    let (address, opens_page) = (running::reachable(server.address()), args.open);
+    let ready = move || welcome::greet(address, opens_page);
     if let Some(offers) = offers {
-        return server.run(|| offers.open());
+        return server.run_and_tell(|| offers.open(), ready);
     }
     let starting = server.starting();
-    server.run(move || {
+    let load = move || {
         let model = args.open(None, |file| {
             let engine = args.supervision.start(args.engine_settings(file)?, None)?;
             starting.show(&engine);
@@ -173,5 +189,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
             Ok(engine)
         })?;
         Ok(vec![model])
-    })
+    };
+    server.run_and_tell(load, ready)
 }

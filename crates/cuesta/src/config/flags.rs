@@ -73,6 +73,10 @@ pub fn takes_a_path(flag: &Arg) -> bool {
     flag.get_value_parser().type_id() == TypeId::of::<PathBuf>()
 }
 
+pub fn takes_paths(flag: &Arg) -> bool {
+    takes_a_path(flag) && matches!(flag.get_action(), clap::ArgAction::Append)
+}
+
 /// The name that was probably meant.
 pub fn nearest<'a>(name: &str, names: impl Iterator<Item = &'a str>) -> Option<&'a str> {
     let name = name.to_lowercase().replace('_', "-");

@@ -65,6 +65,7 @@ pub fn merge(flags: &Flags, mut sources: Vec<ConfigSource>) -> anyhow::Result<Re
         {
             bail!("{written} in {}: {refusal}", source.name);
         }
+        resolved.typed.extend((source.kind == SourceKind::Typed).then_some(name));
         resolved.words.push(word);
     }
     let mut safe_variables = Vec::new();

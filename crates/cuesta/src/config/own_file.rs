@@ -39,12 +39,17 @@ pub fn read(text: &str, mut source: ConfigSource, flags: &Flags) -> anyhow::Resu
                     None => bail!("line {line}: there is no setting {key}; the keys are the flags that --help lists"),
                 }
             }
-            let Some(value) = flat(value.get_ref()) else {
+            // A path may hold a comma, so each is a setting of its own.
+            let values = match (value.get_ref(), flags.find(&name).is_some_and(flags::takes_paths)) {
+                (DeValue::Array(items), true) => items.iter().map(|item| flat(item.get_ref())).collect(),
+                (value, _) => flat(value).map(|value| vec![value]),
+            };
+            let Some(values) = values else {
                 bail!("line {line}: {key} must be text, a number, true, false or a list of these");
             };
             if commands.iter().any(|command| command.get_name() == flags.name() && has_it(command)) {
                 source.settings.retain(|earlier| earlier.name != name);
-                source.settings.push(Setting::new(&key, &name, value));
+                source.settings.extend(values.into_iter().map(|value| Setting::new(&key, &name, value)));
             }
         }
         next += 1;

@@ -29,7 +29,7 @@ impl Folder {
         let tidy = |text: String| text.replace(root, "@").replace('\\', "/");
         let program = crate::program();
         let resolved = resolve(&program, words.map(Into::into).collect(), &variables);
-        let Resolved { words, notes, warnings, variables, sections } =
+        let Resolved { words, notes, warnings, variables, sections, typed: _ } =
             resolved.map_err(|error| tidy(format!("{error:#}")))?;
         program.try_get_matches_from(["cuesta".into()].iter().chain(&words)).map_err(|error| error.to_string())?;
         let words = tidy(words.join(" ".as_ref()).into_string().unwrap());
@@ -304,7 +304,7 @@ fn a_setting_for_access_or_weights_is_honoured_or_refused_in_every_source() {
     let folder =
         Folder::with(&[("a.json", r#"{"api_key_file": "k"}"#), ("k", ""), ("a.ini", "embeddings = 0\napi-key = k")]);
     assert_eq!(folder.resolve("serve --config @/a.json").unwrap().words, "serve --api-key-file=@/k");
-    assert_eq!(folder.resolve("run --config @/a.ini").unwrap().words, "run");
+    assert_eq!(folder.resolve("run --config @/a.ini").unwrap().words, "run --api-key=k");
     Folder::with(&[("a.ini", "[a]\n[b]\nhost = ::1")]).refuses("serve --config @/a.ini", &["host", "move it to [*]"]);
 }
 

@@ -68,11 +68,6 @@ pub fn for_load(options: &LoadOptions, deadline: Duration) -> Environment {
     environment(view.as_ref())
 }
 
-/// The memory that the firmware has set aside for an integrated default GPU, which the system does not count as RAM.
-pub fn carve_out() -> u64 {
-    found(DEADLINE).and_then(|found| found.choose(None)).filter(|gpu| gpu.integrated).map_or(0, |gpu| gpu.own_bytes)
-}
-
 pub fn apply(environment: &Environment, command: &mut Command) {
     for (name, value) in environment {
         match value {

@@ -14,7 +14,7 @@ use crate::flags::numbers::{real, whole};
 use crate::models::{draft_folder, sidecars};
 
 /// Loads a model, or only plans its memory.
-type Loader<T> = fn(Arc<Gguf>, &LoadOptions) -> Result<T, LoadError>;
+type Loader<'a, T> = &'a dyn Fn(Arc<Gguf>, &LoadOptions) -> Result<T, LoadError>;
 
 #[derive(Clone, Debug, clap::Args, serde::Serialize, serde::Deserialize)]
 #[command(next_help_heading = "Drafts")]
@@ -49,12 +49,17 @@ impl DraftFlags {
         }
     }
 
-    /// Loads the model, with a draft layer if drafts are on and there is one.
-    pub fn load(&self, file: Arc<Gguf>, options: &LoadOptions) -> anyhow::Result<Box<dyn Backend>> {
-        self.load_by(file, options, cuesta_load::load)
+    /// Whether a load would look for a draft layer.
+    pub fn searches(&self) -> bool {
+        self.spec >= 2 && self.layer.mtp.is_none()
     }
 
-    pub fn load_by<T>(&self, file: Arc<Gguf>, options: &LoadOptions, load: Loader<T>) -> anyhow::Result<T> {
+    /// Loads the model, with a draft layer if drafts are on and there is one.
+    pub fn load(&self, file: Arc<Gguf>, options: &LoadOptions) -> anyhow::Result<Box<dyn Backend>> {
+        self.load_by(file, options, &cuesta_load::load)
+    }
+
+    pub fn load_by<T>(&self, file: Arc<Gguf>, options: &LoadOptions, load: Loader<'_, T>) -> anyhow::Result<T> {
         if self.spec >= 2 {
             return self.layer.load_by(file, options, true, load);
         }
@@ -78,10 +83,16 @@ pub struct DraftLayerFlag {
 impl DraftLayerFlag {
     /// Loads the model with the draft layer that the flag names. Without the flag, looks for one if `search`.
     pub fn load(&self, file: Arc<Gguf>, options: &LoadOptions, search: bool) -> anyhow::Result<Box<dyn Backend>> {
-        self.load_by(file, options, search, cuesta_load::load)
+        self.load_by(file, options, search, &cuesta_load::load)
     }
 
-    fn load_by<T>(&self, file: Arc<Gguf>, options: &LoadOptions, search: bool, load: Loader<T>) -> anyhow::Result<T> {
+    fn load_by<T>(
+        &self,
+        file: Arc<Gguf>,
+        options: &LoadOptions,
+        search: bool,
+        load: Loader<'_, T>,
+    ) -> anyhow::Result<T> {
         let cannot_load = || format!("cannot load {}", file.paths()[0].display());
         let mut drafting = options.clone();
         drafting.model.own_draft_layer = true;

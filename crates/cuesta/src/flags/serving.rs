@@ -9,17 +9,20 @@ use cuesta_formats::{Gguf, Metadata};
 use cuesta_model::SamplingPreset;
 use cuesta_server::{ModelFile, ServedModel};
 use cuesta_text::{ChatTemplate, Tokenizer};
+use serde_json::{Value, json};
 
 use crate::flags::drafts::DraftFlags;
 use crate::flags::engine::EngineFlags;
 use crate::flags::numbers::{LARGE, real, whole};
 use crate::flags::vision::VisionFlags;
 use crate::models::choice::{self, ImportFlags};
+use crate::models::fetch::Purpose;
 use crate::models::names;
 
 #[derive(clap::Args)]
 pub struct ServingFlags {
-    /// A GGUF file, a checkpoint folder, a hub name or a short name [default: the best one downloaded]
+    /// A GGUF file, a checkpoint folder, a hub name, or a name from `cuesta plan` or `cuesta list` [default: the
+    /// best one on this PC]
     pub model: Option<String>,
     /// Do not use the settings that `cuesta calibrate` has stored
     #[arg(long)]
@@ -30,7 +33,7 @@ pub struct ServingFlags {
     #[command(flatten)]
     import: ImportFlags,
     #[command(flatten)]
-    sampling: SamplingFlags,
+    pub sampling: SamplingFlags,
     #[command(flatten)]
     pub engine: EngineFlags,
     #[command(flatten)]
@@ -41,7 +44,7 @@ pub struct ServingFlags {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling (the defaults are the model's)")]
-struct SamplingFlags {
+pub struct SamplingFlags {
     /// 0 always takes the likeliest token
     #[arg(long, visible_alias = "temp", value_name = "F", value_parser = real(Sampling::TEMPERATURES))]
     temperature: Option<f32>,
@@ -84,6 +87,25 @@ fn logit_bias(text: &str) -> Result<(u32, f32), &'static str> {
 }
 
 impl SamplingFlags {
+    /// As the fields of a request to a server, to which null means its default.
+    pub fn as_request(&self) -> Value {
+        // JSON has no minus infinity.
+        let bias = |&(id, bias): &(u32, f32)| if bias.is_finite() { json!([id, bias]) } else { json!([id, false]) };
+        json!({
+            "temperature": self.temperature,
+            "top_k": self.top_k,
+            "top_p": self.top_p,
+            "min_p": self.min_p,
+            "presence_penalty": self.presence_penalty,
+            "frequency_penalty": self.frequency_penalty,
+            "repeat_penalty": self.repeat_penalty,
+            "repeat_last_n": self.repeat_last_n,
+            "logit_bias": Vec::from_iter(self.logit_bias.iter().map(bias)),
+            "n_predict": self.n_predict,
+            "seed": self.seed,
+        })
+    }
+
     fn over(&self, base: Sampling) -> Sampling {
         Sampling {
             temperature: self.temperature.unwrap_or(base.temperature),
@@ -103,6 +125,10 @@ impl SamplingFlags {
 }
 
 impl ServingFlags {
+    pub fn purpose(&self) -> Purpose {
+        Purpose::of_flags(&self.engine, &self.drafts, &self.vision)
+    }
+
     /// The quick checks come before the download and the weights.
     pub fn load(
         &self,
@@ -114,7 +140,7 @@ impl ServingFlags {
             source.with_context(|| format!("cannot read --chat-template-file {}", path.display()))
         };
         let own_template = self.chat_template_file.as_ref().map(read).transpose()?;
-        let file = choice::open(self.model.as_deref(), &self.import)?;
+        let (given, file) = choice::open_for(&self.purpose(), self.model.as_deref(), &self.import)?;
         let cannot_use = || format!("cannot use {}", file.paths()[0].display());
         let metadata = file.header().metadata();
         let tokenizer = Tokenizer::from_metadata(metadata);
@@ -138,9 +164,9 @@ impl ServingFlags {
         };
         let (sampling, without_thinking) = recommended_sampling(metadata);
         let images = self.vision.rules(&file)?;
-        let mut model = ServedModel::new(names::id(&file), start(&file)?, tokenizer, template);
+        let mut model = ServedModel::new(names::id(&given, &file), start(&file)?, tokenizer, template);
         (model.images, model.max_tokens) = (images, self.sampling.n_predict);
-        model.aliases = names::others(self.model.as_deref(), &file.paths()[0]);
+        model.aliases = names::others(&given, &file.paths()[0]);
         model.file = ModelFile {
             architecture: metadata.optional::<&str>("general.architecture")?.unwrap_or_default().into(),
             bytes: file.paths().iter().filter_map(|path| Some(path.metadata().ok()?.len())).sum(),

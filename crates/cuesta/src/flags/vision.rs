@@ -32,6 +32,11 @@ pub struct VisionFlags {
 }
 
 impl VisionFlags {
+    /// Whether a load would look for a vision encoder.
+    pub fn searches(&self) -> bool {
+        !self.no_mmproj && self.mmproj.is_none()
+    }
+
     /// `options` with the model's vision encoder, if it has one.
     pub fn added_to(&self, mut options: LoadOptions, model: &Gguf) -> anyhow::Result<LoadOptions> {
         let vision = self.find(model, |path, error| warn!("passing over {}: {error:#}", path.display()))?;

@@ -1,17 +1,13 @@
 //! From the MODEL argument, or its absence, to an open file.
 
-use std::io::{self, IsTerminal};
-use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use cuesta_formats::Gguf;
-use cuesta_hub::{CatalogEntry, Freshness, HubSettings, Library, Name, Quant};
-use cuesta_model::ModelOptions;
-use cuesta_system::{Size, disk};
+use cuesta_hub::{Freshness, HubName, HubSettings, Library, Name, Quant};
 
-/// A terminal that nobody watches, as under `docker run -it`, must not hold up the start for ever.
-const ANSWER_TIME: Duration = Duration::from_secs(60);
+use crate::advice::ranking::Ranking;
+use crate::models::fetch::Purpose;
+use crate::models::{first_run, inventory};
 
 /// How a safetensors checkpoint becomes a GGUF.
 #[derive(clap::Args, Clone, Debug, Default)]
@@ -21,66 +17,67 @@ pub struct ImportFlags {
     pub quant: Option<Quant>,
 }
 
-/// Opens a path, a folder, a hub name or a short name, downloading and importing as needed. With no name, opens the
-/// best model that is downloaded, or else the one that the user agrees to download.
+/// Opens a path, a folder or a model's name, downloading and importing as needed. With no name, opens the best model
+/// on this machine, or else the one that the user chooses.
 pub fn open(model: Option<&str>, flags: &ImportFlags) -> anyhow::Result<Arc<Gguf>> {
-    let name = model.map(Name::parse).transpose()?;
+    Ok(open_for(&Purpose::with(Vec::new()), model, flags)?.1)
+}
+
+/// The same, and a download brings the sidecars that `purpose` has a use for. Also gives MODEL, or the name of
+/// the model that was taken in its place.
+pub fn open_for(purpose: &Purpose, model: Option<&str>, flags: &ImportFlags) -> anyhow::Result<(String, Arc<Gguf>)> {
     // A plain file needs no settings, so it opens even where there is no home folder.
-    if let (Some(Name::Path(path)), None) = (&name, flags.quant)
+    if let (Some(model), None) = (model, flags.quant)
+        && let Ok(Name::Path(path)) = Name::parse(model)
         && !path.is_dir()
     {
-        return Ok(Arc::new(Gguf::open(path)?));
+        return Ok((model.into(), Arc::new(Gguf::open(&path)?)));
+    }
+    let (given, name) = match model {
+        Some(model) => (model.into(), purpose.library()?.resolve(model)?),
+        None => default_model(purpose, &purpose.library()?)?,
+    };
+    // The first run may have moved it.
+    let library = purpose.library()?;
+    let absent = if let Name::Hub(name) = &name { Some(name).filter(|name| !library.has(name)) } else { None };
+    let file = Gguf::open(&library.get(&name, flags.quant, Freshness::Any)?)?;
+    if let Some(name) = absent {
+        purpose.fetch_sidecars(&library, name, Freshness::Any);
+    }
+    Ok((given, Arc::new(file)))
+}
+
+/// `None` for a model that is on this machine.
+pub fn on_hub_only(model: &str) -> anyhow::Result<Option<(Library, HubName)>> {
+    if let Ok(Name::Path(_)) = Name::parse(model) {
+        return Ok(None);
     }
     let library = Library::new(HubSettings::from_env()?);
-    let open = |name: &Name| anyhow::Ok(Arc::new(Gguf::open(&library.get(name, flags.quant, Freshness::Any)?)?));
-    if let Some(name) = &name {
-        return open(name);
-    }
-    let memory_bytes = memory_bytes().unwrap_or(0);
-    for model in library.best_downloaded(memory_bytes) {
-        let runnable = open(&Name::Hub(model.name.clone())).and_then(|file| {
-            cuesta_model::build(file.header(), &ModelOptions::default())?;
-            Ok(file)
-        });
-        match runnable {
-            Ok(file) => {
-                tracing::info!("no MODEL given; using {}, the best that is downloaded", model.name);
-                return Ok(file);
-            }
-            Err(error) => tracing::warn!("passing over {}: {error}", model.name),
+    Ok(match library.resolve(model)? {
+        Name::Hub(name) if !library.has(&name) => Some((library, name)),
+        _ => None,
+    })
+}
+
+fn default_model(purpose: &Purpose, library: &Library) -> anyhow::Result<(String, Name)> {
+    match best_first(purpose, library)?.into_iter().next() {
+        Some((name, source)) => {
+            tracing::info!("no MODEL given; using {name}, the best on this PC");
+            Ok((name, source))
+        }
+        None => {
+            let release = first_run::choose(library, || Ranking::of_all(&purpose.pc(), library, &purpose.sidecars))?;
+            Ok((release.name.into(), Name::Hub(release.into())))
         }
     }
-    open(&Name::Hub(first_download(library.settings().home.root(), memory_bytes).into()))
 }
 
-/// What a model may fill: the RAM that the system counts, and an integrated GPU's carve-out.
-pub fn memory_bytes() -> Option<u64> {
-    cuesta_hub::memory_bytes().map(|bytes| bytes + crate::devices::hip_search::carve_out())
-}
-
-fn first_download(home: &Path, memory_bytes: u64) -> &'static CatalogEntry {
-    let starter = CatalogEntry::starter();
-    let best = cuesta_hub::best_that_fits(memory_bytes, disk::free_bytes(home).unwrap_or(0));
-    if best != starter && io::stdin().is_terminal() && io::stderr().is_terminal() {
-        eprintln!(
-            "No model is downloaded yet. The best that fits this machine is {} ({}).",
-            best.name,
-            Size::Decimal(best.bytes)
-        );
-        eprint!("Download it? Otherwise the starter model ({}) is used. [y/N] ", Size::Decimal(starter.bytes));
-        if answered_yes() {
-            return best;
-        }
+/// The models on this machine that load, each by its name and by what opens it.
+pub fn best_first(purpose: &Purpose, library: &Library) -> anyhow::Result<Vec<(String, Name)>> {
+    let models = inventory::runnable(library);
+    if models.len() < 2 {
+        return Ok(models.into_iter().map(|(model, _)| (model.name, model.source)).collect());
     }
-    tracing::info!("no MODEL given; using the starter, {} (`cuesta pull` lists the others)", starter.repo);
-    starter
-}
-
-fn answered_yes() -> bool {
-    let mut answer = String::new();
-    if !cuesta_system::console::input_comes_within(ANSWER_TIME) {
-        eprintln!();
-        return false;
-    }
-    io::stdin().read_line(&mut answer).is_ok() && matches!(&*answer.trim().to_lowercase(), "y" | "yes")
+    let ranking = Ranking::of_local(&purpose.pc(), models, &purpose.sidecars)?;
+    Ok(ranking.models.into_iter().map(|model| (model.name, model.source)).collect())
 }

@@ -22,11 +22,11 @@ pub fn near(model: &Path) -> Vec<PathBuf> {
     found
 }
 
-/// Vision encoders beside the model, then beside its folder, then among the downloads. The largest in a place is the
-/// most exact.
+/// The vision encoder that Ollama gives the model, those beside it, then beside its folder, then among the downloads.
+/// The largest in a place is the most exact.
 pub fn encoders_near(model: &Path) -> Vec<PathBuf> {
     let model = std::path::absolute(model).unwrap_or_else(|_| model.to_owned());
-    let mut found = Vec::new();
+    let mut found = Vec::from_iter(library().and_then(|library| library.projector_of(&model)));
     for mut paths in model.ancestors().skip(1).take(2).map(entries).chain([downloaded()]) {
         paths.retain(|path| is_vision_name(path) && !found.contains(path));
         paths.sort_by_cached_key(|path| (Reverse(path.metadata().map_or(0, |file| file.len())), path.clone()));
@@ -39,9 +39,12 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
     folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect()
 }
 
+fn library() -> Option<Library> {
+    HubSettings::from_env().ok().map(Library::new)
+}
+
 fn downloaded() -> Vec<PathBuf> {
-    let Ok(settings) = HubSettings::from_env() else { return Vec::new() };
-    Library::new(settings).downloaded().into_iter().map(|download| download.path).collect()
+    library().iter().flat_map(Library::local_releases).map(|release| release.path).collect()
 }
 
 fn lower_name(path: &Path) -> String {

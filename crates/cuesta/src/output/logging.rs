@@ -1,11 +1,18 @@
 //! Logs on standard error and perhaps in a file, at the level named by `CUESTA_LOG`.
+//!
+//! A file or a pipe gets each line with its date, in UTC, and its level. A terminal gets the local time of day.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::path::PathBuf;
 use std::sync::OnceLock;
 
+use cuesta_system::console;
 use tracing::level_filters::LevelFilter;
+use tracing::{Event, Level, Subscriber};
+use tracing_subscriber::fmt::{self, FmtContext, FormatEvent, FormatFields};
+use tracing_subscriber::prelude::*;
+use tracing_subscriber::registry::LookupSpan;
 
 use crate::flags::numbers::whole;
 
@@ -41,6 +48,28 @@ impl Write for Log {
     }
 }
 
+/// A line for a person: the time, a word if something is amiss, and the message.
+struct Brief;
+
+impl<S: Subscriber + for<'a> LookupSpan<'a>, N: for<'a> FormatFields<'a> + 'static> FormatEvent<S, N> for Brief {
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, S, N>,
+        mut out: fmt::format::Writer<'_>,
+        event: &Event<'_>,
+    ) -> std::fmt::Result {
+        let (word, colour) = match *event.metadata().level() {
+            Level::ERROR => ("error: ", "\x1b[31m"),
+            Level::WARN => ("warning: ", "\x1b[33m"),
+            _ => ("", ""),
+        };
+        let (colour, plain) = if out.has_ansi_escapes() && !word.is_empty() { (colour, "\x1b[0m") } else { ("", "") };
+        write!(out, "{} {colour}{word}{plain}", chrono::Local::now().format("%H:%M:%S"))?;
+        context.format_fields(out.by_ref(), event)?;
+        writeln!(out)
+    }
+}
+
 /// What the log was started with.
 pub fn flags() -> LogFlags {
     FLAGS.get().cloned().unwrap_or_default()
@@ -56,12 +85,20 @@ pub fn start(flags: &LogFlags) {
         let file = File::options().create(true).append(true).open(path);
         (path, file.map(|file| FILE.get_or_init(|| file)))
     });
-    tracing_subscriber::fmt()
-        .with_writer(|| Log)
-        .with_ansi(cuesta_system::console::shows_colour() && FILE.get().is_none())
-        .with_target(false)
-        .log_internal_errors(false)
-        .with_max_level(level.clone().and_then(Result::ok).unwrap_or(LevelFilter::INFO).max(least))
+    let is_terminal = io::stderr().is_terminal();
+    let in_full = fmt::layer().log_internal_errors(false).with_ansi(false).with_target(false);
+    let in_full = in_full.with_writer(move || -> Box<dyn Write> {
+        match FILE.get() {
+            _ if !is_terminal => Box::new(Log),
+            Some(file) => Box::new(file),
+            None => Box::new(io::sink()),
+        }
+    });
+    let brief = fmt::layer().log_internal_errors(false).with_ansi(console::shows_colour()).event_format(Brief);
+    tracing_subscriber::registry()
+        .with(level.clone().and_then(Result::ok).unwrap_or(LevelFilter::INFO).max(least))
+        .with(in_full)
+        .with(is_terminal.then(|| brief.with_writer(io::stderr)))
         .init();
     if let Some(Err(_)) = level {
         tracing::warn!("CUESTA_LOG must be off, error, warn, info, debug or trace; using info");

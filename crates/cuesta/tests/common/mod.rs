@@ -31,6 +31,7 @@ impl Scratch {
 
     pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) -> PathBuf {
         let path = self.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
         std::fs::write(&path, contents).unwrap();
         path
     }
@@ -40,12 +41,28 @@ impl Scratch {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cuesta"));
         command.current_dir(self.path());
         command.env("CUESTA_HOME", self.path().join("home")).env("HF_HOME", self.path().join("hub"));
-        command.env("HF_HUB_OFFLINE", "1");
+        command.env("HF_HUB_OFFLINE", "1").env("OLLAMA_MODELS", self.path().join("ollama"));
+        for name in ["HOME", "USERPROFILE", "APPDATA", "LOCALAPPDATA"] {
+            command.env(name, self.path().join("user"));
+        }
+        for name in ["XDG_CACHE_HOME", "XDG_CONFIG_HOME", "LLAMA_CACHE"] {
+            command.env_remove(name);
+        }
         for name in ["CUESTA_LOG", "HF_TOKEN", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"] {
             command.env_remove(name);
         }
         for name in ["CUESTA_API_KEY", "STRATA_API_KEY", "LLAMA_API_KEY"] {
             command.env_remove(name);
+        }
+        command
+    }
+
+    /// The same, with a hub on loopback.
+    pub fn online(&self, endpoint: &str) -> Command {
+        let mut command = self.command();
+        command.env_remove("HF_HUB_OFFLINE").env("HF_ENDPOINT", endpoint);
+        for name in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"] {
+            command.env_remove(name).env_remove(name.to_lowercase());
         }
         command
     }

@@ -37,15 +37,24 @@ pub(super) fn read_text(path: &Path) -> Result<Option<String>, Error> {
 impl Config {
     /// The object in a file; empty if there is no such file.
     pub fn read(path: PathBuf) -> Result<Config, Error> {
-        match read_text(&path)?.map_or(Ok(Map::new()), |text| serde_json::from_str(&text)) {
+        let text = read_text(&path)?;
+        Config::parse(path, text.as_deref().unwrap_or("{}"))
+    }
+
+    pub fn parse(path: PathBuf, text: &str) -> Result<Config, Error> {
+        match serde_json::from_str(text.trim_start_matches('\u{feff}')) {
             Ok(keys) => Ok(Config { path, keys }),
             Err(error) => Err(Error::checkpoint(&path, format!("not a JSON object: {error}"))),
         }
     }
 
-    /// config.json as one level: the keys of `text_config`, and then of the rope settings, override the outer ones.
     pub fn of_model(folder: &Path) -> Result<Config, Error> {
-        let mut config = Config::read(folder.join("config.json"))?;
+        Config::read(folder.join("config.json"))?.flattened()
+    }
+
+    /// config.json as one level: the keys of `text_config`, and then of the rope settings, override the outer ones.
+    pub fn flattened(self) -> Result<Config, Error> {
+        let mut config = self;
         if config.keys.is_empty() {
             return Err(config.error("the file is missing or holds no settings"));
         }

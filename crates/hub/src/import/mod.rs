@@ -17,7 +17,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
-use cuesta_formats::{Format, Gguf, Writer, quoted};
+use cuesta_formats::{Format, Gguf, Header, RemoteFile, TensorInfo, Writer, quoted};
 use cuesta_system::Size;
 
 use self::config::Config;
@@ -87,8 +87,7 @@ pub fn import(folder: &Path, target: &Path, quant: Quant) -> Result<(), Error> {
 pub(crate) fn once(settings: &HubSettings, folder: &Path, source: &Path, quant: Quant) -> Result<PathBuf, Error> {
     check_supported(folder)?;
     let checkpoint = Safetensors::open(folder)?;
-    let (name, place) = (model_name(source), &sha256(source.as_os_str().as_encoded_bytes())[..16]);
-    let imports = settings.home.imports().join(place);
+    let (name, place, imports) = (model_name(source), place_of(source), self::folder(settings, source));
     let mut target = imports.join(format!("{name}-{}.gguf", quant.format()));
     if version_of(&target) > Some(IMPORT_VERSION) {
         // The later release that made it would only have to make it again.
@@ -109,6 +108,47 @@ pub(crate) fn once(settings: &HubSettings, folder: &Path, source: &Path, quant: 
         write(&checkpoint, &name, &target, quant)?;
     }
     Ok(target)
+}
+
+fn place_of(source: &Path) -> String {
+    sha256(source.as_os_str().as_encoded_bytes())[..16].into()
+}
+
+/// Where the imports of the checkpoint from `source` are stored.
+pub(crate) fn folder(settings: &HubSettings, source: &Path) -> PathBuf {
+    settings.home.imports().join(place_of(source))
+}
+
+/// The header that an import of `folder` would have, less its tokenizer.
+pub(crate) fn header(folder: &Path, quant: Quant) -> Result<Header, Error> {
+    let config = Config::of_model(folder)?;
+    architecture(&config)?;
+    planned_header(&Safetensors::open(folder)?, &config, quant)
+}
+
+/// The same for a checkpoint on the hub, from its config.json and its files of weights.
+pub(crate) fn remote_header(
+    config_path: &Path,
+    config: &[u8],
+    weights: impl Iterator<Item = (PathBuf, RemoteFile)>,
+    quant: Quant,
+) -> Result<Header, Error> {
+    let config = Config::parse(config_path.into(), &String::from_utf8_lossy(config))?.flattened()?;
+    architecture(&config)?;
+    planned_header(&Safetensors::of_files(&config_path.with_file_name(""), weights.map(Ok))?, &config, quant)
+}
+
+fn planned_header(checkpoint: &Safetensors, config: &Config, quant: Quant) -> Result<Header, Error> {
+    let (architecture, describe) = architecture(config)?;
+    let mut plan = ImportPlan::new(checkpoint, architecture, quant.format());
+    describe(&mut plan, config)?;
+    plan.check_nothing_left()?;
+    let tensors = plan.outputs.iter().map(|output| {
+        let (name, shape, format) = (output.name.clone(), output.shape(), output.format);
+        let bytes = format.row_bytes(output.columns) as u64 * shape[1..].iter().product::<u64>();
+        TensorInfo { name, shape, format, shard: 0, offset: 0, bytes }
+    });
+    Ok(Header::new(plan.metadata.clone(), tensors.collect()))
 }
 
 fn version_of(import: &Path) -> Option<u32> {

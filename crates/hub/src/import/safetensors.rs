@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
-use cuesta_formats::{Format, quoted};
+use cuesta_formats::{Format, RemoteFile, quoted};
 use cuesta_system::disk;
 use serde::Deserialize;
 
@@ -17,7 +17,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 
 pub(super) struct Safetensors {
     pub folder: PathBuf,
-    files: Vec<(PathBuf, File)>,
+    files: Vec<(PathBuf, RemoteFile)>,
     /// By name, less any leading `model.` and `language_model.`.
     pub tensors: BTreeMap<String, StoredTensor>,
 }
@@ -42,12 +42,25 @@ impl StoredTensor {
 
 impl Safetensors {
     pub fn open(folder: &Path) -> Result<Safetensors, Error> {
-        let mut checkpoint = Safetensors { folder: folder.to_owned(), files: Vec::new(), tensors: BTreeMap::new() };
-        for path in weight_files(folder)?.into_iter().map(|name| folder.join(name)) {
+        let open = |path: PathBuf| {
             if !path.is_file() {
                 return Err(Error::checkpoint(&path, "this part of the checkpoint is missing; download it"));
             }
             let file = File::open(&path).map_err(Error::io(&path))?;
+            let bytes = file.metadata().map_err(Error::io(&path))?.len();
+            Ok((path, RemoteFile { bytes, read_at: Box::new(move |offset, out| disk::read_at(&file, offset, out)) }))
+        };
+        Safetensors::of_files(folder, weight_files(folder)?.into_iter().map(|name| open(folder.join(name))))
+    }
+
+    /// The files may be on this machine or on the hub.
+    pub fn of_files(
+        folder: &Path,
+        files: impl Iterator<Item = Result<(PathBuf, RemoteFile), Error>>,
+    ) -> Result<Safetensors, Error> {
+        let mut checkpoint = Safetensors { folder: folder.to_owned(), files: Vec::new(), tensors: BTreeMap::new() };
+        for opened in files {
+            let (path, file) = opened?;
             for tensor in read_header(&file, checkpoint.files.len()).map_err(|cause| Error::checkpoint(&path, cause))? {
                 let short = tensor.name.trim_start_matches("model.").trim_start_matches("language_model.").to_owned();
                 if let Some(duplicate) = checkpoint.tensors.insert(short, tensor) {
@@ -68,7 +81,7 @@ impl Safetensors {
     /// Fills `out` from `offset` bytes into the tensor.
     pub fn read(&self, tensor: &StoredTensor, offset: u64, out: &mut [u8]) -> Result<(), Error> {
         let (path, file) = &self.files[tensor.file];
-        disk::read_at(file, tensor.offset + offset, out).map_err(Error::io(path))
+        (file.read_at)(tensor.offset + offset, out).map_err(Error::io(path))
     }
 
     pub fn error(&self, tensor: &StoredTensor, cause: impl std::fmt::Display) -> Error {
@@ -98,19 +111,23 @@ fn weight_files(folder: &Path) -> Result<BTreeSet<String>, Error> {
     map.values().map(checked).collect()
 }
 
-fn read_header(file: &File, file_index: usize) -> Result<Vec<StoredTensor>, String> {
+fn read_header(file: &RemoteFile, file_index: usize) -> Result<Vec<StoredTensor>, String> {
     #[derive(Deserialize)]
     struct Described {
         dtype: String,
         shape: Vec<usize>,
         data_offsets: (u64, u64),
     }
-    let file_bytes = file.metadata().map_err(|error| error.to_string())?.len();
+    let file_bytes = file.bytes;
     let cut = |needed: u64| {
         format!("the file is cut short: it has {file_bytes} bytes of at least {needed}; download it again")
     };
+    let read = |offset: u64, out: &mut [u8]| match offset + out.len() as u64 {
+        end if end > file_bytes => Err(cut(end)),
+        _ => (file.read_at)(offset, out).map_err(|error| error.to_string()),
+    };
     let mut prefix = [0; 8];
-    disk::read_at(file, 0, &mut prefix).map_err(|_| cut(8))?;
+    read(0, &mut prefix)?;
     let header_bytes = match u64::from_le_bytes(prefix) {
         _ if prefix == *b"version " => return Err("this is a git-lfs pointer; run `git lfs pull`".into()),
         bytes @ 2..=MAX_HEADER_BYTES => bytes,
@@ -118,7 +135,7 @@ fn read_header(file: &File, file_index: usize) -> Result<Vec<StoredTensor>, Stri
     };
     let data_start = 8 + header_bytes;
     let mut header = vec![0; header_bytes as usize];
-    disk::read_at(file, 8, &mut header).map_err(|_| cut(data_start))?;
+    read(8, &mut header)?;
     let damaged = |cause: &dyn std::fmt::Display| format!("damaged header: {cause}; download the file again");
     let mut header: BTreeMap<String, serde_json::Value> =
         serde_json::from_slice(&header).map_err(|error| damaged(&error))?;

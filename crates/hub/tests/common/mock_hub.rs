@@ -27,6 +27,8 @@ pub enum Fault {
 pub struct FileRequest {
     pub path: String,
     pub offset: usize,
+    /// The end of a range that has one.
+    pub last: Option<usize>,
     pub authorization: Option<String>,
 }
 
@@ -100,10 +102,10 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> Option<()> {
     };
 
     let path = file.split_once('/')?.1.replace("%20", " ");
-    let mut offset =
-        header("range").and_then(|x| x.strip_prefix("bytes=")?.strip_suffix('-')?.parse().ok()).unwrap_or(0);
+    let range = header("range").and_then(|range| range.strip_prefix("bytes=")?.split_once('-'));
+    let (mut offset, mut last) = range.map_or((0, None), |(first, last)| (first.parse().unwrap(), last.parse().ok()));
     let (mut body, fault) = (state.files.get(&path)?.clone(), state.faults.pop_front());
-    state.requests.push(FileRequest { path, offset, authorization: header("authorization").map(str::to_owned) });
+    state.requests.push(FileRequest { path, offset, last, authorization: header("authorization").map(str::to_owned) });
     drop(state);
     let mut sent = usize::MAX;
     match &fault {
@@ -111,13 +113,14 @@ fn serve(mut stream: &TcpStream, state: &Mutex<State>) -> Option<()> {
         Some(Fault::Page(status, headers)) => return respond(stream, *status, headers, b"<html>", usize::MAX),
         Some(Fault::Redirect(base)) => return respond(stream, 302, &format!("location: {base}{target}\r\n"), b"", 0),
         Some(Fault::CloseAfter(bytes) | Fault::StallAfter(bytes)) => sent = *bytes,
-        Some(Fault::IgnoreRange) => offset = 0,
+        Some(Fault::IgnoreRange) => (offset, last) = (0, None),
         Some(Fault::Corrupt) => body[offset] ^= 1,
         None => {}
     }
-    let range = format!("content-range: bytes {offset}-{}/{}\r\n", body.len() - 1, body.len());
-    let (status, headers) = if offset == 0 { (200, "") } else { (206, range.as_str()) };
-    respond(stream, status, headers, &body[offset..], sent)?;
+    let end = last.unwrap_or(body.len() - 1);
+    let range = format!("content-range: bytes {offset}-{end}/{}\r\n", body.len());
+    let (status, headers) = if (offset, last) == (0, None) { (200, "") } else { (206, range.as_str()) };
+    respond(stream, status, headers, &body[offset..=end], sent)?;
     if matches!(fault, Some(Fault::StallAfter(_))) {
         stream.read_exact(&mut [0]).ok()?;
     }

@@ -6,6 +6,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
+use cuesta_hub::HubSettings;
 use cuesta_system::{Home, Size, Uncached, disk};
 
 use super::Finding;
@@ -18,7 +19,7 @@ const SLOW_BYTES_A_SECOND: f64 = 400e6;
 const LITTLE_SPACE: u64 = 4 << 30;
 
 pub fn check(file: Option<&Path>) -> Vec<Finding> {
-    let home = match Home::from_env() {
+    let home = match HubSettings::from_env().map(|settings| settings.home) {
         Ok(Home(root)) => root,
         Err(error) => return vec![Finding::failure("disk space", error.to_string())],
     };

@@ -28,7 +28,7 @@ pub fn check(vram_bytes: u64) -> Vec<Finding> {
     let brand = system.cpus().first().map_or("unknown", |cpu| cpu.brand().trim());
     let cpu = format!("{brand}, up to {threads} computing threads, {} kernels", instructions.name());
     let free = cuesta_load::available_ram().unwrap_or(0);
-    let total = cuesta_hub::memory_bytes().unwrap_or(system.total_memory());
+    let total = cuesta_system::memory::total_bytes().unwrap_or(system.total_memory());
     // The library is only said to be set, as its path is the user's own.
     let shown = SHOWN_VARIABLES.iter().filter_map(|&name| {
         let value = std::env::var(name).ok()?;

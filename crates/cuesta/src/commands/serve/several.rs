@@ -5,22 +5,23 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use clap::FromArgMatches;
-use cuesta_formats::ShardName;
-use cuesta_hub::{HubSettings, Library, Name};
+use cuesta_hub::{FileRole, HubSettings, Library, Name};
 use cuesta_server::ServedModel;
 use cuesta_supervisor::Machine;
 
 use super::Args;
 use crate::config::{self, ModelFlags};
 use crate::flags::numbers::{LARGE, whole};
+use crate::models::choice;
+use crate::models::fetch::Purpose;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Several models (--models-preset FILE serves each section of llama-server's preset)")]
 pub struct SeveralFlags {
-    /// Also serve each GGUF file in this folder, and the model in each folder inside it
+    /// Also serve each GGUF file in this folder and up to three folders below it; may be given several times
     #[arg(long, value_name = "FOLDER")]
-    models_dir: Option<PathBuf>,
-    /// Also serve every model that is downloaded
+    models_dir: Vec<PathBuf>,
+    /// Also serve every model on this PC that loads, other programs' too
     #[arg(long)]
     all_models: bool,
     /// The most models loaded at once; 0 is as many as memory holds
@@ -39,9 +40,9 @@ pub struct Offers {
 
 impl SeveralFlags {
     /// `None` if there is one model, which loads at once.
-    pub fn offers(&self) -> anyhow::Result<Option<Offers>> {
+    pub fn offers(&self, purpose: &Purpose) -> anyhow::Result<Option<Offers>> {
         let (own, mut sections) = (config::adopted().words[1..].to_vec(), config::adopted().sections.clone());
-        let searches = self.models_dir.is_some() || self.all_models;
+        let searches = !self.models_dir.is_empty() || self.all_models;
         if sections.is_empty() {
             if !searches && !self.lazy {
                 return Ok(None);
@@ -52,7 +53,13 @@ impl SeveralFlags {
                 starts_loaded: true,
             }));
         }
-        for (name, path) in self.search()? {
+        for (name, path) in self.search(purpose)? {
+            let is_model =
+                |section: &ModelFlags| model_in(&section.flags).is_some_and(|model| model.eq_ignore_ascii_case(&name));
+            // MODEL may name one that was found.
+            if let Some(section) = sections.iter_mut().find(|section| section.name.is_none() && is_model(section)) {
+                section.name = Some(name.clone());
+            }
             let is_named = |section: &&mut ModelFlags| {
                 section
                     .name
@@ -63,7 +70,7 @@ impl SeveralFlags {
             };
             match sections.iter_mut().find(is_named) {
                 // A section that names no file gives its settings to the one that was found.
-                Some(section) if model_in(&section.flags).is_some_and(|model| model.eq_ignore_ascii_case(&name)) => {
+                Some(section) if is_model(section) => {
                     section.flags = with_model(&section.flags, &path);
                 }
                 Some(_) => tracing::info!("passing over {}, as another model is named {name:?}", path.display()),
@@ -85,17 +92,19 @@ impl SeveralFlags {
     }
 
     /// Each model's id, and what opens it as MODEL.
-    fn search(&self) -> anyhow::Result<Vec<(String, PathBuf)>> {
+    fn search(&self, purpose: &Purpose) -> anyhow::Result<Vec<(String, PathBuf)>> {
         let mut found = Vec::new();
-        if let Some(folder) = &self.models_dir {
-            found = in_folder(folder).with_context(|| format!("cannot read --models-dir {}", folder.display()))?;
+        for folder in &self.models_dir {
+            found.extend(in_folder(folder).with_context(|| format!("cannot read --models-dir {}", folder.display()))?);
         }
         if self.all_models {
-            let downloads = Library::new(HubSettings::from_env()?)
-                .best_downloaded(crate::models::choice::memory_bytes().unwrap_or(0));
-            let models = downloads.into_iter().filter(|model| model.path.is_dir() || model_name(&model.path).is_some());
-            // By its folder, a checkpoint would be imported a second time.
-            found.extend(models.map(|model| (model.name.to_string(), model.name.to_string().into())));
+            for (name, source) in choice::best_first(purpose, &Library::new(HubSettings::from_env()?))? {
+                // By its folder, a checkpoint would be imported a second time.
+                let model = if let Name::Path(path) = source { path } else { name.clone().into() };
+                if found.iter().all(|(_, known)| *known != model) {
+                    found.push((name, model));
+                }
+            }
         }
         Ok(found)
     }
@@ -147,11 +156,9 @@ impl Offers {
 
 /// A preset may list hundreds of gigabytes that nobody is about to use.
 fn check_downloaded(flags: &[OsString]) -> anyhow::Result<()> {
-    match model_in(flags).and_then(|model| model.to_str()).map(Name::parse).transpose()? {
-        Some(Name::Hub(name)) if !Library::new(HubSettings::from_env()?).has(&name) => {
-            bail!("it is not downloaded; run `cuesta pull {name}`")
-        }
-        _ => Ok(()),
+    match model_in(flags).and_then(|model| model.to_str()).map(choice::on_hub_only).transpose()?.flatten() {
+        Some((_, name)) => bail!("it is not downloaded; run `cuesta pull {name}`"),
+        None => Ok(()),
     }
 }
 
@@ -172,37 +179,9 @@ fn with_model(flags: &[OsString], path: &Path) -> Vec<OsString> {
     flags.iter().filter(|word| !is_model(word)).cloned().chain([path.into()]).collect()
 }
 
-/// As llama-server names them: a file by its own name, and the one model of a folder by the folder's.
 fn in_folder(folder: &Path) -> std::io::Result<Vec<(String, PathBuf)>> {
-    let entries = |folder: &Path| {
-        let mut paths: Vec<_> = folder.read_dir()?.flatten().map(|entry| entry.path()).collect();
-        paths.sort();
-        Ok::<_, std::io::Error>(paths)
-    };
-    let named = |path: PathBuf| Some((model_name(&path)?, path));
-    let mut found = Vec::new();
-    for path in entries(&std::path::absolute(folder)?)? {
-        if !path.is_dir() {
-            found.extend(named(path));
-            continue;
-        }
-        let mut inner: Vec<_> = entries(&path).unwrap_or_default().into_iter().filter_map(named).collect();
-        if let [(name, _)] = &mut inner[..] {
-            *name = path.file_name().unwrap_or_default().to_string_lossy().into();
-        }
-        found.extend(inner);
-    }
-    Ok(found)
-}
-
-/// `None` for a later shard, a file that only goes with a model, or what is no GGUF file.
-fn model_name(path: &Path) -> Option<String> {
-    let (file, stem) = (path.file_name()?.to_str()?, path.file_stem()?.to_str()?);
-    let is_gguf = file.to_ascii_lowercase().ends_with(".gguf") && !file.starts_with('.');
-    if !is_gguf || cuesta_hub::is_companion(file) {
-        return None;
-    }
-    ShardName::parse(file).map_or(Some(stem), |shard| (shard.index == 0).then_some(shard.stem)).map(String::from)
+    let models = cuesta_hub::models_in(folder)?.into_iter().filter(|model| model.role == FileRole::Model);
+    Ok(models.map(|model| (model.name, model.path)).collect())
 }
 
 #[cfg(test)]
@@ -213,7 +192,8 @@ mod tests {
     fn a_folder_gives_each_model_once_and_no_sidecar() {
         let root = tempfile::tempdir().unwrap();
         let files = "A.GGUF b-00001-of-00002.gguf b-00002-of-00002.gguf mmproj-A.gguf mtp-A.gguf ._A.gguf notes.txt \
-                     c/x.gguf c/x.mmproj-f16.gguf c/imatrix.gguf d/q4.gguf d/q8.gguf";
+                     c/x.gguf c/x.mmproj-f16.gguf c/imatrix.gguf d/q4.gguf d/q8.gguf e/repo/lm.gguf \
+                     e/repo/Q2/deep.gguf e/repo/Q2/f/too-deep.gguf";
         for path in files.split(' ').map(|name| root.path().join(name)) {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, "").unwrap();
@@ -224,6 +204,8 @@ mod tests {
             ("c", "c/x.gguf"),
             ("q4", "d/q4.gguf"),
             ("q8", "d/q8.gguf"),
+            ("lm", "e/repo/lm.gguf"),
+            ("deep", "e/repo/Q2/deep.gguf"),
         ];
         assert_eq!(in_folder(root.path()).unwrap(), expected.map(|(name, file)| (name.into(), root.path().join(file))));
     }

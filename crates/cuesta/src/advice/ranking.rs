@@ -34,7 +34,7 @@ pub struct Ranking {
     /// Unknown for a PC that the flags describe.
     pub free_disk_bytes: Option<u64>,
     pub recommended: Option<String>,
-    /// Those that run well in the order of preference, the tight ones and the starter last; then the others, the
+    /// Those that run well in the order of preference, tight downloads and the starter last; then the others, the
     /// fastest first.
     pub models: Vec<Candidate>,
 }
@@ -106,11 +106,11 @@ impl Ranking {
         let Some((device, ram_limit_bytes)) = machine else {
             return Err(failure.map_or_else(|| anyhow::anyhow!("there is no model to choose from"), Into::into));
         };
-        models.sort_by_key(|Candidate { name, outlook, .. }| match outlook.decode_tokens_per_second {
+        models.sort_by_key(|Candidate { name, outlook, kept_by, .. }| match outlook.decode_tokens_per_second {
             Some([low, _]) if outlook.verdict != Verdict::RunsWell => {
                 (outlook.verdict, false, false, (-1e6 * low) as i64)
             }
-            _ => (outlook.verdict, name == CatalogEntry::starter().name, outlook.is_tight, 0),
+            _ => (outlook.verdict, name == CatalogEntry::starter().name, outlook.is_tight && kept_by.is_none(), 0),
         });
         let mut ranking = Ranking { device, ram_limit_bytes, free_disk_bytes, recommended: None, models };
         let best =

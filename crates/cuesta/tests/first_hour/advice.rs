@@ -57,6 +57,21 @@ fn pull_has_the_verdicts_of_plan() {
     assert!(agreed.unwrap()[0].iter().all(|verdict| verdict.is_string()));
 }
 
+/// `plan` opens the GPU itself, and `pull` asks a child.
+#[cfg(target_os = "linux")]
+#[test]
+fn both_judge_by_this_pcs_gpu() {
+    let scratch = Scratch::new();
+    for command in ["plan", "pull"] {
+        let mut emulated = scratch.command();
+        emulated.env("CUESTA_DRIVER_LIBRARY", cuesta_emulator::library_path()).args([command, "--json"]);
+        let report = finish(&mut emulated, "").json();
+        let basis = named(&report, "starter")["estimate_basis"].as_str().unwrap();
+        assert!(basis.contains("GPU of 4.0 GiB"), "{basis}");
+        assert_eq!(named(&report, "flash-next:ud-q4_k_xl")["verdict"], "does_not_fit");
+    }
+}
+
 #[test]
 fn a_hub_name_is_planned_from_its_header_and_an_unsupported_one_is_never_downloaded() {
     let (scratch, model) = (Scratch::new(), bytes_of("qwen35-wide.gguf"));

@@ -10,7 +10,17 @@ from pathlib import Path
 import torch
 
 from . import checkpoint, drafts, expected, granitemoe, images, qwen3moe, qwen3next, qwen4exp, qwen35moe
-from .shapes import CHECKPOINT, QWEN3_MOE, QWEN3_NEXT, QWEN35_CHECKPOINT, QWEN35_ODD, QWEN35_WIDE, QWEN_SHAPES
+from .shapes import (
+    CHECKPOINT,
+    QWEN3_MOE,
+    QWEN3_NEXT,
+    QWEN35_CHECKPOINT,
+    QWEN35_LOW,
+    QWEN35_NVFP4,
+    QWEN35_ODD,
+    QWEN35_WIDE,
+    QWEN_SHAPES,
+)
 
 FOLDER = Path(__file__).resolve().parents[2] / "tests" / "fixtures"
 # The fixtures that get a draft layer, and whether its attention is sparse. The published layer's is not.
@@ -27,7 +37,7 @@ def main() -> None:
         expected.write(FOLDER / f"{shape.name}.json", model, file)
         if shape.name in DRAFTED:
             drafts.make(shape, FOLDER / "drafts", DRAFTED[shape.name])
-    for shape, sidecar in (QWEN35_WIDE, False), (QWEN35_ODD, True):
+    for shape, sidecar in (QWEN35_WIDE, False), (QWEN35_ODD, True), (QWEN35_NVFP4, False), (QWEN35_LOW, False):
         model, file = qwen35moe.make(qwen35moe.Weights(shape), FOLDER, sidecar)
         expected.write(FOLDER / f"{shape.name}.json", model, file)
     expected.write(FOLDER / "qwen3next.json", *qwen35moe.make(qwen3next.Weights(QWEN3_NEXT), FOLDER, sidecar=False))

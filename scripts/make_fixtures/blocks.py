@@ -14,6 +14,8 @@ NEWER_TYPES = {"Q2_0": (42, 64, 18), "FP8": (43, 1, 1)}
 # Where a block keeps its f16 scale and, if it has one, its f16 offset. Other types have the scale alone, first.
 SCALE_PLACES = {"Q4_1": (0, 2), "Q5_1": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,), "Q4_K": (0, 2), "Q5_K": (0, 2)}
 SCALE_PLACES["Q6_K"] = (208,)
+# The root mean square of the sixteen 4-bit floats.
+FP4_SPREAD = 2.93
 
 
 @dataclass
@@ -70,7 +72,7 @@ class Maker:
         self.tensors: dict[str, Tensor] = {}
 
     def add(self, name: str, tensor: Tensor) -> Any:
-        self.tensors[name if name.endswith(("ssm_a", ".bias", ".scale", ".1")) else f"{name}.weight"] = tensor
+        self.tensors[name if name.endswith(("ssm_a", ".bias", "scale", ".1")) else f"{name}.weight"] = tensor
         return torch.tensor(tensor.values)
 
     def vector(self, name: str, size: int, mean: float = 1.0, spread: float = 0.2) -> Any:
@@ -85,6 +87,8 @@ class Maker:
             return self.add(name, Tensor.floats(kind, self.random.normal(0, spread, shape)))
         # Random bytes cover every quantised value. Only the scales are chosen, to set the mean and the spread.
         blocks = self.random.integers(0, 256, (np.prod(shape) // values, size), dtype=np.uint8)
+        if kind in ("MXFP4", "NVFP4"):
+            return self.fp4_matrix(name, kind, blocks, shape, spread)
         offset = 0.0
         if len(SCALE_PLACES.get(kind, ())) == 2:
             means = [decode(kind, with_scales(kind, blocks, unit)).mean() for unit in ([1, 0], [0, 1])]
@@ -93,6 +97,19 @@ class Maker:
         scales = scale * self.random.choice([-1, 1], len(blocks)) * self.random.uniform(0.7, 1.3, len(blocks))
         blocks = with_scales(kind, blocks, [scales, scales * offset])
         return self.add(name, Tensor(kind, blocks.reshape(*shape[:-1], -1), decode(kind, blocks).reshape(shape)))
+
+    def fp4_matrix(self, name: str, kind: str, blocks: Any, shape: tuple[int, ...], spread: float) -> Any:
+        """Blocks have 8-bit scales. NVFP4 also gets the tensors that llama.cpp's converter writes beside it."""
+        if kind == "MXFP4":
+            blocks[:, 0] = round(127 + np.log2(spread / FP4_SPREAD)) + self.random.integers(-2, 1, len(blocks))
+            return self.add(name, Tensor(kind, blocks.reshape(*shape[:-1], -1), decode(kind, blocks).reshape(shape)))
+        # From 64 to 448, as a quantiser fills the range.
+        blocks[:, :4] = self.random.integers(0x68, 0x7F, (len(blocks), 4))
+        values = self.add(name, Tensor(kind, blocks.reshape(*shape[:-1], -1), decode(kind, blocks).reshape(shape)))
+        count = shape[0] if len(shape) == 3 else 1
+        scales = spread / float(values.std()) * self.random.uniform(0.5, 1.3, count)
+        self.vector(f"{name}.input_scale", count, 0.02, 0.001)
+        return values * self.add(f"{name}.scale", Tensor.floats("F32", scales)).reshape(-1, *[1] * (len(shape) - 1))
 
     def parts(self, prefix: str, fused: str | None, rows: dict[str, int], shape: tuple[int, ...]) -> list[Any]:
         """Matrices that share an input, stored apart or as the tensor `fused`. `shape` lacks the rows."""

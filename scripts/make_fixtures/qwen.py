@@ -32,7 +32,8 @@ class Weights:
 
         table = (self.config.vocab_size, self.width)
         tied = self.config.tie_word_embeddings
-        fill(self.model.model, {"embed_tokens.weight": self.maker.matrix("token_embd", table, 3.0 if tied else 8.0)})
+        embedding = self.maker.matrix("token_embd", table, 3.0 if tied else 8.0, shape.embedding_kind)
+        fill(self.model.model, {"embed_tokens.weight": embedding})
         if not tied:
             fill(self.model, {"lm_head.weight": self.maker.matrix("output", table, 4.0)})
 

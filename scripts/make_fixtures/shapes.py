@@ -13,6 +13,7 @@ class Shape:
     kinds: str = "F32"
     table_kind: str = "F32"
     router_kind: str = "BF16"
+    embedding_kind: str | None = None
     fused: bool = False
     shards: int = 1
     table_parts: int = 1
@@ -175,4 +176,26 @@ QWEN3_MOE = Shape(
     },
     kinds="Q8_0 Q4_0 Q5_1 IQ4_NL Q5_0",
     router_kind="F32",
+)  # fmt: skip
+
+QWEN35_NVFP4 = Shape(
+    "qwen35-nvfp4",
+    config(
+        "da", 16, 64, {"rope_theta": 1e6},
+        hidden_size=128, **delta_net(2, 32, 4, 32), **attention(3, 1), **experts(5, 2, 64, 192),
+    ),
+    kinds="NVFP4",
+    router_kind="F32",
+    embedding_kind="Q8_0",
+)  # fmt: skip
+
+QWEN35_LOW = Shape(
+    "qwen35-low",
+    config(
+        "da", 8, 32, {"rope_theta": 1e4},
+        hidden_size=256, **delta_net(1, 32, 3, 32), **attention(5, 1), **experts(6, 2, 96, 64),
+    ),
+    kinds="IQ1_S MXFP4 IQ1_S NVFP4 MXFP4",
+    router_kind="F32",
+    fused=True,
 )  # fmt: skip

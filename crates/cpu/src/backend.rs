@@ -67,7 +67,7 @@ impl CpuBackend {
     /// The same with the kernels of one instruction set, which this CPU must run.
     pub fn with_instructions(
         file: Arc<Gguf>,
-        program: Program,
+        mut program: Program,
         options: CpuOptions,
         instructions: InstructionSet,
     ) -> Result<CpuBackend, StepError> {
@@ -75,6 +75,7 @@ impl CpuBackend {
         let (isa, multiplier) = Isa::new(instructions)
             .zip(Multiplier::with_instructions(options.precision, instructions))
             .ok_or_else(|| StepError::Refused(format!("this CPU does not run {}", instructions.name())))?;
+        program.read_scales(&file).map_err(|error| StepError::Unreadable(error.to_string()))?;
         let used = |op: &Op| if let Op::Experts(experts) = op { experts.used as u64 } else { 0 };
         let experts_per_row = program.ops.iter().map(used).sum();
         let identity = program.identity(crate::transfer::STORAGE, [u64::from(options.precision == Precision::F32)]);

@@ -128,6 +128,7 @@ fn a_synthetic_model_is_checked_before_it_is_written() {
     run("q4").fails_with(&["q2_0, iq3_s, ud-iq4_xs, ud-q4_k_xl and qwen3.6"]);
     run("q2_0 --layers 3").fails_with(&["4 to 48 layers"]);
     run("IQ3_S --ngram-rows 0").fails_with(&["n-gram head"]);
+    run("q2_0 --expert-format f16").fails_with(&["the block formats are", "NVFP4"]);
     let mine = scratch.write("mine.gguf", "precious");
     run("q2_0 --synthetic-file mine.gguf").fails_with(&["mine.gguf", "not a synthetic model"]);
     assert_eq!(std::fs::read(mine).unwrap(), b"precious");

@@ -90,6 +90,8 @@ macro_rules! more_fixtures {
         mod $name {
             conformance_tests!(@fixture qwen3moe, $device, [matches_transformers]);
             conformance_tests!(@fixture qwen3next, $device, [matches_transformers, drafts_match_transformers]);
+            conformance_tests!(@fixture qwen35_nvfp4, $device, [matches_transformers, drafts_match_transformers]);
+            conformance_tests!(@fixture qwen35_low, $device, [matches_transformers, drafts_match_transformers]);
         }
     };
 }

@@ -80,7 +80,9 @@ checks! {
     qwen35_odd [drafts_match_transformers]
     qwen_odd [any_chunking_gives_the_same]
     qwen3moe [matches_transformers]
-    qwen3next [matches_transformers]
+    qwen3next [matches_transformers, truncation_forgets_the_tail]
+    qwen35_nvfp4 [matches_transformers, truncation_forgets_the_tail, drafts_match_transformers]
+    qwen35_low [matches_transformers]
 }
 checks! {
     some_cached_through_hip, gpu!(open_gpu(Some(HIP_DISCRETE)) => cache: CacheSize::Experts(5), pcie_frac: Some(0.5)),

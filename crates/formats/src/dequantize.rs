@@ -39,6 +39,9 @@ pub fn dequantize(format: Format, blocks: &[u8], out: &mut [f32]) {
         Format::Iq3Xxs => each(blocks, out, iq3_xxs),
         Format::Iq3S => each(blocks, out, iq3_s),
         Format::Iq1M => each(blocks, out, iq1_m),
+        Format::Iq1S => each(blocks, out, iq1_s),
+        Format::Mxfp4 => each(blocks, out, mxfp4),
+        Format::Nvfp4 => each(blocks, out, nvfp4),
     }
 }
 
@@ -83,13 +86,15 @@ fn nibble(quants: &[u8], index: usize) -> i32 {
 
 /// E4M3 has no infinities, and one NaN for each sign.
 fn fp8_e4m3(byte: u8) -> f32 {
-    let (exponent, mantissa) = (bits(byte, 3, 4), bits(byte, 0, 3));
-    let magnitude = match (exponent, mantissa) {
-        (15, 7) => f32::NAN,
-        (0, _) => mantissa as f32 / 512.0,
-        _ => ((8 + mantissa) << exponent) as f32 / 1024.0,
-    };
+    let magnitude = if byte & 0x7f == 0x7f { f32::NAN } else { e4m3_magnitude(byte) };
     if byte & 0x80 == 0 { magnitude } else { -magnitude }
+}
+
+fn e4m3_magnitude(byte: u8) -> f32 {
+    match (bits(byte, 3, 4), bits(byte, 0, 3)) {
+        (0, mantissa) => mantissa as f32 / 512.0,
+        (exponent, mantissa) => ((8 + mantissa) << exponent) as f32 / 1024.0,
+    }
 }
 
 fn q2_0(b: &[u8; 18], out: &mut [f32; 64]) {
@@ -125,6 +130,21 @@ fn q8_0(b: &[u8; 34], out: &mut [f32; 32]) {
 fn iq4_nl(b: &[u8; 18], out: &mut [f32; 32]) {
     let d = half_at(b, 0);
     fill(out, |i| d * f32::from(codebooks::IQ4_NL[nibble(&b[2..], i) as usize]));
+}
+
+fn mxfp4(b: &[u8; 17], out: &mut [f32; 32]) {
+    // 2 to the power of `b[0] - 127`, halved for the table. In f64, as the smallest are subnormal in f32.
+    let scale = f64::from_bits((u64::from(b[0]) + 1023 - 128) << 52) as f32;
+    fill(out, |i| scale * f32::from(codebooks::FP4[nibble(&b[1..], i) as usize]));
+}
+
+/// A matrix in this format usually has a `.scale` tensor too, which is not applied here.
+fn nvfp4(b: &[u8; 36], out: &mut [f32; 64]) {
+    for (k, run) in out.chunks_exact_mut(16).enumerate() {
+        // As in ggml, a scale has no sign, 0x7f stands for 0, and 0xff is a number.
+        let scale = if b[k] == 0x7f { 0.0 } else { 0.5 * e4m3_magnitude(b[k]) };
+        fill(run, |i| scale * f32::from(codebooks::FP4[bits(b[4 + 8 * k + i % 8], 4 * (i / 8), 4) as usize]));
+    }
 }
 
 fn iq4_xs(b: &[u8; 136], out: &mut [f32; 256]) {
@@ -262,8 +282,21 @@ fn iq1_m(b: &[u8; 56], out: &mut [f32; 256]) {
     for (e, eight) in out.chunks_exact_mut(8).enumerate() {
         let high = bits(b[32 + e / 2], 4 * (e % 2), 4) as usize;
         let scale = d * (1 + 2 * bits(scales[e / 8], 3 * (e / 2 % 4), 3)) as f32;
-        let shift = if high & 8 == 0 { 0.125 } else { -0.125 };
-        let entry = codebooks::IQ1[usize::from(b[e]) + 256 * (high & 7)].to_le_bytes();
-        fill(eight, |j| scale * (f32::from(entry[j] as i8) + shift));
+        shifted(eight, scale, usize::from(b[e]) + 256 * (high & 7), high & 8 != 0);
     }
+}
+
+fn iq1_s(b: &[u8; 50], out: &mut [f32; 256]) {
+    let d = half_at(b, 0);
+    for (e, eight) in out.chunks_exact_mut(8).enumerate() {
+        let packed = u16_at(b, 34 + 2 * (e / 4));
+        let entry = usize::from(b[2 + e]) + 256 * bits(packed, 3 * (e % 4), 3) as usize;
+        shifted(eight, d * (1 + 2 * bits(packed, 12, 3)) as f32, entry, packed >> 15 != 0);
+    }
+}
+
+/// Eight values from the IQ1 codebook, moved up or `down` by an eighth.
+fn shifted(out: &mut [f32], scale: f32, entry: usize, down: bool) {
+    let (values, shift) = (codebooks::IQ1[entry].to_le_bytes(), if down { -0.125 } else { 0.125 });
+    fill(out, |j| scale * (f32::from(values[j] as i8) + shift));
 }

@@ -61,6 +61,9 @@ formats! {
     Iq3Xxs = 18, "IQ3_XXS", 256, 98;
     Iq3S = 21, "IQ3_S", 256, 110;
     Iq1M = 29, "IQ1_M", 256, 56;
+    Iq1S = 19, "IQ1_S", 256, 50;
+    Mxfp4 = 39, "MXFP4", 32, 17;
+    Nvfp4 = 40, "NVFP4", 64, 36;
 }
 
 impl Format {

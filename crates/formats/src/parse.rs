@@ -20,7 +20,6 @@ const PIECE_BYTES: std::ops::RangeInclusive<usize> = 64 << 10..=2 << 20;
 const OTHER_TYPES: &[(u32, &str)] = &[
     (9, "Q8_1"),
     (15, "Q8_K"),
-    (19, "IQ1_S"),
     (24, "I8"),
     (25, "I16"),
     (26, "I32"),
@@ -31,8 +30,6 @@ const OTHER_TYPES: &[(u32, &str)] = &[
     (33, "Q4_0_8_8"),
     (34, "TQ1_0"),
     (35, "TQ2_0"),
-    (39, "MXFP4"),
-    (40, "NVFP4"),
     (41, "Q1_0"),
     (142, "PQ2_0"),
 ];

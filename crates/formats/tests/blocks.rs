@@ -73,3 +73,12 @@ fn the_codebooks_have_their_published_hashes() {
         assert_eq!(&format!("{:x}", Sha256::digest(table))[..16], start);
     }
 }
+
+#[test]
+fn fp4_scales_have_their_edge_cases() {
+    // Every quant is 1.
+    let nvfp4 = decode(Format::Nvfp4, &[&[0x01, 0x7e, 0x7f, 0xb8][..], &[0x22; 32]].concat());
+    assert_eq!([nvfp4[0], nvfp4[16], nvfp4[32], nvfp4[48]], [1.0 / 512.0, 448.0, 0.0, 1.0]);
+    let mxfp4 = |exponent: u8| decode(Format::Mxfp4, &[&[exponent][..], &[0x22; 16]].concat())[0];
+    assert_eq!([0, 1, 127, 130].map(mxfp4), [f32::MIN_POSITIVE / 2.0, f32::MIN_POSITIVE, 1.0, 8.0]);
+}

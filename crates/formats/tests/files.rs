@@ -141,7 +141,7 @@ fn each_impossible_field_is_named() {
         (bravo, &[9], "9 dimensions"),
         (bravo + 4, &[65], "multiple of 64"),
         (bravo + 12, huge, "impossible shape"),
-        (bravo + 20, &[40], "\"bravo\" has the unsupported type NVFP4"),
+        (bravo + 20, &[34], "\"bravo\" has the unsupported type TQ1_0"),
         (bravo + 20, &[200], "unknown type 200"),
         (bravo + 24, &[65], "impossible offset"),
         (bravo + 24, huge, "impossible offset"),
@@ -153,6 +153,34 @@ fn each_impossible_field_is_named() {
     }
     metadata.insert("deep", (0..9).fold(Array::U8(vec![]), |inner, _| Array::Array(vec![inner])));
     assert_bytes_refused(&sound_bytes(&metadata), "nest deeper");
+}
+
+#[test]
+fn an_unsupported_architecture_is_named_before_an_unsupported_type() {
+    let folder = tempdir().unwrap();
+    for (architecture, words) in
+        [("gpt-oss", ["\"gpt-oss\" is not supported", "Qwen3-Coder-Next"]), ("qwen3moe", ["type TQ1_0", "NVFP4"])]
+    {
+        // As one file, and as two shards of which only the first names the architecture.
+        for count in [1u16, 2] {
+            let path = |index: u16| folder.path().join(format!("x-{:05}-of-{count:05}.gguf", index + 1));
+            for index in 0..count {
+                let mut metadata = Metadata::new();
+                metadata.insert("split.no", index);
+                metadata.insert("split.count", count);
+                if index == 0 {
+                    metadata.insert("general.architecture", architecture);
+                }
+                write(&path(index), &metadata, &[if index + 1 == count { "bravo" } else { "alpha" }]);
+            }
+            let mut bytes = fs::read(path(count - 1)).unwrap();
+            let name = bytes.windows(5).position(|window| window == b"bravo").unwrap();
+            // The type follows the name, the rank and two sizes.
+            bytes[name + 5 + 20] = 34;
+            fs::write(path(count - 1), bytes).unwrap();
+            assert_refused(&path(0), &words);
+        }
+    }
 }
 
 #[test]

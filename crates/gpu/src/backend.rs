@@ -79,7 +79,8 @@ pub struct GpuBackend {
 }
 
 impl GpuBackend {
-    pub fn new(gpu: Gpu, file: Arc<Gguf>, program: Program, mut options: GpuOptions) -> Result<GpuBackend> {
+    pub fn new(gpu: Gpu, file: Arc<Gguf>, mut program: Program, mut options: GpuOptions) -> Result<GpuBackend> {
+        program.read_scales(&file)?;
         options.threads = Some(options.thread_count());
         if options.uses(FastPath::PrefillKernels) && !crate::support::has_prefill_kernels(&program) {
             warn!("prefill runs as decode batches, which is slow: the delta net's head size is no multiple of 8");

@@ -136,6 +136,7 @@ impl Dense {
                 vectors.extend(attention.indexer.iter().flat_map(|indexer| [&indexer.query_norm, &indexer.key_norm]));
             }
             Op::Experts(experts) => {
+                vectors.extend(experts.scale_tensors().into_iter().flatten());
                 if let Some(shared) = &experts.shared {
                     let slab = Slab::new([&shared.gate, &shared.up, &shared.down]);
                     let start = carver.bytes(slab.bytes);

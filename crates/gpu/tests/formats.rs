@@ -79,6 +79,7 @@ fn model(format: Format) -> Model {
         rows,
         shard: 0,
         offset: file.header().tensor(name).unwrap().offset,
+        scale: None,
     });
     let [gate, up, down] = [gate, up, down].map(|all| {
         let first = Weights { rows: all.rows / (EXPERTS + 1), ..all };

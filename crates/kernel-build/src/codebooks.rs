@@ -14,6 +14,7 @@ pub fn header() -> String {
         table("u64", "IQ2_XS_GRID", &tables::IQ2_XS),
         table("u64", "IQ2_S_GRID", &tables::IQ2_S),
         table("u64", "IQ1_GRID", &tables::IQ1),
+        table("u32", "IQ1_S_GRID", &packed_iq1()),
         table("u32", "IQ3_XXS_GRID", &tables::IQ3_XXS),
         table("u32", "IQ3_S_GRID", &tables::IQ3_S),
     ]
@@ -28,8 +29,18 @@ pub fn staged_bytes(format: &str) -> usize {
         "IQ2_S" => size_of_val(&tables::IQ2_S),
         "IQ3_XXS" => size_of_val(&tables::IQ3_XXS),
         "IQ3_S" => size_of_val(&tables::IQ3_S),
+        "IQ1_S" => size_of_val(&packed_iq1()),
         _ => 0,
     }
+}
+
+/// The IQ1 codebook at half its size. Byte `i` has value `i` plus one in bits 3 and 4, and value `i + 4` plus one in
+/// bits 0 and 1.
+fn packed_iq1() -> [u32; 2048] {
+    tables::IQ1.map(|entry| {
+        let levels = entry.to_le_bytes().map(|value| value.wrapping_add(1));
+        u32::from_le_bytes(std::array::from_fn(|i| levels[i] << 3 | levels[i + 4]))
+    })
 }
 
 fn table(element: &str, name: &str, values: &[impl LowerHex]) -> String {

@@ -17,10 +17,17 @@ enum Scaling {
     OneScale,
     WithOffset,
     TwoScales,
+    ShortBlocks,
 }
 
-const SCALINGS: [Scaling; 5] =
-    [Scaling::Floats, Scaling::InPairs, Scaling::OneScale, Scaling::WithOffset, Scaling::TwoScales];
+const SCALINGS: [Scaling; 6] = [
+    Scaling::Floats,
+    Scaling::InPairs,
+    Scaling::OneScale,
+    Scaling::WithOffset,
+    Scaling::TwoScales,
+    Scaling::ShortBlocks,
+];
 
 /// Formats whose dense matrices are realigned at the upload, and then have the id `ALIGNED_<name>` of `abi.cuh`.
 const ALIGNED: [Format; 3] = [Format::Q8_0, Format::Q3K, Format::Q6K];
@@ -32,9 +39,10 @@ fn scaling(format: Format) -> Option<Scaling> {
         Fp8 => None,
         F32 | F16 | Bf16 => Some(Scaling::Floats),
         Q2_0 | Q3K => Some(Scaling::InPairs),
-        Q4_0 | Q5_0 | Q8_0 | Iq4Nl | Iq4Xs | Iq2Xxs | Iq3Xxs | Iq3S => Some(Scaling::OneScale),
+        Q4_0 | Q5_0 | Q8_0 | Iq4Nl | Iq4Xs | Iq2Xxs | Iq3Xxs | Iq3S | Iq1S | Mxfp4 => Some(Scaling::OneScale),
         Q4_1 | Q5_1 | Q4K | Q5K => Some(Scaling::WithOffset),
         Q2K | Q6K | Iq2Xs | Iq2S | Iq1M => Some(Scaling::TwoScales),
+        Nvfp4 => Some(Scaling::ShortBlocks),
     }
 }
 

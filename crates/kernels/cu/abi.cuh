@@ -346,9 +346,19 @@ struct UnpackArgs {
     u8 *out;
 };
 
+// The factors on a layer's expert matrices (see expert_scales.cuh).
+struct ExpertScales {
+    // The router's choices, or null if no matrix has a factor.
+    const u32 *choices;
+    // Null, or one for each routed expert's gate, up and down; then the same for the shared expert.
+    const f32 *tensors[6];
+    u32 used;
+};
+
 struct ActivateArgs {
     Link link;
     UseList uses;
+    ExpertScales scales;
     // Both BF16, with a row for each use, `stride` values apart.
     const u16 *gate;
     const u16 *up;
@@ -595,6 +605,7 @@ struct ExpertArgs {
     // Gate, up and down of a routed expert, then of the shared one.
     ExpertMatmul matmuls[6];
     const u8 *shared_weights;
+    ExpertScales scales;
     Activations input;
     // For each use, `hidden_width` values: activated in a GEMV, and in a batch those of gate and then of up.
     f32 *hidden;

@@ -10,6 +10,7 @@ KERNEL(gemm_quants_plain, 128, GemmArgs) {
     if (scaling == Scaling::InPairs) multiply_quantised<Scaling::InPairs>(a);
     else if (scaling == Scaling::OneScale) multiply_quantised<Scaling::OneScale>(a);
     else if (scaling == Scaling::WithOffset) multiply_quantised<Scaling::WithOffset>(a);
+    else if (scaling == Scaling::ShortBlocks) multiply_quantised<Scaling::ShortBlocks>(a);
     else multiply_quantised<Scaling::TwoScales>(a);
 }
 

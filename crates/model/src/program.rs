@@ -18,6 +18,8 @@ pub struct Weights {
     pub shard: usize,
     /// Bytes from the start of the shard's file.
     pub offset: u64,
+    /// A factor on all values, as NVFP4 has. Only a [`Matmul`], an expert and the draft layer's projection take one.
+    pub scale: Option<Box<crate::Scale>>,
 }
 
 impl Weights {

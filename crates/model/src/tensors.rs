@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use cuesta_formats::{Format, Header, TensorInfo};
 
-use crate::{ExpertWeights, ModelError, Weights};
+use crate::{ExpertWeights, ModelError, Scale, Weights};
 
 /// A matrix that may be stored as some rows of a fused tensor: its name alone, and its rows.
 pub(crate) type TensorPart<'a> = (&'a str, usize);
@@ -32,7 +32,8 @@ impl<'a> Tensors<'a> {
 
     /// The stored name. Most end in `.weight`, which callers leave out.
     fn full_name(&self, name: &str) -> String {
-        let complete = name == "ssm_a" || [".bias", ".scale", ".weight.1"].iter().any(|end| name.ends_with(end));
+        let complete = matches!(name, "ssm_a" | "ssm_dt")
+            || [".bias", ".scale", ".input_scale", ".weight.1"].iter().any(|end| name.ends_with(end));
         format!("{}{name}{}", self.prefix, if complete { "" } else { ".weight" })
     }
 
@@ -57,8 +58,22 @@ impl<'a> Tensors<'a> {
         Ok(tensor)
     }
 
-    /// A matrix of `rows` rows of `columns` values.
+    /// A matrix of `rows` rows of `columns` values, with its scale if it has one.
     pub fn matrix(&mut self, name: &str, columns: usize, rows: usize) -> Result<Weights, ModelError> {
+        let weights = self.unscaled_matrix(name, columns, rows)?;
+        Ok(Weights { scale: self.scale(name, 1)?, ..weights })
+    }
+
+    fn scale(&mut self, name: &str, count: usize) -> Result<Option<Box<Scale>>, ModelError> {
+        // That one calibrates 4-bit activations, and these have 8 bits.
+        self.skip(&format!("{name}.input_scale"));
+        let name = format!("{name}.scale");
+        let tensor = self.has(&name).then(|| self.vector(&name, count)).transpose()?;
+        Ok(tensor.map(|tensor| Box::new(Scale { tensor, values: Vec::new() })))
+    }
+
+    /// For an operation that takes no scale. One in the file stays unclaimed, and so is refused.
+    pub fn unscaled_matrix(&mut self, name: &str, columns: usize, rows: usize) -> Result<Weights, ModelError> {
         let tensor = self.claim(name)?;
         check_shape(tensor, &[columns, rows])?;
         self_contained(rows_of(tensor, columns, rows)?)
@@ -74,7 +89,7 @@ impl<'a> Tensors<'a> {
 
     /// A matrix of plain floats, such as a convolution's taps.
     pub fn floats(&mut self, name: &str, columns: usize, rows: usize) -> Result<Weights, ModelError> {
-        let weights = self.matrix(name, columns, rows)?;
+        let weights = self.unscaled_matrix(name, columns, rows)?;
         if !weights.format.is_float() {
             return Err(tensor_error(&weights.name, format!("is {}, not F32, F16 or BF16", weights.format)));
         }
@@ -147,8 +162,16 @@ impl<'a> Tensors<'a> {
     fn stack(&mut self, name: &str, columns: usize, rows: usize, count: usize) -> Result<ExpertWeights, ModelError> {
         let tensor = self.claim(name)?;
         check_shape(tensor, &[columns, rows, count])?;
-        let first = self_contained(rows_of(tensor, columns, rows)?)?;
+        let first = Weights { scale: self.scale(name, count)?, ..self_contained(rows_of(tensor, columns, rows)?)? };
         Ok(ExpertWeights { stride: first.byte_len() as u64, first })
+    }
+
+    /// Accepts the tensors whose names start with `prefix`, and says whether there were any.
+    pub fn skip_all(&mut self, prefix: &str) -> bool {
+        let names = self.header.tensors().iter().map(|tensor| tensor.name.as_str());
+        let before = self.claimed.len();
+        self.claimed.extend(names.filter(|name| name.starts_with(prefix)));
+        self.claimed.len() > before
     }
 
     /// Refuses any tensor that was not asked for, unless its layer, or its lying outside all layers, is `skipped`.
@@ -163,7 +186,7 @@ impl<'a> Tensors<'a> {
 }
 
 pub fn is_expert_tensor(name: &str) -> bool {
-    name.contains("_exps.")
+    name.ends_with("_exps.weight")
 }
 
 pub fn is_ngram_tensor(name: &str) -> bool {
@@ -203,5 +226,6 @@ fn rows_of(tensor: &TensorInfo, columns: usize, rows: usize) -> Result<Weights, 
         let problem = format!("has rows of {columns} values, but {format} blocks hold {}", format.block_values());
         return Err(tensor_error(&tensor.name, problem));
     }
-    Ok(Weights { name: tensor.name.clone(), format, columns, rows, shard: tensor.shard, offset: tensor.offset })
+    let TensorInfo { shard, offset, .. } = *tensor;
+    Ok(Weights { name: tensor.name.clone(), format, columns, rows, shard, offset, scale: None })
 }

@@ -116,7 +116,7 @@ impl VisionEncoder {
         }
         let patch_bias = tensors.vector("v.patch_embd.bias", width)?;
         let mut affine = |name: &str, columns, rows: Option<usize>| {
-            let weights = rows.map(|rows| tensors.matrix(name, columns, rows));
+            let weights = rows.map(|rows| tensors.unscaled_matrix(name, columns, rows));
             let weights = weights.unwrap_or_else(|| tensors.vector(name, columns))?;
             Ok::<_, ModelError>(Affine {
                 weights,

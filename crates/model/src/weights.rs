@@ -30,8 +30,9 @@ impl Weights {
 }
 
 impl ExpertWeights {
+    /// One expert's stored matrix, without its factor.
     pub fn expert(&self, id: usize) -> Weights {
-        Weights { offset: self.offset(id), ..self.first.clone() }
+        Weights { offset: self.offset(id), scale: None, ..self.first.clone() }
     }
 
     /// Where an expert's matrix starts in its shard.

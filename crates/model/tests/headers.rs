@@ -29,7 +29,9 @@ impl Draft {
 
     /// Sets a key, which is the architecture's unless it starts with `general.`.
     fn key(mut self, key: &str, value: impl Into<Value>) -> Draft {
-        self.metadata.insert(if key.starts_with("general.") { key.into() } else { format!("qwen4exp.{key}") }, value);
+        let architecture: String = self.metadata.require("general.architecture").unwrap();
+        let key = if key.starts_with("general.") { key.into() } else { format!("{architecture}.{key}") };
+        self.metadata.insert(key, value);
         self
     }
 
@@ -41,6 +43,10 @@ impl Draft {
     fn with(mut self, name: &str) -> Draft {
         self.tensors.push(TensorInfo { name: name.into(), ..self.tensors[0].clone() });
         self
+    }
+
+    fn with_scale(self, name: &str, values: u64) -> Draft {
+        self.with(name).edit(name, |tensor| (tensor.shape, tensor.format) = (vec![values], Format::F32))
     }
 
     fn without(mut self, prefix: &str) -> Draft {
@@ -131,6 +137,48 @@ fn variations_between_converters_are_accepted() {
 }
 
 #[test]
+fn ollamas_layout_gives_the_same_program() {
+    let plain = || Draft::of(&Release::Qwen36.header()).without("blk.40.").key("block_count", 40u32);
+    let plain = || plain().key("nextn_predict_layers", 0u32);
+    let kv_heads: Vec<u32> = (0..40).map(|layer| if layer % 4 == 3 { 2 } else { 0 }).collect();
+    let mut ollama = plain()
+        .key("attention.head_count_kv", kv_heads)
+        .key("rope.dimension_sections", vec![11, 11, 10])
+        .key("feed_forward_length", 0u32);
+    ollama.tensors.iter_mut().for_each(|tensor| tensor.name = tensor.name.replace("ssm_dt.bias", "ssm_dt"));
+    let bundled = [
+        "v.blk.0.attn_q.weight",
+        "v.merger.norm.bias",
+        "mm.0.weight",
+        "mtp.fc.weight",
+        "mtp.layers.0.ffn_gate_inp.weight",
+    ];
+    let program = bundled.into_iter().fold(ollama, Draft::with).build_with(&drafting()).unwrap();
+    assert!(format!("{program:?}") == format!("{:?}", plain().build().unwrap()).replace("ssm_dt.bias", "ssm_dt"));
+
+    // Its import of Qwen3-Next has the other architecture's name.
+    let next = Draft::fixture("qwen3next.gguf");
+    let mut renamed = next.clone().key("general.architecture", "qwen35moe");
+    for (key, value) in next.metadata.iter() {
+        key.strip_prefix("qwen3next.").map(|key| renamed.metadata.insert(format!("qwen35moe.{key}"), value.clone()));
+    }
+    assert!(format!("{:?}", renamed.build().unwrap()) == format!("{:?}", next.build().unwrap()));
+}
+
+#[test]
+fn a_pruned_release_has_any_number_of_experts() {
+    for count in [256u64, 205, 10] {
+        let mut pruned = Draft::published().key("expert_count", count);
+        let by_expert = |name: &str| cuesta_model::is_expert_tensor(name) || name.ends_with("ffn_gate_inp.weight");
+        for tensor in pruned.tensors.iter_mut().filter(|tensor| by_expert(&tensor.name)) {
+            *tensor.shape.last_mut().unwrap() = count;
+        }
+        let is_pruned = |op: &Op| matches!(op, Op::Experts(experts) if experts.router.width as u64 == count);
+        assert_eq!(self::count(&pruned.build().unwrap(), is_pruned), 48);
+    }
+}
+
+#[test]
 fn a_bad_header_is_refused_by_name() {
     let good = Draft::published;
     let sidecar = good().without("blk.").with("blk.48.nextn.eh_proj.weight");
@@ -148,6 +196,11 @@ fn a_bad_header_is_refused_by_name() {
         (good().edit("per_layer_token_embd.weight", |t| t.shape[1] = 1000), "heads need 320001446"),
         (good().edit("token_embd.weight", |t| t.shape[1] = 1000), "the tokenizer 248320 tokens"),
         (Draft::fixture("qwen-fused.gguf").with("blk.0.ssm_beta.weight"), "stored twice"),
+        (Draft::fixture("qwen3next.gguf").with("blk.0.ssm_in.weight"), "early converter"),
+        (good().with("token_embd.scale"), "\"token_embd.scale\" is no part"),
+        (good().with("blk.0.ssm_out.scale"), "ssm_out.scale\" has shape"),
+        (good().with_scale("blk.0.hc_ffn_up.scale", 1), "scales a hyper-connection"),
+        (good().with_scale("blk.0.ffn_up_exps.scale", 1), "[1], but the metadata implies [512,"),
         (good().key("block_count", u64::MAX), "qwen4exp.block_count is 18446744073709551615"),
         (good().key("block_count", "48"), "qwen4exp.block_count is \"48\""),
         (good().key("expert_used_count", 513u32), "expert_used_count is 513"),
@@ -172,7 +225,9 @@ fn no_damaged_key_or_shape_causes_a_panic() {
     let mut random = fastrand::Rng::with_seed(1);
     let extremes = [0, 1, 2, 3, 31, 64, 4096, 1 << 20, u64::from(u32::MAX), u64::MAX];
     let (mut built, mut refused) = (0, 0);
-    for name in ["qwen-fused.gguf", "qwen-odd.gguf", "qwen35-wide.gguf", "granite.gguf"] {
+    for name in
+        ["qwen-fused.gguf", "qwen-odd.gguf", "qwen35-wide.gguf", "granite.gguf", "qwen3next.gguf", "qwen35-nvfp4.gguf"]
+    {
         let original = Draft::fixture(name);
         let keys: Vec<&str> = original.metadata.iter().map(|(key, _)| key).collect();
         for _ in 0..700 {

@@ -27,7 +27,7 @@ pub fn checks() -> Vec<Check> {
     for &format in Format::ALL.iter().filter(|&&format| format != Format::Fp8) {
         let scenarios = match format {
             // One for each GEMM kernel.
-            Format::Q3K | Format::Iq4Xs | Format::Q4K | Format::Q6K => {
+            Format::Q3K | Format::Iq4Xs | Format::Q4K | Format::Q6K | Format::Nvfp4 => {
                 &[Tokens, DecodeBatches, Prompt(&[41, UNPACKED])]
             }
             _ => &[Tokens, DecodeBatches, SHORT],

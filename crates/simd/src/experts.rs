@@ -32,6 +32,8 @@ pub struct ExpertJob<'a> {
     pub up: Matrix<'a>,
     /// Width x hidden.
     pub down: Matrix<'a>,
+    /// Factors on the gate, up and down matrices.
+    pub scales: [f32; 3],
     /// The tokens to compute.
     pub uses: &'a [Use],
 }
@@ -136,7 +138,7 @@ impl ExpertPlan {
         let stripes = if jobs.iter().map(|job| job.uses.len()).sum::<usize>() <= STRIPED_USES { threads } else { 1 };
         self.gate_tiles.reset(jobs.iter().map(|job| job.gate.size() + job.up.size()).sum(), threads, stripes);
         self.down_tiles.reset(jobs.iter().map(|job| job.down.size()).sum(), threads, stripes);
-        for ExpertJob { gate, up, down, uses } in jobs {
+        for ExpertJob { gate, up, down, uses, .. } in jobs {
             self.gate_tiles.push(gate.rows, gate.row_bytes() + up.row_bytes(), uses.len());
             self.down_tiles.push(down.rows, down.row_bytes(), uses.len());
         }
@@ -257,11 +259,14 @@ impl ExpertCall<'_> {
                 step.kernel.multiply(matrix, tile.rows.clone(), tile.stream_end, uses, token, &mut scratch.staging)
             };
         }
+        // The down matrix is linear, so its factor may go on its input.
+        let (gate_scale, up_scale) = (job.scales[0], job.scales[1] * job.scales[2]);
         for (index, ups) in ups.chunks_exact(rows).take(uses).enumerate() {
             // SAFETY: as above.
             let hidden = unsafe { self.hidden.part(first_hidden + index * job.gate.rows, rows) };
             for (gate, up) in hidden.iter_mut().zip(ups) {
-                *gate = *gate / (1.0 + (-*gate).exp()) * up;
+                let scaled = *gate * gate_scale;
+                *gate = scaled / (1.0 + (-scaled).exp()) * (up * up_scale);
             }
         }
     }

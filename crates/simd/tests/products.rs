@@ -109,7 +109,7 @@ fn the_largest_quants_and_activations_do_not_overflow() {
             for index in 0..block.len() {
                 block[index] = fills[usize::from(index >= 192)];
                 dequantize(format, &block, &mut values);
-                if !values.iter().all(|value| value.is_finite()) || values.iter().all(|&value| value == 0.0) {
+                if !values.iter().all(|value| value.is_finite()) || values.iter().all(|value| value.abs() < 1e-30) {
                     block[index] = 0x3c;
                 }
             }
@@ -123,6 +123,22 @@ fn the_largest_quants_and_activations_do_not_overflow() {
                 weights.check(&input, precision, &out, multiplier.name());
             }
         }
+    }
+}
+
+#[test]
+fn every_nvfp4_scale_is_read_as_in_the_plain_decoder() {
+    // One scale to a row, so that no large one hides a small one's error.
+    let (format, mut rng) = (Format::Nvfp4, Rng::with_seed(8));
+    let mut padded = vec![0; 2 + 256 * format.block_bytes()];
+    rng.fill(&mut padded);
+    padded[2..].chunks_mut(format.block_bytes()).zip(0..=255).for_each(|(block, scale)| block[..4].fill(scale));
+    let mut values = vec![0.0; 256 * 64];
+    dequantize(format, &padded[2..], &mut values);
+    let (weights, input) = (Weights { format, columns: 64, rows: 256, padded, values }, activations(&mut rng, 64));
+    for (mut multiplier, precision) in multipliers() {
+        let out = matmul(&mut multiplier, &mut Pool::new(1), weights.matrix(), &input);
+        weights.check(&input, precision, &out, multiplier.name());
     }
 }
 
@@ -202,7 +218,7 @@ fn kernels_read_nothing_outside_the_matrix() {
 }
 
 fn job<'a>([gate, up, down]: &'a [Weights; 3], uses: &'a [Use]) -> ExpertJob<'a> {
-    ExpertJob { gate: gate.matrix(), up: up.matrix(), down: down.matrix(), uses }
+    ExpertJob { gate: gate.matrix(), up: up.matrix(), down: down.matrix(), scales: [0.5, 2.0, 0.125], uses }
 }
 
 fn expert(rng: &mut Rng, [gate, up, down]: [Format; 3], hidden: usize) -> [Weights; 3] {
@@ -236,8 +252,11 @@ fn experts_equal_their_three_products() {
                 let mut times = |matrix, input: &[f32]| matmul(&mut multiplier, &mut pools[0], matrix, input);
                 let row = &input[visit.input_row as usize * 512..][..512];
                 let (gate, up) = (times(job.gate, row), times(job.up, row));
-                let hidden: Vec<_> = gate.iter().zip(up).map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
-                expected[visit.output_row as usize * 512..][..512].copy_from_slice(&times(job.down, &hidden));
+                // The scales are powers of two, so it changes no bit where they are applied.
+                let pairs = gate.iter().zip(up).map(|(gate, up)| (gate * job.scales[0], up * job.scales[1]));
+                let hidden: Vec<_> = pairs.map(|(gate, up)| gate / (1.0 + (-gate).exp()) * up).collect();
+                let out: Vec<_> = times(job.down, &hidden).iter().map(|value| value * job.scales[2]).collect();
+                expected[visit.output_row as usize * 512..][..512].copy_from_slice(&out);
             }
         }
         // A few uses are shared out in another way than many.

@@ -67,7 +67,7 @@ pub fn random_model(
     metadata: Metadata,
     tensors: Vec<(String, Vec<u64>, Format)>,
 ) -> Result<Gguf, cuesta_formats::Error> {
-    Gguf::in_memory(metadata, tensors, |tensor, bytes| {
+    Gguf::in_memory(metadata, weights::with_scale_tensors(tensors), |tensor, bytes| {
         // A full-size model's mixers are weak, so that routing follows the token. Here a wrong one must show.
         let boost = match weights::role(&tensor.name) {
             "attn_output" | "ssm_out" => 6.0,

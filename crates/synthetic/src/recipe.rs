@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{io, thread};
 
-use cuesta_formats::{Gguf, Metadata, TensorInfo, Writer};
+use cuesta_formats::{Format, Gguf, Metadata, TensorInfo, Writer};
 use cuesta_system::disk;
 
 use crate::release::{ATTENTION_INTERVAL, NGRAM_ROWS, Tensor, tensor_bytes};
@@ -62,6 +62,8 @@ pub struct Recipe {
     /// Rows for each n-gram head, if there are any. The release's twenty million take 28.8 GB, of which a token reads
     /// 16 rows.
     pub ngram_rows: u64,
+    /// Replaces the release's format in every routed expert's matrix whose rows are whole blocks of it.
+    pub expert_format: Option<Format>,
     /// Other seeds give other weights.
     pub seed: u64,
 }
@@ -69,7 +71,7 @@ pub struct Recipe {
 impl Recipe {
     /// Every layer, and a million rows for each n-gram head.
     pub fn new(release: Release) -> Self {
-        Self { release, layers: release.layers(), ngram_rows: 1_000_000, seed: 0 }
+        Self { release, layers: release.layers(), ngram_rows: 1_000_000, expert_format: None, seed: 0 }
     }
 
     /// Whether the file at `path` was made by this recipe.
@@ -111,8 +113,9 @@ impl Recipe {
     }
 
     fn mark(&self) -> String {
-        let Self { release, layers, ngram_rows, seed } = self;
-        format!("version {VERSION}, {release}, {layers} layers, {ngram_rows} n-gram rows, seed {seed}")
+        let Self { release, layers, ngram_rows, expert_format, seed } = self;
+        let experts = expert_format.map(|format| format!(", {format} experts")).unwrap_or_default();
+        format!("version {VERSION}, {release}, {layers} layers, {ngram_rows} n-gram rows, seed {seed}{experts}")
     }
 
     fn describe(&self) -> Result<(Metadata, Vec<Tensor>), Error> {
@@ -127,7 +130,12 @@ impl Recipe {
         let mut metadata = self.release.metadata(self.layers, &rows);
         metadata.insert("general.name", format!("Synthetic {} (random weights)", self.release));
         metadata.insert(MARK, self.mark());
-        Ok((metadata, self.release.tensors(self.layers, &rows)))
+        let mut tensors = self.release.tensors(self.layers, &rows);
+        for (_, shape, format) in tensors.iter_mut().filter(|tensor| tensor.0.ends_with("_exps.weight")) {
+            let fits = |wanted: &Format| shape[0].is_multiple_of(wanted.block_values() as u64);
+            *format = self.expert_format.filter(fits).unwrap_or(*format);
+        }
+        Ok((metadata, weights::with_scale_tensors(tensors)))
     }
 }
 
@@ -209,7 +217,7 @@ mod tests {
     use std::collections::HashSet;
     use std::fs;
 
-    use cuesta_formats::{Format, Header};
+    use cuesta_formats::Header;
 
     use super::*;
 
@@ -274,6 +282,24 @@ mod tests {
         assert_ne!(recipe.sidecar_mark(), Recipe { release: Release::Q2_0, ..recipe }.sidecar_mark());
         let error = Recipe { layers: 41, ..recipe }.describe().unwrap_err();
         assert_eq!(error.to_string(), "a synthetic qwen3.6 has 4 to 40 layers, not 41");
+    }
+
+    #[test]
+    fn experts_take_another_format_where_it_fits() {
+        for (wanted, down) in
+            [(Format::Nvfp4, Format::Nvfp4), (Format::Mxfp4, Format::Mxfp4), (Format::Iq1S, Format::Q2_0)]
+        {
+            let recipe = Recipe { expert_format: Some(wanted), ..Recipe::new(Release::Q2_0) };
+            assert_ne!(recipe.mark(), Recipe::new(Release::Q2_0).mark());
+            let program = cuesta_model::build(&header_of(recipe.describe().unwrap()), &Default::default()).unwrap();
+            let layers = program.ops.iter().filter_map(|op| match op {
+                cuesta_model::Op::Experts(op) => {
+                    Some((op.up.first.format, op.down.first.format, op.up.first.scale.is_some()))
+                }
+                _ => None,
+            });
+            assert_eq!(layers.collect::<Vec<_>>(), [(wanted, down, wanted == Format::Nvfp4); 48]);
+        }
     }
 
     #[test]

@@ -6,9 +6,24 @@ use cuesta_formats::{Format, TensorInfo, quantize};
 use fastrand::Rng;
 use half::f16;
 
+use crate::release::Tensor;
+
 /// How unequal the experts of a draft layer or a miniature are. At 0.33 the busiest fifth takes about 83% of the
 /// routings.
 const ROUTER_SKEW: f32 = 0.33;
+
+/// NVFP4 blocks are this many times too large, so that their scales have all their digits. A `.scale` tensor undoes it.
+const NVFP4_GAIN: f32 = 1024.0;
+
+/// Adds a `.scale` tensor after each NVFP4 matrix, with a value for each expert.
+pub(crate) fn with_scale_tensors(tensors: Vec<Tensor>) -> Vec<Tensor> {
+    let with_scale = |tensor: Tensor| {
+        let (name, count) = (tensor.0.replace(".weight", ".scale"), tensor.1.get(2).copied().unwrap_or(1));
+        let scale = (tensor.2 == Format::Nvfp4).then(|| (name, vec![count], Format::F32));
+        [tensor].into_iter().chain(scale)
+    };
+    tensors.into_iter().flat_map(with_scale).collect()
+}
 
 /// Fills `out` with these rows of the tensor. They depend on the seed, the tensor's name and the range alone.
 pub(crate) fn fill(tensor: &TensorInfo, rows: Range<u64>, seed: u64, out: &mut [u8]) {
@@ -31,6 +46,7 @@ pub(crate) fn fill_boosted(tensor: &TensorInfo, rows: Range<u64>, seed: u64, boo
         "ssm_a" => values.fill_with(|| -1.0 - 15.0 * random.f32()),
         // The inverse softplus of a time step from 0.001 to 0.1.
         "ssm_dt" => values.fill_with(|| 10f32.powf(-1.0 - 2.0 * random.f32()).exp_m1().ln()),
+        _ if role.ends_with(".scale") => values.fill_with(|| (0.7 + 0.6 * random.f32()) / NVFP4_GAIN),
         _ if role.contains("norm") || is_layer_norm_gain(&tensor.name) => values.fill_with(|| 0.9 + 0.2 * random.f32()),
         _ => values.fill_with(|| spread * bell(&mut random)),
     }
@@ -127,12 +143,41 @@ fn block(format: Format) -> WeightBlock {
         Format::Iq2Xxs => (0, 56.5, None),
         Format::Iq2Xs => (0, 56.5, None),
         Format::Iq1M => (48, 7.2, None),
-        Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8 => unreachable!("{format} has no blocks"),
+        Format::Iq1S => (0, 7.2, None),
+        Format::F32 | Format::F16 | Format::Bf16 | Format::Fp8 | Format::Mxfp4 | Format::Nvfp4 => {
+            unreachable!("{format} has no f16 scale")
+        }
     };
     WeightBlock { scale_at, unit_spread, minimum }
 }
 
+/// The same for the formats of 4-bit floats, whose scales are a byte each.
+fn fill_fp4_blocks(format: Format, spread: f32, random: &mut Rng, out: &mut [u8]) {
+    /// The root mean square of the sixteen floats.
+    const UNIT_SPREAD: f32 = 2.926;
+    let size = spread / UNIT_SPREAD;
+    let scales: [u8; 256] = std::array::from_fn(|choice| {
+        let share = choice as f32 / 255.0;
+        if format == Format::Nvfp4 {
+            // E4M3 is the top of an f16 that is 256 times smaller.
+            let half = f16::from_f32((0.7 + 0.6 * share) * size * NVFP4_GAIN / 256.0);
+            return ((half.to_bits() + 64) >> 7).min(0x7e) as u8;
+        }
+        // The two nearest powers of two, mixed so that their mean square is right.
+        let lower = size.log2().floor();
+        (lower + 127.0) as u8 + u8::from(share < ((size / lower.exp2()).powi(2) - 1.0) / 3.0)
+    });
+    random.fill(out);
+    let count = format.block_bytes() - format.block_values() / 2;
+    for block in out.chunks_exact_mut(format.block_bytes()) {
+        block[..count].iter_mut().for_each(|scale| *scale = scales[usize::from(*scale)]);
+    }
+}
+
 fn fill_blocks(format: Format, spread: f32, random: &mut Rng, out: &mut [u8]) {
+    if matches!(format, Format::Mxfp4 | Format::Nvfp4) {
+        return fill_fp4_blocks(format, spread, random, out);
+    }
     let WeightBlock { scale_at, unit_spread, minimum } = block(format);
     let scales: [[[u8; 2]; 2]; 256] = std::array::from_fn(|choice| {
         let size = (0.7 + 0.6 * choice as f32 / 255.0) * spread / unit_spread;
@@ -181,7 +226,8 @@ mod tests {
         for &format in Format::ALL.iter().filter(|&&format| format != Format::Fp8) {
             let name = "blk.0.ssm_out.weight".into();
             let tensor = TensorInfo { name, shape: vec![1024, 256], format, shard: 0, offset: 0, bytes: 0 };
-            let values: Vec<f32> = values(&tensor, 256).iter().map(|value| value * 32.0 / 0.25).collect();
+            let expected = 0.25 / 32.0 * if format == Format::Nvfp4 { NVFP4_GAIN } else { 1.0 };
+            let values: Vec<f32> = values(&tensor, 256).iter().map(|value| value / expected).collect();
             let mean = values.iter().sum::<f32>() / values.len() as f32;
             let spread = (values.iter().map(|value| value * value).sum::<f32>() / values.len() as f32).sqrt();
             assert!(mean.abs() < 0.04 && (spread - 1.0).abs() < 0.05, "{format}: mean {mean}, spread {spread}");

@@ -180,6 +180,8 @@ impl Join {
                 buffers.get(self.joined),
                 &mut [(matrix(file, &self.projection), out)],
             );
+            let factor = self.projection.factor(0);
+            out.iter_mut().for_each(|value| *value *= factor);
         });
     }
 }

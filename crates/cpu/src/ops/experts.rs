@@ -50,12 +50,14 @@ impl Operation for Experts {
         }
         let mut jobs = recycle(std::mem::take(spare_jobs));
         jobs.extend(uses.iter().enumerate().filter(|(_, uses)| !uses.is_empty()).map(|(expert, uses)| {
-            let routed = |weights: &ExpertWeights| matrix_at(file, &weights.first, weights.offset(expert));
+            let routed = |weights: &ExpertWeights| {
+                (matrix_at(file, &weights.first, weights.offset(expert)), weights.first.factor(expert))
+            };
             let [gate, up, down] = match self.shared.as_ref().filter(|_| expert == self.router.width) {
-                Some(shared) => [&shared.gate, &shared.up, &shared.down].map(|weights| matrix(file, weights)),
+                Some(own) => [&own.gate, &own.up, &own.down].map(|weights| (matrix(file, weights), weights.factor(0))),
                 None => [&self.gate, &self.up, &self.down].map(routed),
             };
-            ExpertJob { gate, up, down, uses }
+            ExpertJob { gate: gate.0, up: up.0, down: down.0, scales: [gate.1, up.1, down.1], uses }
         }));
         let results = temporaries[0].sized::<f32>(choices.len() * width);
         multiplier.experts(&mut workers.pool, buffers.get(self.input), &jobs, results);

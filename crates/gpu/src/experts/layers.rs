@@ -50,6 +50,12 @@ pub struct ExpertLayer {
     pub draft: bool,
 }
 
+impl ExpertLayer {
+    pub fn scales(&self, expert: usize) -> [f32; 3] {
+        self.parts.each_ref().map(|part| part.first.factor(expert))
+    }
+}
+
 #[derive(Clone)]
 pub struct Layers(pub Vec<ExpertLayer>);
 

@@ -166,7 +166,7 @@ impl Mailbox {
                 let [gate, up, down] = host.matrices(layer, expert).expect("the expert was brought");
                 let own;
                 (own, uses) = uses.split_at(run.len());
-                ExpertJob { gate, up, down, uses: own }
+                ExpertJob { gate, up, down, scales: host.layers.0[layer].scales(expert), uses: own }
             });
             let jobs: Vec<_> = jobs.collect();
             let outputs = &mut self.outputs.items_mut()[..tokens * used * width];

@@ -53,7 +53,7 @@ impl Lowering<'_> {
             epsilon: self.target.program.epsilon,
         };
         self.launch(abi::DRAFT_JOIN, [streams, self.rows, 1], args);
-        let matmul = Matmul { weights: draft.projection.clone(), scale: 1.0, out: draft.out };
+        let matmul = Matmul { weights: draft.projection.clone(), scale: draft.projection.factor(0), out: draft.out };
         let input = Activations { width: args.out.width, ..self.scratch.buffers[draft.joined.index] };
         self.multiply(input, self.rows * streams, &[matmul], None);
     }

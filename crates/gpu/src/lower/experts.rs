@@ -34,6 +34,9 @@ impl Lowering<'_> {
             tokens: tokens as u32,
             layer: layer as u32,
         };
+        let tensors = experts.scale_tensors().map(|tensor| tensor.map_or(0, |tensor| layout.dense.address(tensor)));
+        let choices = if tensors == [0; 6] { 0 } else { route.choices };
+        let factors = abi::ExpertScales { choices, tensors, used: route.used };
         let shared = experts.shared.as_ref();
         let shared_expert = shared.map(|shared| {
             (Slab::new([&shared.gate, &shared.up, &shared.down]).layout, layout.dense.address(&shared.gate))
@@ -51,6 +54,7 @@ impl Lowering<'_> {
                 jobs: scratch.jobs,
                 matmuls: matrices.map(|weights| ExpertMatmul { weights, ..Default::default() }),
                 shared_weights,
+                scales: factors,
                 input,
                 hidden,
                 outputs,
@@ -86,6 +90,7 @@ impl Lowering<'_> {
                 used: route.used,
                 plain: !target.matrix_instructions,
                 shared: shared_expert,
+                scales: factors,
                 input,
                 gate,
                 up: gate + (hidden_width * size_of::<u16>()) as u64,

@@ -84,6 +84,7 @@ impl KernelChoice {
             (Scaling::OneScale, false) => abi::GEMM_ONE_SCALE,
             (Scaling::WithOffset, false) => abi::GEMM_WITH_OFFSET,
             (Scaling::TwoScales, false) => abi::GEMM_TWO_SCALES,
+            (Scaling::ShortBlocks, false) => abi::GEMM_SHORT_BLOCKS,
         }
     }
 }
@@ -145,7 +146,7 @@ impl Gemm {
             let jobs = listed.unwrap_or(args.tokens.div_ceil(tokens) as usize);
             let Matrix { rows, columns, .. } = matmuls[0].weights;
             let tiles = jobs as u32 * rows.div_ceil(abi::TILE_ROWS);
-            let loops = kind(&matmuls[0]).scaling != Scaling::TwoScales;
+            let loops = kind(&matmuls[0]).scaling < Scaling::TwoScales;
             args.part_tiles = if loops { (BLOCK_COLUMNS / columns).min(tiles / ENOUGH_BLOCKS).max(1) } else { 1 };
             let (part_rows, block_parts) = if floats { (FLOAT_PART, 4) } else { (args.part_tiles * abi::TILE_ROWS, 1) };
             for (slot, matmul) in args.matmuls.iter_mut().zip(matmuls) {
@@ -170,6 +171,7 @@ pub struct PrefillExperts {
     pub plain: bool,
     /// The shared expert's layout and address.
     pub shared: Option<(ExpertLayout, u64)>,
+    pub scales: abi::ExpertScales,
     pub input: Activations,
     /// These four have a row for each use, and all but `hidden` are BF16. Gate and up may alias the output's row, which
     /// is written after them.
@@ -217,6 +219,7 @@ impl PrefillExperts {
         let activate = ActivateArgs {
             link: Default::default(),
             uses: activated,
+            scales: self.scales,
             gate: self.gate,
             up: self.up,
             out: if is_float(&layout.down) { Activations { quants: 0, ..self.hidden } } else { self.hidden },

@@ -51,7 +51,7 @@ impl HostShare {
             let [gate, up, down] = runner.host.matrices(experts.layer, expert).expect("RAM holds the expert");
             let taken;
             (taken, rest) = rest.split_at(uses[expert].len());
-            ExpertJob { gate, up, down, uses: taken }
+            ExpertJob { gate, up, down, scales: runner.host.layers.0[experts.layer].scales(expert), uses: taken }
         };
         let jobs: Vec<_> = chosen.iter().map(job).collect();
         let (width, rows) = (experts.input.width as usize, own.iter().map(|one| one.input_row + 1).max().unwrap_or(0));

@@ -404,6 +404,77 @@ struct IQ1_M : BlockFormat<true, false, 9, true> {
     }
 };
 
+// Quants are as in IQ1_M. The codebook has two values in each byte, so that it fits in shared memory.
+struct IQ1_S : BlockFormat<false, false, 9, true> {
+    static constexpr bool CODEBOOK = true;
+    static DEVICE decltype(IQ1_S_GRID) &codebook() { return IQ1_S_GRID; }
+    static DEVICE void unpack(const u8 *row, u32, u32 index, Group &group, const u32 *grid = codebook()) {
+        const u8 *block = row + index / 8 * 50;
+        u32 g = index % 8, low = read_word(block + 2 + g * 4), packed = load<u16>(block + 34 + g * 2);
+        u32 pairs = (packed & 63) | (packed & 63 << 6) << 10, high = (pairs | pairs << 5) & 7 * ONES;
+        u32 shift = packed >> 15 ? 0 : 2 * ONES;
+#pragma unroll
+        for (u32 l = 0; l < 4; l++) {
+            u32 entry = grid[byte_pair(low, high, l)];
+            group.quants[2 * l] = (entry & 24 * ONES) | shift;
+            group.quants[2 * l + 1] = (entry << 3 & 24 * ONES) | shift;
+        }
+        group.scale[0] = read_half(block) * mul_add((f32)(packed >> 12 & 7), 0.25f, 0.125f);
+    }
+};
+
+// The last two formats hold 4-bit floats, a sign and a magnitude. A quant is twice the value, plus FP4_BIAS.
+constexpr u32 FP4_BIAS = 16;
+
+// The quants for the four nibbles of one half of a word, as in `iq4_levels`.
+DEVICE u32 fp4_levels(u32 nibbles, u32 half) {
+    constexpr u32 MAGNITUDES[2] = {0x03020100, 0x0c080604}, ZEROS = FP4_BIAS * ONES;
+#ifdef PERMUTES_SIGNS
+    u32 above = pick_bytes(in_register(MAGNITUDES[0]), MAGNITUDES[1], nibbles >> 16 * half);
+    u32 below = pick_bytes(in_register(MAGNITUDES[0]), MAGNITUDES[1], (nibbles ^ 0x88888888) >> 16 * half);
+    return ZEROS + above - below;
+#else
+    u32 places = (nibbles & 0x77777777) >> 16 * half, signs = (0x32103210 | (nibbles & 0x88888888) >> 1) >> 16 * half;
+    u32 magnitudes = pick_bytes(MAGNITUDES[0], MAGNITUDES[1], places);
+    return pick_bytes(ZEROS + magnitudes, ZEROS - magnitudes, signs);
+#endif
+}
+
+DEVICE void look_up_fp4(u32 word, u32 &low_nibbles, u32 &high_nibbles) {
+    u32 first = fp4_levels(word, 0), second = fp4_levels(word, 1);
+    low_nibbles = pick_bytes(first, second, 0x6420), high_nibbles = pick_bytes(first, second, 0x7531);
+}
+
+// A block has 17 bytes, and so no alignment at all. The least scale, 2^-127, is read as 0.
+struct MXFP4 : BlockFormat<false, false, FP4_BIAS> {
+    static DEVICE void unpack(const u8 *row, u32, u32 g, Group &group) {
+        const u8 *block = row + g * 17;
+        u32 skew = (u32)(u64)(block + 1) & 3, raw[5];
+        read_words<4>(block + 1 - skew, raw);
+#pragma unroll
+        for (u32 i = 0; i < 4; i++)
+            look_up_fp4(funnel_right(raw[i], raw[i + 1], skew * 8), group.quants[i], group.quants[i + 4]);
+        group.scale[0] = as_f32((u32)block[0] << 23) * 0.5f;
+    }
+};
+
+// A matrix's own scale is applied to its results.
+struct NVFP4 : BlockFormat<true, false, FP4_BIAS> {
+    static DEVICE void unpack(const u8 *row, u32, u32 g, Group &group) {
+        const u8 *block = row + g / 2 * 36;
+        u32 words[4], scales = load<u16>(block + g % 2 * 2);
+        read_words<4>(block + 4 + g % 2 * 16, words);
+#pragma unroll
+        for (u32 i = 0; i < 4; i++) look_up_fp4(words[i], group.quants[i + (i & 2)], group.quants[i + (i & 2) + 2]);
+#pragma unroll
+        for (u32 half = 0; half < 2; half++) {
+            // As the top of an f16, an unsigned E4M3 is 256 times too small. Its NaN stands for 0.
+            u32 bits = scales >> 8 * half & 255;
+            group.scale[half] = bits == 127 ? 0.0f : from_half((u16)((bits & 127) << 7)) * 128.0f;
+        }
+    }
+};
+
 // `fetch` only loads, so that a kernel can have many loads in flight; `unpack` converts to f32.
 template <class Format> struct FloatFormat {
     static constexpr bool FLOAT = true, HALVES = false, IS_BF16 = false;
@@ -457,10 +528,11 @@ struct Q8_0AsFloats : FloatFormat<Q8_0AsFloats> {
 };
 
 // InPairs: a scale for two groups. OneScale: for one. WithOffset: with an offset too. TwoScales: for each half group.
+// ShortBlocks: the same without super-blocks. It has a GEMM kernel of its own, as that one has no register to spare.
 template <class F> DEVICE constexpr Scaling scaling_of() {
     if constexpr (F::FLOAT) return Scaling::Floats;
     else if (F::PAIRS) return Scaling::InPairs;
-    else if (F::TWO_SCALES) return Scaling::TwoScales;
+    else if (F::TWO_SCALES) return F::SUPER_BLOCKS ? Scaling::TwoScales : Scaling::ShortBlocks;
     else return F::OFFSETS ? Scaling::WithOffset : Scaling::OneScale;
 }
 

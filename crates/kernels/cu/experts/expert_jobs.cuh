@@ -1,6 +1,6 @@
 // What the decode kernels for experts share: which expert a block works on, and for which tokens. Grid y counts jobs.
 #pragma once
-#include "common.cuh"
+#include "expert_scales.cuh"
 
 constexpr u32 GATE = 0, UP = 1, DOWN = 2;
 

@@ -54,12 +54,14 @@ struct BlockRows {
     u32 first, count;
     // Whether the results go to a reader that takes them transposed.
     bool transposed;
+    // The factor on gate's or up's results.
+    f32 scale;
 };
 
-// Up to two of a job's uses.
+// Up to two of a job's uses, 16 bits each: with a register for each, the code for sm_86 spills.
 struct Pass {
-    u32 first_use, last_use, tokens;
-    DEVICE u32 use(u32 t) const { return t ? last_use : first_use; }
+    u32 uses, tokens;
+    DEVICE u32 use(u32 t) const { return uses >> 16 * t & 0xffff; }
 };
 
 // Multiplies the tile that starts at the block's row `tile`, as wave number `wave` of its `waves`. `keep` is as in
@@ -110,7 +112,7 @@ DEVICE void multiply_job(F reader, const ExpertArgs &a, BlockJob job, const Bloc
 #pragma unroll 1
     for (u32 first = 0; first < job.count; first += 2, job.fetched = false) {
         u32 tokens = min_u32(2, job.count - first);
-        Pass pass = {shuffle(job.own_use, first), shuffle(job.own_use, first + tokens - 1), tokens};
+        Pass pass = {shuffle(job.own_use, first) | shuffle(job.own_use, first + tokens - 1) << 16, tokens};
         if constexpr (!F::FLOAT) {
             TokenChunk *input = (TokenChunk *)(sized_shared() + a.second_offset);
 #pragma unroll 1
@@ -124,7 +126,7 @@ DEVICE void multiply_job(F reader, const ExpertArgs &a, BlockJob job, const Bloc
         auto write = [&](u32 t, u32 row, f32 sum) {
             u32 column = rows.transposed ? transposed_column(rows.first + row) : rows.first + row;
             u32 start = IS_DOWN ? pass.use(t) * matrix.rows : (2 * pass.use(t) + rows.which) * a.hidden_width;
-            if (row < rows.count) (IS_DOWN ? a.outputs : a.hidden)[start + column] = sum;
+            if (row < rows.count) (IS_DOWN ? a.outputs : a.hidden)[start + column] = IS_DOWN ? sum : sum * rows.scale;
         };
 #pragma unroll 1
         for (u32 tile = first_tile; tile < rows.count; tile += EXPERT_THREADS / 32 * BATCH_TILE_ROWS)
@@ -158,11 +160,15 @@ template <bool IS_DOWN> DEVICE void multiply_experts(const ExpertArgs &a) {
     u32 first = block * matmul.block_rows;
     BlockRows rows = {matmul, which, job.weights + (u64)matrix.data + (u64)first * matrix.row_bytes, first,
                       min_u32(matmul.block_rows, matrix.rows - first),
-                      !IS_DOWN && job_matmul(a, DOWN).weights.format == FORMAT_Q2_0};
+                      !IS_DOWN && job_matmul(a, DOWN).weights.format == FORMAT_Q2_0, 1.0f};
     if (u32 skew = (u32)(u64)rows.weights & 15; !is_float(matrix.format))
         stage_pieces<false>((Words *)sized_shared(), (const Words *)(rows.weights - skew),
                             div_ceil(skew + rows.count * matrix.row_bytes, 16));
     if (early) await_previous(a.link);
+    if (!IS_DOWN) {
+        Pack<f32, 2> scales = expert_scales(a.scales, shuffle(job.own_use, 0));
+        rows.scale = which == GATE ? scales.at[0] : scales.at[1];
+    }
     with_format<false>(matrix.format, [&](auto format) { multiply_job<IS_DOWN>(batch_reader(format), a, job, rows); });
 }
 

@@ -23,9 +23,10 @@ KERNEL(expert_gate_up_gemv, GEMV_THREADS, ExpertArgs) {
     RowSums sums = {(f32 *)(sized_shared() + a.sums_offset), matmul.shift};
     multiply_pairs<false>(matrix, pair, token_of(a.input, token_of_use(a, use)), sums);
     u32 row = thread_id();
+    Pack<f32, 2> scales = expert_scales(a.scales, use);
     if (row < matmul.block_rows && first_row + row < matrix.rows)
         a.hidden[use * a.hidden_width + first_row + row] =
-            expert_activation(sums.of_row(row), sums.of_row(matmul.block_rows + row));
+            expert_activation(sums.of_row(row) * scales.at[0], sums.of_row(matmul.block_rows + row) * scales.at[1]);
 }
 
 // outputs[use] = down * hidden[use], before the router's weights. Rows are short, so few lanes share one, and each

@@ -1,4 +1,5 @@
 // What prefill does around the experts' GEMMs, whose outputs are BF16. All of it is bound by VRAM bandwidth.
+#include "expert_scales.cuh"
 #include "runs.cuh"
 
 // out = silu(gate) * up, as floats or else quantised. The grid is as in runs.cuh.
@@ -8,8 +9,9 @@ KERNEL(activate_experts, 256, ActivateArgs) {
     f32 values[8], up[8];
     BF16::unpack(load<Words>(a.gate + at), values);
     BF16::unpack(load<Words>(a.up + at), up);
+    Pack<f32, 2> scales = expert_scales(a.scales, own.row);
 #pragma unroll
-    for (u32 i = 0; i < 8; i++) values[i] = expert_activation(values[i], up[i]);
+    for (u32 i = 0; i < 8; i++) values[i] = expert_activation(values[i] * scales.at[0], up[i] * scales.at[1]);
     if (a.out.quants) write_run(a, own, values);
     else write_eight(a.out, own.row, own.column, values, own.listed && own.column < a.columns);
 }

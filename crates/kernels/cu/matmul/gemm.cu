@@ -11,6 +11,8 @@ RESIDENT_BLOCKS(gemm_with_offset, 2, 2)
 KERNEL(gemm_with_offset, 128, GemmArgs) { multiply_quantised<Scaling::WithOffset>(a); }
 RESIDENT_BLOCKS(gemm_two_scales, 2, 2)
 KERNEL(gemm_two_scales, 128, GemmArgs) { multiply_quantised<Scaling::TwoScales>(a); }
+RESIDENT_BLOCKS(gemm_short_blocks, 2, 2)
+KERNEL(gemm_short_blocks, 128, GemmArgs) { multiply_quantised<Scaling::ShortBlocks>(a); }
 RESIDENT_BLOCKS(gemm_floats, 2, 2)
 KERNEL(gemm_floats, 256, GemmArgs) { multiply_floats(a); }
 

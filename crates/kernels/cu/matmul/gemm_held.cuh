@@ -27,7 +27,7 @@ typedef Pack<f32, HELD> HeldScales;
 
 // `SHARING` groups have one scale, and so one multiply-add.
 template <Scaling OWN, u32 SHARING> struct Held {
-    static constexpr bool HAS_SECONDS = OWN == Scaling::WithOffset || OWN == Scaling::TwoScales;
+    static constexpr bool BY_HALVES = OWN >= Scaling::TwoScales, HAS_SECONDS = OWN == Scaling::WithOffset || BY_HALVES;
     static constexpr u32 TOGETHER = SHARING < HELD ? SHARING : HELD;
     Left lefts[HELD][2];
     // For each of a lane's rows and each group: what its partial sum is weighed by, or those of its halves.
@@ -45,12 +45,12 @@ template <Scaling OWN, u32 SHARING> struct Held {
         for (u32 row = 0; row < OWN_ROWS; row++) {
             u32 line = row / LEFTS * 16 + left_row(row % LEFTS);
             firsts[row] = load<HeldScales>(first + line * first_stride);
-            if (OWN == Scaling::TwoScales) seconds[row] = load<HeldScales>(second + line * second_stride);
+            if (BY_HALVES) seconds[row] = load<HeldScales>(second + line * second_stride);
             starts[row] = -MAGIC * firsts[row].at[0];
 #pragma unroll
             for (u32 at = 0; at < HELD; at += TOGETHER) {
-                f32 &last = (OWN == Scaling::TwoScales ? seconds : firsts)[row].at[at];
-                if (OWN == Scaling::TwoScales) firsts[row].at[at] -= last;
+                f32 &last = (BY_HALVES ? seconds : firsts)[row].at[at];
+                if (BY_HALVES) firsts[row].at[at] -= last;
                 if (at + TOGETHER < HELD) last -= firsts[row].at[at + TOGETHER];
             }
         }
@@ -82,7 +82,7 @@ template <Scaling OWN, u32 SHARING> struct Held {
             if (at && TOGETHER == 1) keep_order();
 #pragma unroll
             for (u32 m = 0; m < 2; m++) {
-                if (OWN == Scaling::TwoScales) {
+                if (BY_HALVES) {
                     add_half_bytes(lefts[at][m], right, 0, sums[m]), end(m, firsts, at);
                     add_half_bytes(lefts[at][m], right, 1, sums[m]), end(m, seconds, at);
                 } else {

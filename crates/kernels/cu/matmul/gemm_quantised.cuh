@@ -126,7 +126,7 @@ template <Scaling OWN> DEVICE void multiply_quantised(const GemmArgs &a) {
     Place place = place_of(a, block_y());
     const GemmMatmul &matmul = a.matmuls[place.matmul];
     // With two scales, no registers are left for a loop over tiles.
-    constexpr bool LOOPS = OWN != Scaling::TwoScales;
+    constexpr bool LOOPS = OWN < Scaling::TwoScales;
     u32 tile = place.part * a.part_tiles, end = min_u32(tile + a.part_tiles, div_ceil(matmul.weights.rows, TILE_ROWS));
     u32 runs = div_ceil(matmul.weights.columns, RUN_VALUES), slot = 0;
     auto first_row = [&] { return tile * TILE_ROWS + wave_id() * 32; };

@@ -11,6 +11,10 @@ pub(crate) fn is_recurrent(b: &Builder<'_>, layer: usize) -> Result<bool, ModelE
     if let Some(flag) = b.keys.optional_layer_count("attention.recurrent_layers", layer, 0..=1)? {
         return Ok(flag == 1);
     }
+    // Ollama's files may say it only by the number of KV heads.
+    if b.keys.optional_layer_count("attention.head_count_kv", layer, 0..=MAX_COUNT)? == Some(0) {
+        return Ok(true);
+    }
     let interval = b.keys.optional_count("full_attention_interval", 1..=MAX_COUNT)?.unwrap_or(4);
     Ok(!(layer + 1).is_multiple_of(interval))
 }
@@ -41,6 +45,8 @@ pub(crate) fn delta_net(
         }
     };
     let out = b.buffer("heads", inner);
+    // The first is Ollama's name.
+    let step_bias = if b.tensors.has("ssm_dt") { "ssm_dt" } else { "ssm_dt.bias" };
     let op = DeltaNet {
         qkv,
         gate,
@@ -48,7 +54,7 @@ pub(crate) fn delta_net(
         beta,
         conv: b.tensors.floats("ssm_conv1d", b.keys.count("ssm.conv_kernel", 1..=MAX_TAPS)?, channels)?,
         decay_rate: b.tensors.vector("ssm_a", value_heads)?,
-        step_bias: b.tensors.vector("ssm_dt.bias", value_heads)?,
+        step_bias: b.tensors.vector(step_bias, value_heads)?,
         norm: b.tensors.vector("ssm_norm", inner / value_heads)?,
         key_heads,
         value_heads,

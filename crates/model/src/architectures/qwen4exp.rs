@@ -4,6 +4,7 @@
 use crate::architectures::qwen::{delta_net, experts, gated_attention, is_recurrent};
 use crate::builder::Builder;
 use crate::keys::{MAX_COUNT, MAX_TAPS, MAX_TOKENS, MAX_WIDTH};
+use crate::tensors::tensor_error;
 use crate::{
     Activation, Buffer, HeadOrder, HyperRead, Indexer, Matmul, ModelError, NgramMix, Ngrams, Op, Program, Source,
 };
@@ -65,6 +66,11 @@ fn read(b: &mut Builder<'_>, streams: Buffer, stem: &str, gains: Option<Buffer>)
     };
     let norm = b.tensors.stream_vector(&name("norm"), b.width, streams.width / b.width)?;
     let up = b.tensors.matrix(&name("up"), rank, streams.width)?;
+    if let Some(scale) =
+        [&down, &up].into_iter().chain(inject.iter().map(|own| &own.0)).find_map(|own| own.scale.as_ref())
+    {
+        return Err(tensor_error(&scale.tensor.name, "scales a hyper-connection"));
+    }
     let out = b.buffer("x", b.width);
     b.push(Op::HyperRead(Box::new(HyperRead { streams, norm, down, up, inject, out })));
     Ok(out)

@@ -151,6 +151,7 @@ impl Bench {
                         gate: self.weights.matrix(inner, HIDDEN, WIDTH),
                         up: self.weights.matrix(inner, HIDDEN, WIDTH),
                         down: self.weights.matrix(outer, WIDTH, HIDDEN),
+                        scales: [1.0; 3],
                         uses: if tokens > 1 && index % 4 == 0 { uses } else { &uses[..1] },
                     }));
                     if call % 2 == 1 {

@@ -140,6 +140,20 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn mxfp4_scales(at: *const u8) -> Self {
+        Self::word_per_group(at, 17).shift_left(23).and(Self::splat(0x7f80_0000))
+    }
+
+    #[inline(always)]
+    unsafe fn nvfp4_scales(at: *const u8) -> Self {
+        let [first, second] = two!(|block| _mm_cvtsi32_si128(at.add(36 * block).cast::<i32>().read_unaligned()));
+        let bytes = _mm_unpacklo_epi32(first, second);
+        let numbers = _mm_andnot_si128(_mm_cmpeq_epi8(bytes, _mm_set1_epi8(0x7f)), bytes);
+        let halves = _mm_srli_epi16::<2>(_mm_slli_epi16::<9>(_mm_cvtepu8_epi16(numbers)));
+        Self::from_floats(_mm256_cvtph_ps(halves))
+    }
+
+    #[inline(always)]
     unsafe fn splat_half(bits: u16) -> Self {
         Self::from_floats(_mm256_cvtph_ps(_mm_set1_epi16(bits.cast_signed())))
     }
@@ -167,6 +181,12 @@ impl<const VNNI: bool> Vector for Avx2<VNNI> {
     #[inline(always)]
     unsafe fn interleave(self, other: Self) -> [Self; 2] {
         [Self(_mm256_unpacklo_epi64(self.0, other.0)), Self(_mm256_unpackhi_epi64(self.0, other.0))]
+    }
+
+    #[inline(always)]
+    unsafe fn unzip(self, other: Self) -> [Self; 2] {
+        let (a, b) = (self.floats(), other.floats());
+        [Self::from_floats(_mm256_shuffle_ps::<0x88>(a, b)), Self::from_floats(_mm256_shuffle_ps::<0xdd>(a, b))]
     }
 
     #[inline(always)]

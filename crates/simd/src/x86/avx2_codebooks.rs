@@ -240,12 +240,28 @@ format_kernel!(Iq1M<GATHER> for V, QuantCoding::Offset { offset: 9, largest: 18 
         let steps = V::word_at(at.add(48 + 4 * part)).shift_right_each(V::table(lanes!(|k| k / 4 * 16 + k % 4 * 3), 0));
         [low.or(high), odd_multiples(steps.and(V::splat(7)), 0.125, unit)]
     })
-}, |_at, found| {
-    let [indices, scales] = &found[PART];
+}, |_at, found| { iq1_chunk::<GATHER>(&found[PART]) });
+
+format_kernel!(Iq1S<GATHER> for V, QuantCoding::Offset { offset: 9, largest: 18 }, LaneOrder::Fours,
+|at| -> [[V; 2]; 2] {
+    let unit = V::half_at(at);
+    two!(|part| {
+        let low = pick!(V::repeat(at.add(2 + 16 * part)), |at| if at % 2 == 0 { at / 2 } else { NONE });
+        // For each entry, its group's 16 bits: three for each of four entries, three of scale, and the shift's sign.
+        let packed = pick!(V::long_at(at.add(34 + 8 * part)), |at| at / 8 * 2 + at % 2);
+        let own = packed.mul_shorts(constant!(u16, |at| 1 << (13 - at % 4 * 3))).shift_shorts_right::<5>();
+        let minus = packed.shift_shorts_right::<4>().and(V::splat(0x0800_0800));
+        let indices = low.or(own.and(V::splat(0x0700_0700))).or(minus);
+        [indices, odd_multiples(packed.shift_right(28).and(V::splat(7)), 0.125, unit)]
+    })
+}, |_at, found| { iq1_chunk::<GATHER>(&found[PART]) });
+
+#[inline(always)]
+unsafe fn iq1_chunk<const GATHER: bool>([indices, scales]: &[V; 2]) -> Unpacked<V> {
     let entries = words::<GATHER>(IQ1.0.as_ptr(), &indices.0);
     let quants = four!(|v| {
         let entry: V = Avx2(entries[v / 2]);
         if v.is_multiple_of(2) { entry.add(entry) } else { entry.shift_right(3) }.and(V::splat_byte(0x1e))
     });
     Unpacked::new(Quants::Unsigned(quants), *scales)
-});
+}

@@ -81,6 +81,11 @@ impl Vector for Avx512 {
             let (first, last) = (Self::load(at), Self::load(at.add(3 * stride + 16 - 64)));
             return Self(_mm512_permutex2var_epi32(first.0, Self::table(words, 0).0, last.0));
         }
+        if stride == 34 {
+            // The same in 16-bit pieces. The last 64 bytes start at the 27th.
+            let shorts = Self::table(lanes!(|k| (k / 4 * 17 + k % 4 * 2 + k / 8 * 5) * 0x1_0001 + 0x1_0000), 0);
+            return Self(_mm512_permutex2var_epi16(Self::load(at).0, shorts.0, Self::load(at.add(54)).0));
+        }
         let low = _mm256_loadu2_m128i(at.add(stride).cast(), at.cast());
         let high = _mm256_loadu2_m128i(at.add(3 * stride).cast(), at.add(2 * stride).cast());
         Self(_mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high))
@@ -134,6 +139,22 @@ impl Vector for Avx512 {
     }
 
     #[inline(always)]
+    unsafe fn mxfp4_scales(at: *const u8) -> Self {
+        let (places, first, second) = (Self::table(lanes!(|k| k / 2 * 17), 0), Self::load(at), Self::load(at.add(64)));
+        Self(_mm512_maskz_permutex2var_epi8(0x1111_1111_1111_1111, first.0, places.0, second.0)).shift_left(23)
+    }
+
+    #[inline(always)]
+    unsafe fn nvfp4_scales(at: *const u8) -> Self {
+        // Two lanes' bytes go to the 16-bit halves of one.
+        let places = Self::table(lanes!(|k| k / 2 % 4 * 0x24_0024 + k % 2 * 0x2_0002 + 0x1_0000), 0).0;
+        let (first, second) = (Self::load(at).0, Self::load(at.add(64)).0);
+        let shorts = _mm512_castsi512_si256(_mm512_maskz_permutex2var_epi8(0x5555_5555, first, places, second));
+        let numbers = _mm256_cmpneq_epi16_mask(shorts, _mm256_set1_epi16(0x7f));
+        Self::from_floats(_mm512_maskz_cvtph_ps(numbers, _mm256_srli_epi16::<2>(_mm256_slli_epi16::<9>(shorts))))
+    }
+
+    #[inline(always)]
     unsafe fn splat_half(bits: u16) -> Self {
         Self::from_floats(_mm512_cvtph_ps(_mm256_set1_epi16(bits.cast_signed())))
     }
@@ -161,6 +182,12 @@ impl Vector for Avx512 {
     #[inline(always)]
     unsafe fn interleave(self, other: Self) -> [Self; 2] {
         [Self(_mm512_unpacklo_epi64(self.0, other.0)), Self(_mm512_unpackhi_epi64(self.0, other.0))]
+    }
+
+    #[inline(always)]
+    unsafe fn unzip(self, other: Self) -> [Self; 2] {
+        let (a, b) = (self.floats(), other.floats());
+        [Self::from_floats(_mm512_shuffle_ps::<0x88>(a, b)), Self::from_floats(_mm512_shuffle_ps::<0xdd>(a, b))]
     }
 
     #[inline(always)]

@@ -112,8 +112,9 @@ fn codebook_kernels(instructions: InstructionSet, format: Format) -> Option<(Row
         (Format::Iq2S, _) => (integer::<Avx2<false>, narrow::Iq2S>(), None),
         (Format::Iq3Xxs, _) => both!(Avx2<false>, narrow::Iq3Xxs, false),
         (Format::Iq3S, _) => both!(Avx2<false>, narrow::Iq3S, false),
-        // Its 2,048 entries are too many to search with permutes.
+        // Their 2,048 entries are too many to search with permutes.
         (Format::Iq1M, _) => both!(Avx2<false>, narrow::Iq1M),
+        (Format::Iq1S, _) => both!(Avx2<false>, narrow::Iq1S),
         _ => return None,
     })
 }
@@ -132,6 +133,8 @@ fn kernel_for<V: KernelEntry>(format: Format) -> Option<RowKernel> {
         Format::Q5_1 => integer::<V, small_formats::Q5_1>(),
         Format::Q8_0 => integer::<V, small_formats::Q8_0>(),
         Format::Iq4Nl => integer::<V, small_formats::Iq4Nl>(),
+        Format::Mxfp4 => integer::<V, small_formats::Mxfp4>(),
+        Format::Nvfp4 => integer::<V, small_formats::Nvfp4>(),
         Format::Q2K => integer::<V, k_formats::Q2K>(),
         Format::Q3K => integer::<V, k_formats::Q3K>(),
         Format::Q4K => integer::<V, k_formats::Q4K>(),
@@ -139,7 +142,9 @@ fn kernel_for<V: KernelEntry>(format: Format) -> Option<RowKernel> {
         Format::Q6K => integer::<V, k_formats::Q6K>(),
         Format::Iq4Xs => integer::<V, k_formats::Iq4Xs>(),
         // Each instruction set has its own kernels for these.
-        Format::Iq2Xxs | Format::Iq2Xs | Format::Iq2S | Format::Iq3Xxs | Format::Iq3S | Format::Iq1M => return None,
+        Format::Iq2Xxs | Format::Iq2Xs | Format::Iq2S | Format::Iq3Xxs | Format::Iq3S | Format::Iq1M | Format::Iq1S => {
+            return None;
+        }
     })
 }
 

@@ -1,6 +1,6 @@
 //! The formats with blocks of 32 or 64 values, several to a chunk.
 
-use cuesta_formats::codebooks::IQ4_NL;
+use cuesta_formats::codebooks::{FP4, IQ4_NL};
 
 use super::chunk::{LaneOrder, QuantCoding, Quants, Unpack, Unpacked, format_kernel};
 use super::vector::Vector;
@@ -46,6 +46,15 @@ pub(super) unsafe fn non_linear<V: Vector>(bytes: [V; 2]) -> Quants<V> {
     }
 }
 
+/// 4-bit floats count in halves from -6.
+const FP4_CODING: QuantCoding = QuantCoding::Offset { offset: 12, largest: 24 };
+
+#[inline(always)]
+unsafe fn fp4<V: Vector>(bytes: [V; 2]) -> Quants<V> {
+    let (indices, table) = (split_nibbles(bytes), V::repeat(FP4.as_ptr().cast()).add_bytes(V::splat_byte(12)));
+    Quants::Unsigned(four!(|v| table.shuffle(indices[v])))
+}
+
 format_kernel!(Q2_0, QuantCoding::Offset { offset: 1, largest: 3 }, LaneOrder::Ones, |at| {
     Unpacked::new(Quants::Unsigned(V::quarters(at.add(2), 18).crumbs()), V::half_per_block(at, 18, 4))
 });
@@ -73,4 +82,14 @@ format_kernel!(Q8_0, QuantCoding::Signed { largest: 128 }, LaneOrder::Eights, |a
 
 format_kernel!(Iq4Nl, QuantCoding::Signed { largest: 127 }, LaneOrder::Eights, |at| {
     Unpacked::new(non_linear(eights(at.add(2), 18)), V::half_per_block(at, 18, 2))
+});
+
+format_kernel!(Mxfp4, FP4_CODING, LaneOrder::Eights, |at| {
+    Unpacked::new(fp4(eights(at.add(1), 17)), V::mxfp4_scales(at).mul_floats(V::splat_float(0.5)))
+});
+
+// A lane is one of a block's four runs of 16 values, which lie in two words.
+format_kernel!(Nvfp4, FP4_CODING, LaneOrder::Fours, |at| {
+    let words = V::quarters(at.add(4), 36).unzip(V::quarters(at.add(20), 36));
+    Unpacked::new(fp4(words), V::nvfp4_scales(at).mul_floats(V::splat_float(128.0)))
 });

@@ -30,6 +30,10 @@ pub(super) trait Vector: Copy {
     unsafe fn half_per_block(at: *const u8, stride: usize, lanes_per_block: usize) -> Self;
     /// Lane `k` of the two vectors has the two f16 at `at + k / 2 * stride`, as f32.
     unsafe fn two_halves_per_group(at: *const u8, stride: usize) -> [Self; 2];
+    /// Lane `k` is the scale of MXFP4 block `k / 2`. The least, 2^-127, is read as 0.
+    unsafe fn mxfp4_scales(at: *const u8) -> Self;
+    /// Lane `k` is scale `k % 4` of NVFP4 block `k / 4`, over 256: its bits are read as the top of an f16.
+    unsafe fn nvfp4_scales(at: *const u8) -> Self;
     unsafe fn splat_half(bits: u16) -> Self;
     unsafe fn load_halves(at: *const u8) -> Self;
     /// Zero-extends a 16-bit integer into each lane.
@@ -51,6 +55,8 @@ pub(super) trait Vector: Copy {
     unsafe fn permute(self, indices: Self) -> Self;
     /// In each quarter, the low 64 bits of both vectors; and the high 64 bits of both.
     unsafe fn interleave(self, other: Self) -> [Self; 2];
+    /// In each quarter, the even lanes of both vectors; and the odd lanes of both.
+    unsafe fn unzip(self, other: Self) -> [Self; 2];
 
     unsafe fn to_float(self) -> Self;
     unsafe fn mul_floats(self, other: Self) -> Self;

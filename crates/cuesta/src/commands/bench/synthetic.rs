@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use cuesta_formats::Format;
 use cuesta_synthetic::{Recipe, Release};
 use cuesta_system::Home;
 use indicatif::{ProgressBar, ProgressStyle};
@@ -25,6 +26,9 @@ pub struct SyntheticFlags {
     #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
     #[arg(value_parser = any_whole::<u64>)]
     ngram_rows: Option<u64>,
+    /// Store the routed experts in this block format, such as nvfp4, mxfp4 or iq1_s, where their rows fit it
+    #[arg(long, value_name = "FORMAT", requires = "synthetic", conflicts_with = "model", value_parser = block_format)]
+    expert_format: Option<Format>,
     /// Also write a draft layer beside the file (2.8 GB; 0.5 GB for qwen3.6), and time its drafts
     #[arg(long, requires = "synthetic", conflicts_with_all = ["model", "mtp"])]
     draft_layer: bool,
@@ -40,10 +44,12 @@ impl SyntheticFlags {
         let mut recipe = Recipe::new(release);
         recipe.layers = self.layers.unwrap_or(recipe.layers);
         recipe.ngram_rows = self.ngram_rows.unwrap_or(recipe.ngram_rows);
+        recipe.expert_format = self.expert_format;
         let path = match &self.synthetic_file {
             Some(path) => path.clone(),
             None => {
-                let name = format!("{release}-{}-layers.gguf", recipe.layers);
+                let experts = self.expert_format.map(|format| format!("-{format}").to_lowercase()).unwrap_or_default();
+                let name = format!("{release}{experts}-{}-layers.gguf", recipe.layers);
                 Home::from_env()?.synthetic().join(name)
             }
         };
@@ -56,6 +62,14 @@ impl SyntheticFlags {
         }
         Ok(Some((path, sidecar)))
     }
+}
+
+fn block_format(name: &str) -> Result<Format, String> {
+    Format::from_name(name).filter(|format| !format.is_float()).ok_or_else(|| {
+        let known: Vec<_> =
+            Format::ALL.iter().filter(|format| !format.is_float()).map(|format| format.name()).collect();
+        format!("the block formats are {}", known.join(", "))
+    })
 }
 
 pub(super) fn write(

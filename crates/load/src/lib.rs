@@ -80,6 +80,7 @@ pub fn load(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, 
 
 fn load_backend(file: Arc<Gguf>, options: &LoadOptions) -> Result<Box<dyn Backend>, LoadError> {
     let program = cuesta_model::build(file.header(), &options.model)?;
+    cuesta_model::unused_parts(file.header()).into_iter().for_each(|line| info!("{line}"));
     context_warning(&program, options).inspect(|warning| warn!("{warning}"));
     let ram = options.usable_ram();
     if options.device != DeviceChoice::Cpu {

@@ -254,13 +254,7 @@ impl<'a> Builder<'a> {
         let head = Matmul { scale: logit_scale, ..self.matmul("logits", weights) };
         let logits = head.out;
         self.push(Op::Matmuls { input: x, matmuls: vec![head] });
-        // Ollama keeps these in the model's file, under names and in layouts of its own.
-        if self.tensors.skip_all("v.") | self.tensors.skip_all("mm.") {
-            tracing::info!("the vision encoder in this file has Ollama's layout and is not used; images need --mmproj");
-        }
-        if self.tensors.skip_all("mtp.") {
-            tracing::info!("the draft layer in this file has Ollama's layout and is not used; --mtp takes another");
-        }
+        self.tensors.skip_bundled();
         let drafts = self.layers..self.keys.count("block_count", 1..=MAX_LAYERS)?;
         self.tensors.finish(|layer| layer.is_some_and(|layer| drafts.contains(&layer)))?;
 

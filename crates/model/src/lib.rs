@@ -33,7 +33,7 @@ pub use program::*;
 pub use rope::{ModelOptions, RopeScaling};
 pub use scales::Scale;
 pub use sidecar::{has_own_draft_layer, takes_draft_layer};
-pub use tensors::{expert_bytes, is_expert_tensor, is_ngram_tensor};
+pub use tensors::{expert_bytes, is_expert_tensor, is_ngram_tensor, unused_parts};
 pub use vision::*;
 
 /// The program for a file, after checking every key and tensor that it relies on. No tensor data is read.

@@ -1,6 +1,6 @@
 //! Finds tensors by name, checks their shapes and types, and notices those that nothing asked for.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
 use cuesta_formats::{Format, Header, TensorInfo};
 
@@ -166,12 +166,10 @@ impl<'a> Tensors<'a> {
         Ok(ExpertWeights { stride: first.byte_len() as u64, first })
     }
 
-    /// Accepts the tensors whose names start with `prefix`, and says whether there were any.
-    pub fn skip_all(&mut self, prefix: &str) -> bool {
+    /// Accepts the tensors of [`unused_parts`].
+    pub fn skip_bundled(&mut self) {
         let names = self.header.tensors().iter().map(|tensor| tensor.name.as_str());
-        let before = self.claimed.len();
-        self.claimed.extend(names.filter(|name| name.starts_with(prefix)));
-        self.claimed.len() > before
+        self.claimed.extend(names.filter(|name| bundled_part(name).is_some()));
     }
 
     /// Refuses any tensor that was not asked for, unless its layer, or its lying outside all layers, is `skipped`.
@@ -183,6 +181,20 @@ impl<'a> Tensors<'a> {
             None => Ok(()),
         }
     }
+}
+
+/// Ollama keeps these in the model's file, under names and in layouts of its own.
+fn bundled_part(name: &str) -> Option<&'static str> {
+    match name.split_once('.')?.0 {
+        "v" | "mm" => Some("the vision encoder in the model's file has Ollama's layout and is not used; give --mmproj"),
+        "mtp" => Some("the draft layer in the model's file has Ollama's layout and is not used; give --mtp"),
+        _ => None,
+    }
+}
+
+/// A line for the log about each part of a model's file that no program reads.
+pub fn unused_parts(header: &Header) -> BTreeSet<&'static str> {
+    header.tensors().iter().filter_map(|tensor| bundled_part(&tensor.name)).collect()
 }
 
 pub fn is_expert_tensor(name: &str) -> bool {

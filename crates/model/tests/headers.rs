@@ -153,8 +153,14 @@ fn ollamas_layout_gives_the_same_program() {
         "mtp.fc.weight",
         "mtp.layers.0.ffn_gate_inp.weight",
     ];
-    let program = bundled.into_iter().fold(ollama, Draft::with).build_with(&drafting()).unwrap();
+    let ollama = bundled.into_iter().fold(ollama, Draft::with);
+    assert_eq!(cuesta_model::unused_parts(&Header::new(Metadata::new(), ollama.tensors.clone())).len(), 2);
+    let program = ollama.build_with(&drafting()).unwrap();
     assert!(format!("{program:?}") == format!("{:?}", plain().build().unwrap()).replace("ssm_dt.bias", "ssm_dt"));
+
+    let mut listed = Draft::fixture("qwen35-nvfp4.gguf").key("attention.head_count_kv", vec![0u32, 1, 1]);
+    listed.metadata.remove("qwen35moe.full_attention_interval").unwrap();
+    assert_eq!(count(&listed.build().unwrap(), |op| matches!(op, Op::Attention(_))), 1);
 
     // Its import of Qwen3-Next has the other architecture's name.
     let next = Draft::fixture("qwen3next.gguf");

@@ -11,9 +11,10 @@ pub(crate) fn is_recurrent(b: &Builder<'_>, layer: usize) -> Result<bool, ModelE
     if let Some(flag) = b.keys.optional_layer_count("attention.recurrent_layers", layer, 0..=1)? {
         return Ok(flag == 1);
     }
-    // Ollama's files may say it only by the number of KV heads.
-    if b.keys.optional_layer_count("attention.head_count_kv", layer, 0..=MAX_COUNT)? == Some(0) {
-        return Ok(true);
+    // Ollama's files may say it only by a list of each layer's KV heads.
+    const KV_HEADS: &str = "attention.head_count_kv";
+    if b.keys.optional_integers(KV_HEADS).is_ok_and(|list| list.is_some_and(|list| list.contains(&0))) {
+        return Ok(b.keys.layer_count(KV_HEADS, layer, 0..=MAX_COUNT)? == 0);
     }
     let interval = b.keys.optional_count("full_attention_interval", 1..=MAX_COUNT)?.unwrap_or(4);
     Ok(!(layer + 1).is_multiple_of(interval))

@@ -31,7 +31,9 @@ def for_linux(path: Path) -> dict[str, bytes]:
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     headers = f"Summary: {crate['description']}\nDescription-Content-Type: text/markdown\n\n{readme}"
     wheel_name, wheel = archives.wheel(crate["version"], platform, executable, licences, headers)
-    return {f"{name}.tar.gz": archives.tar(in_folder(name, {"cuesta": executable, **licences})), wheel_name: wheel}
+    service = {file: (ROOT / file).read_bytes() for file in ("packaging/cuesta.service", "packaging/Containerfile")}
+    archive = archives.tar(in_folder(name, {"cuesta": executable, **licences, **service}))
+    return {f"{name}.tar.gz": archive, wheel_name: wheel}
 
 
 def for_windows(path: Path) -> dict[str, bytes]:

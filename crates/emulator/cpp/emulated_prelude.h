@@ -126,6 +126,7 @@ DEVICE i32 round_i32(f32 x) {
 }
 
 DEVICE void prefetch_line(const u8 *) {}
+template <class Words> DEVICE Words load_once(const u8 *address) { return *(const Words *)address; }
 DEVICE u8 *sized_shared() { return emulator::current->block->sized_shared; }
 DEVICE void copy_async(u8 *to, const u8 *from) {
     typedef u32 Sixteen __attribute__((vector_size(16)));
@@ -135,6 +136,7 @@ DEVICE void await_copies() {}
 DEVICE void release_next() {}
 DEVICE void await_launch() {}
 DEVICE const u8 *opaque(const u8 *address) { return address; }
+DEVICE const u8 *in_global_memory(const u8 *address) { return address; }
 DEVICE void keep_order() {}
 DEVICE u32 atomic_add(u32 *counter, u32 amount) { return __atomic_fetch_add(counter, amount, __ATOMIC_RELAXED); }
 DEVICE u32 load_fresh(const u32 *address) { return __atomic_load_n(address, __ATOMIC_RELAXED); }

@@ -1,6 +1,7 @@
 //! Loads a program onto a GPU, and keeps its sequences.
 
 mod allocation;
+mod checkpoints;
 mod graph_check;
 mod kv;
 mod memory_map;
@@ -25,11 +26,10 @@ use self::tuning::Tuner;
 use self::yielding::Yielding;
 use crate::decode::Decoder;
 use crate::error::Result;
-use crate::experts::{HUGE_PAGE, Transfers};
+use crate::experts::Transfers;
 use crate::gpu::Gpu;
 use crate::inputs::{Piece, rows_of, split_first};
 use crate::options::GpuOptions;
-use crate::parallel::in_parallel;
 use crate::prefill::Prefiller;
 use crate::profile::Profile;
 use crate::runner::{GpuState, Runner};
@@ -249,36 +249,23 @@ impl Backend for GpuBackend {
         self.limits.check_sequence(sequence)?;
         let (own, state) = (&self.sequences[sequence], &self.runner.gpu.layout.state);
         if bytes.len() != 8 + state.bytes() {
-            // Page faults are most of the copy's time, and requests that run together want their checkpoints at once.
             bytes = vec![0; 8 + state.bytes()];
-            in_parallel(&mut self.runner.pool, bytes.chunks_mut(HUGE_PAGE), |part| {
-                part.fill(1);
-                Ok(())
-            })?;
         }
-        let (committed, mut rest) = bytes.split_at_mut(8);
+        let (committed, rest) = bytes.split_at_mut(8);
         committed.copy_from_slice(&(own.committed as u64).to_le_bytes());
-        for (address, size) in state.parts(sequence) {
-            let part;
-            (part, rest) = rest.split_at_mut(size);
-            self.runner.gpu.handle.read(part, address)?;
-        }
+        checkpoints::read(&mut self.runner, sequence, rest)?;
         Ok(Checkpoint { length: own.tokens.len(), bytes })
     }
 
     fn restore(&mut self, sequence: usize, checkpoint: &Checkpoint) -> std::result::Result<(), StepError> {
         let state = &self.runner.gpu.layout.state;
         let held = self.sequences.get(sequence).is_some_and(|own| own.tokens.len() >= checkpoint.length);
-        let Some((committed, mut rest)) =
+        let Some((committed, rest)) =
             checkpoint.bytes.split_first_chunk().filter(|split| held && split.1.len() == state.bytes())
         else {
             return Err(StepError::Refused(format!("the checkpoint does not belong to sequence {sequence}")));
         };
-        for (address, size) in state.parts(sequence) {
-            let part;
-            (part, rest) = rest.split_at(size);
-            self.runner.gpu.handle.write(address, part)?;
-        }
+        checkpoints::write(&mut self.runner, sequence, rest)?;
         self.cut(sequence, checkpoint.length, u64::from_le_bytes(*committed) as usize);
         Ok(())
     }

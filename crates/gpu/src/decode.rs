@@ -1,20 +1,23 @@
 //! Runs a step of up to eight rows: one graph, while the host answers its requests for missed experts.
 
+mod choices;
+
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use cuesta_driver::Graph;
 use cuesta_kernels::abi;
-use cuesta_model::{FastPath, GraphRest, MAX_DECODE_ROWS};
+use cuesta_model::{FastPath, GraphRest};
 use tracing::warn;
 
+use self::choices::Choices;
 use crate::command::{Command, Launch, launches};
 use crate::error::{Error, Result};
+use crate::experts::Milestone;
 use crate::inputs::{Piece, shape_of};
 use crate::layout::Layout;
 use crate::lower::{Shape, lower};
 use crate::options::DEADLINE;
-use crate::pinned::Pinned;
 use crate::runner::Runner;
 use crate::stalls::{MAX_STALLS, Stalls};
 
@@ -33,10 +36,7 @@ struct PreparedBatch {
 
 pub struct Decoder {
     prepared: HashMap<Shape, PreparedBatch>,
-    /// Every layer's choices in the last decode batch.
-    choices: Pinned<u32>,
-    /// For each layer, when the GPU began and ended its experts.
-    times: Pinned<[u64; 2]>,
+    choices: Choices,
     /// The rows of the trunk's last decode batch.
     rows: usize,
     stalls: Stalls,
@@ -44,10 +44,7 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(runner: &Runner) -> Result<Decoder> {
-        let widths = &runner.gpu.layout.widths;
-        let choices = Pinned::new(&runner.gpu.handle.device, widths.expert_layers * MAX_DECODE_ROWS * widths.used)?;
-        let times = Pinned::new(&runner.gpu.handle.device, widths.expert_layers)?;
-        Ok(Decoder { prepared: HashMap::new(), choices, times, rows: 0, stalls: Stalls::default() })
+        Ok(Decoder { prepared: HashMap::new(), choices: Choices::new(runner)?, rows: 0, stalls: Stalls::default() })
     }
 
     pub fn forget(&mut self) {
@@ -63,9 +60,7 @@ impl Decoder {
         let depth = shape.depth.next_power_of_two().max(MIN_DEPTH).min(runner.gpu.layout.context);
         let shape = Shape { depth, draft_tokens, ..shape };
         runner.take_back()?;
-        if draft_tokens == 0 {
-            runner.gpu.expert_table.advance(&mut runner.host)?;
-        }
+        runner.gpu.expert_table.collect(&mut runner.host)?;
         runner.push_tables()?;
         let mut row = 0;
         for piece in pieces.iter() {
@@ -79,10 +74,10 @@ impl Decoder {
         self.prepare(runner, shape, graphs)?;
 
         let prepared = &self.prepared[&shape];
-        // For each layer, the time that the GPU spent waiting for the host.
-        let host_times = match prepared.graph.as_ref().filter(|_| graphs) {
-            None => run_eagerly(runner, &prepared.commands, shape)?,
-            Some(graph) if run_graph(runner, graph, shape)? => {
+        let conclude = |runner: &mut Runner, host_times: &[Duration]| self.choices.conclude(runner, shape, host_times);
+        match prepared.graph.as_ref().filter(|_| graphs) {
+            None => run_eagerly(runner, &prepared.commands, shape).and_then(|times| conclude(runner, &times))?,
+            Some(graph) if run_graph(runner, graph, shape, |runner| conclude(runner, &[]))? => {
                 let after = match self.stalls.note(Instant::now()) {
                     Some(_) if runner.options.self_check => return Err(Error::HandOff(MAX_STALLS as u32)),
                     Some(length) => {
@@ -95,16 +90,14 @@ impl Decoder {
                 // A decode batch leaves the state as it was, but for the tokens that it has now replayed.
                 pieces.iter_mut().for_each(|piece| piece.replay = 0);
                 runner.describe(&[pieces]);
-                run_eagerly(runner, &prepared.commands, shape)?
+                run_eagerly(runner, &prepared.commands, shape).and_then(|times| conclude(runner, &times))?;
             }
-            Some(_) => Vec::new(),
-        };
-        runner.gpu.expert_table.send_all(&mut runner.host)?;
+            Some(_) => {}
+        }
         if let Some(profile) = &mut runner.gpu.profile {
             profile.collect(&prepared.commands);
         }
         runner.count_pass(if draft_tokens == 0 { pieces } else { &[] }, prepared.weight_bytes);
-        self.count_choices(runner, shape, &host_times);
         self.rows = if draft_tokens == 0 { shape.rows } else { 0 };
         Ok(())
     }
@@ -118,9 +111,7 @@ impl Decoder {
 
     /// As [`Backend::last_routing`](cuesta_model::Backend::last_routing). A draft overwrites them.
     pub fn last_choices(&self, layout: &Layout) -> Vec<Vec<u32>> {
-        let layers = layout.layers.0.iter().zip(self.choices.items().chunks((self.rows * layout.widths.used).max(1)));
-        let trunk = layers.filter(|(layer, _)| !layer.draft && self.rows > 0);
-        trunk.map(|(layer, own)| own[..self.rows * layer.used].iter().map(|choice| choice & 0xffff).collect()).collect()
+        self.choices.by_layer(layout, self.rows)
     }
 
     fn prepare(&mut self, runner: &mut Runner, shape: Shape, with_graph: bool) -> Result<()> {
@@ -154,7 +145,7 @@ impl Decoder {
     }
 
     fn commands(&self, runner: &Runner, shape: Shape) -> Vec<Command> {
-        let (scratch, widths, logits) = (&runner.gpu.layout.decode, &runner.gpu.layout.widths, runner.program.logits);
+        let (scratch, logits) = (&runner.gpu.layout.decode, runner.program.logits);
         let mut inputs = runner.gpu.inputs.description_copies(scratch, 1, shape.rows).to_vec();
         let staged = runner.gpu.inputs.staged(&runner.program, scratch);
         inputs.extend(staged.map(|(values, to, row_bytes)| (values.address(0), to, shape.rows * row_bytes)));
@@ -163,65 +154,31 @@ impl Decoder {
         let send = abi::LogitsArgs {
             link: Default::default(),
             logits: scratch.buffers[logits.index].values,
-            copy: runner.gpu.logits.address(0),
             block_maxes: runner.gpu.block_maxes.address(0),
             width: width as u32,
         };
-        let results = [
-            (scratch.choices, self.choices.address(0), widths.expert_layers * shape.rows * widths.used * 4),
-            (scratch.expert_times, self.times.address(0), size_of_val(self.times.items())),
-        ];
-        let signal = abi::SignalArgs {
-            link: Default::default(),
-            step: scratch.step,
-            finished: runner.gpu.mailbox.addresses().finished,
+        let signal = |milestone: Milestone| {
+            let finished = runner.gpu.mailbox.addresses().flags + milestone.offset() as u64;
+            let args = abi::SignalArgs { link: Default::default(), step: scratch.step, finished };
+            Launch::new(abi::SIGNAL_FINISHED, [1, 1, 1], args)
         };
 
         let mut commands: Vec<_> = Launch::copies(&inputs).into_iter().map(Command::Launch).collect();
         commands.extend(lower(runner.target(), scratch, shape));
+        let combines =
+            |command: &Command| matches!(command, Command::Launch(own) if own.kernel == abi::COMBINE_EXPERTS.index);
+        let after_experts = commands.iter().rposition(combines).map_or(commands.len(), |last| last + 1);
+        let report = self.choices.copies(&runner.gpu.layout, shape.rows).into_iter().chain([signal(Milestone::Routed)]);
+        commands.splice(after_experts..after_experts, report.map(Command::Launch));
         if outputs > 0 {
             let grid = [width.div_ceil(abi::LOGIT_BLOCK as usize), outputs, 1];
-            commands.push(Command::Launch(Launch::new(abi::SEND_LOGITS, grid, send)));
+            commands.push(Command::Launch(Launch::new(abi::SEND_BLOCK_MAXES, grid, send)));
         }
-        commands.extend(Launch::copies(&results).into_iter().map(Command::Launch));
         if let Some(profile) = &runner.gpu.profile {
             commands = profile.with_stamps(commands);
         }
-        commands.push(Command::Launch(Launch::new(abi::SIGNAL_FINISHED, [1, 1, 1], signal)));
+        commands.push(Command::Launch(signal(Milestone::Finished)));
         commands
-    }
-
-    fn count_choices(&self, runner: &mut Runner, shape: Shape, host_times: &[Duration]) {
-        let (rows, draft) = (shape.rows, shape.draft_tokens > 0);
-        let stride = rows * runner.gpu.layout.widths.used;
-        let mut places = [0; 3];
-        let layers = runner.gpu.layout.layers.0.iter().zip(self.choices.items().chunks(stride.max(1))).enumerate();
-        let mut host_times = host_times.iter();
-        for (index, (layer, choices)) in layers.filter(|(_, (layer, _))| layer.draft == draft) {
-            let (choices, mut distinct) = (&choices[..rows * layer.used], [0; 3]);
-            for (at, choice) in choices.iter().enumerate() {
-                runner.host.directory.cache.record(layer.first_id as u32 + (choice & 0xffff), 1);
-                places[(choice >> 16) as usize] += 1;
-                distinct[(choice >> 16) as usize] += usize::from(!choices[..at].contains(choice));
-            }
-            let [cached, fetched, on_cpu] =
-                [abi::PLACE_CACHE, abi::PLACE_FETCHED, abi::PLACE_HOST].map(|place| distinct[place as usize]);
-            runner.counters.vram_bytes += (cached * layer.slab.bytes + layer.shared_bytes) as u64;
-            runner.counters.link_bytes += (fetched * layer.slab.bytes) as u64;
-            runner.counters.ram_bytes += ((fetched + on_cpu) * layer.slab.bytes) as u64;
-            let host_time = host_times.next().map_or(0, |time| time.as_nanos() as u64);
-            if fetched > 0 {
-                let [began, ended] = self.times.items()[index];
-                runner.gpu.splitter.observe_link(index, fetched, ended.saturating_sub(began + host_time));
-            }
-        }
-        if draft {
-            return;
-        }
-        runner.host.directory.cache.advance(rows);
-        runner.counters.experts_cached += places[abi::PLACE_CACHE as usize];
-        runner.counters.experts_fetched += places[abi::PLACE_FETCHED as usize];
-        runner.counters.experts_on_cpu += places[abi::PLACE_HOST as usize];
     }
 }
 
@@ -242,21 +199,40 @@ fn capture(runner: &Runner, commands: &[Command]) -> Result<Graph> {
     launched.and(graph.map_err(Error::from))
 }
 
-/// Says whether the GPU gave up waiting for the host, which makes the results worthless.
-fn run_graph(runner: &mut Runner, graph: &Graph, shape: Shape) -> Result<bool> {
+/// Says whether the GPU gave up waiting for the host, which makes the results worthless. If not, `conclude` has
+/// run while the GPU computed the head.
+fn run_graph(
+    runner: &mut Runner,
+    graph: &Graph,
+    shape: Shape,
+    conclude: impl FnOnce(&mut Runner) -> Result<()>,
+) -> Result<bool> {
     // Asking the driver would delay the next answer, so it is asked only when the GPU has been quiet for so long that
     // the driver may be holding work back.
     const QUIET: Duration = Duration::from_millis(2);
     runner.gpu.mailbox.clear_hints();
     runner.gpu.handle.stream.launch_graph(graph)?;
-    let (start, mut heard) = (Instant::now(), None);
+    let (start, mut heard, serial) = (Instant::now(), None, runner.gpu.serial);
+    let (layers, mut conclude, mut passed) = (runner.host.layers.0.len(), Some(conclude), None);
     for turn in 1u64.. {
-        // The GPU has the most work of its own just after the launch and after each answer.
-        if runner.serve(shape.rows) || turn == 1 {
+        if runner.serve(shape.rows) {
             heard = None;
-            runner.gpu.expert_table.send_batch(&mut runner.host)?;
         }
-        if let Some(timed_out) = runner.gpu.mailbox.finished(runner.gpu.serial) {
+        let now = runner.gpu.mailbox.layers_passed(serial);
+        if passed.replace(now) != Some(now) {
+            heard = None;
+            // The last uploads should have landed when the cache next decides.
+            let left = if shape.draft_tokens > 0 { layers / 4 } else { (layers - layers / 8).saturating_sub(now) };
+            runner.gpu.expert_table.send_share(&mut runner.host, left)?;
+        }
+        // In this order, as the step may pass both at any time.
+        let finished = runner.gpu.mailbox.reached(Milestone::Finished, serial);
+        if let Some(false) = runner.gpu.mailbox.reached(Milestone::Routed, serial)
+            && let Some(conclude) = conclude.take()
+        {
+            conclude(runner)?;
+        }
+        if let Some(timed_out) = finished {
             runner.gpu.mailbox.discard_request();
             return Ok(timed_out);
         }

@@ -38,11 +38,13 @@ impl Form {
         }
     }
 
-    /// The hyper-connection kernels take f32 activations, and read only floats and Q8_0.
-    fn for_hyper_connection(weights: &Weights, rounded: bool) -> Form {
+    /// The hyper-connection kernels take f32 activations, and read only floats and Q8_0. A block of that must not span
+    /// two streams, which have `width` columns each.
+    fn for_hyper_connection(weights: &Weights, width: usize, rounded: bool) -> Form {
+        let has_whole_blocks = weights.columns.is_multiple_of(32) && width.is_multiple_of(32);
         match weights.format {
-            Format::Q8_0 => Form::Aligned,
-            _ if rounded && weights.columns.is_multiple_of(32) => Form::Rounded,
+            Format::Q8_0 if has_whole_blocks => Form::Aligned,
+            _ if rounded && has_whole_blocks => Form::Rounded,
             Format::F32 | Format::F16 | Format::Bf16 => Form::Unchanged,
             _ => Form::Converted(Format::F16),
         }
@@ -126,7 +128,7 @@ impl Dense {
                 for (matrix, rounded) in
                     [(&read.down, self.hyper_q8), (&read.up, self.hyper_q8)].into_iter().chain(inject)
                 {
-                    self.place(matrix, Form::for_hyper_connection(matrix, rounded), carver);
+                    self.place(matrix, Form::for_hyper_connection(matrix, read.out.width, rounded), carver);
                 }
             }
             Op::NgramMix(mix) => vectors.extend([&mix.key_norm, &mix.query_norm, &mix.conv_norm, &mix.conv]),

@@ -129,6 +129,8 @@ impl Runner {
             program: &self.program,
             layout: &self.gpu.layout,
             mailbox: self.gpu.mailbox.addresses(),
+            logits: self.gpu.logits.address(0),
+            may_miss: self.may_miss(),
             hints: self.options.uses(FastPath::ReadAhead) && self.may_miss(),
             matrix_instructions: self.options.uses(FastPath::MatrixInstructions),
             tiled_attention: self.options.uses(FastPath::TiledAttention),

@@ -177,8 +177,7 @@ struct CopyArgs {
 struct LogitsArgs {
     Link link;
     const f32 *logits;
-    // Both in mapped host memory.
-    f32 *copy;
+    // In mapped host memory.
     f32 *block_maxes;
     u32 width;
 };
@@ -288,6 +287,8 @@ struct GemvArgs {
     u32 tokens;
     // For a GEMV: the offset of the partial sums in shared memory, after the staged rows.
     u32 sums_offset;
+    // Null, or mapped host memory that gets the only matmul's results too, while the launch is still running.
+    f32 *copy;
     Matmul matmuls[MAX_MATMULS];
 };
 
@@ -561,7 +562,11 @@ struct Mailbox {
     u32 after_reply[31];
     // The step's serial once it has ended, and whether a wait timed out.
     u32 finished[2];
-    u32 after_finished[30];
+    // The same once its last experts are done, and its choices have been sent.
+    u32 routed[2];
+    // The ticket of the last layer whose experts are done.
+    u32 passed;
+    u32 after_finished[27];
     // Prefetch hints, `layer << 16 | expert`: each token's probable cache misses, the likeliest first.
     u32 hints[MAX_DECODE_ROWS * MAX_HINTS];
 };
@@ -634,6 +639,8 @@ struct CombineArgs {
     // Null without a shared expert.
     const f32 *shared_logit;
     const Mailbox *mailbox;
+    // Null, or the mailbox's `passed`.
+    u32 *passed;
     // The CPU's outputs, a row for each choice.
     const f32 *mailbox_outputs;
     u64 *times;

@@ -11,12 +11,12 @@ KERNEL(copy_segments, 256, CopyArgs) {
         store(segment.to + at, load<Words>(segment.from + at));
 }
 
-// Copies the logits to the host with their block maxes, so that the sampler can skip most blocks. NaN counts as +inf.
-KERNEL(send_logits, LOGIT_BLOCK, LogitsArgs) {
+// Sends the host the logits' block maxes, so that the sampler can skip most blocks. NaN counts as +inf.
+KERNEL(send_block_maxes, LOGIT_BLOCK, LogitsArgs) {
     SHARED f32 waves[LOGIT_BLOCK / 32];
     await_previous(a.link);
     u32 column = min_u32(block_x() * LOGIT_BLOCK + thread_id(), a.width - 1), at = block_y() * a.width + column;
-    f32 logit = a.copy[at] = a.logits[at], infinity = as_f32(0x7f800000);
+    f32 logit = a.logits[at], infinity = as_f32(0x7f800000);
     f32 block_max = wave_max(logit == logit ? logit : infinity);
     if (lane_id() == 0) waves[wave_id()] = block_max;
     barrier();

@@ -228,7 +228,7 @@ impl GpuBackend {
         self.runner.gpu.expert_table.end_at(self.runner.gpu.arena.end, &mut self.runner.host)?;
         self.runner.gpu.expert_table.use_pieces(self.yielding.arena.pieces_within(bytes), &mut self.runner.host)?;
         if self.runner.may_miss() != could_miss {
-            // Graphs give hints only if experts can be missed.
+            // Graphs give hints and report their progress only if experts can be missed.
             self.decoder.forget();
         }
         Ok(())

@@ -35,7 +35,7 @@ pub struct ExpertTable {
     pub transfers: Transfers,
     pub uploads: u64,
     relayed: Vec<ExpertId>,
-    /// Moves that the directory has begun and [`ExpertTable::send_batch`] is yet to queue.
+    /// Moves that the directory has begun and [`ExpertTable::send_share`] is yet to queue.
     unsent: Vec<Move>,
     moving: Vec<(Batch, Vec<Move>)>,
     /// The one batch of upkeep that may be under way.
@@ -134,8 +134,8 @@ impl ExpertTable {
         }
     }
 
-    /// Called before each step of the trunk, with no kernel running. The swaps that it decides on are queued during the
-    /// step, by [`ExpertTable::send_batch`].
+    /// Called after each step of the trunk, once no kernel reads an expert. The swaps that it decides on are queued
+    /// during the next steps, by [`ExpertTable::send_share`].
     pub fn advance(&mut self, host: &mut HostExperts) -> Result<()> {
         self.collect(host)?;
         host.note_step();
@@ -310,18 +310,26 @@ impl ExpertTable {
         self.unsent.extend(moves);
     }
 
-    /// Queues some of the moves that have been decided on, and says whether there were any. Kernels may be running.
-    pub fn send_batch(&mut self, host: &mut HostExperts) -> Result<bool> {
-        if self.unsent.is_empty() {
-            return Ok(false);
-        }
-        let moves: Vec<_> = self.unsent.drain(..BATCH.min(self.unsent.len())).collect();
-        self.moving.push((self.transfers.send(host, &self.with_addresses(&moves))?, moves));
-        Ok(true)
+    /// Queues a step's share of the moves that have been decided on, when it has `layers` to go. Between two layers'
+    /// experts the link is idle, and at other times an upload would hold up the fetches. Kernels may be running.
+    pub fn send_share(&mut self, host: &mut HostExperts, layers: usize) -> Result<()> {
+        // Asked now, the driver need not be asked between two steps.
+        self.moving.iter_mut().try_for_each(|(batch, _)| batch.forget_passed_events())?;
+        self.send(host, self.unsent.len().div_ceil(layers.max(1)).min(BATCH))
     }
 
     pub fn send_all(&mut self, host: &mut HostExperts) -> Result<()> {
-        while self.send_batch(host)? {}
+        while !self.unsent.is_empty() {
+            self.send(host, BATCH)?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, host: &mut HostExperts, most: usize) -> Result<()> {
+        if !self.unsent.is_empty() {
+            let moves: Vec<_> = self.unsent.drain(..most.min(self.unsent.len())).collect();
+            self.moving.push((self.transfers.send(host, &self.with_addresses(&moves))?, moves));
+        }
         Ok(())
     }
 
@@ -336,7 +344,8 @@ impl ExpertTable {
         Ok(())
     }
 
-    fn collect(&mut self, host: &mut HostExperts) -> Result<()> {
+    /// Enters the moves that have ended in the directory. No kernel may be reading an expert.
+    pub fn collect(&mut self, host: &mut HostExperts) -> Result<()> {
         let mut at = 0;
         while let Some((batch, _)) = self.moving.get(at) {
             if batch.is_done()? {

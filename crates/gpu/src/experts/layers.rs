@@ -118,7 +118,8 @@ impl Layers {
         self.0.iter().filter(|layer| !layer.draft).map(|layer| layer.slab.bytes).max().unwrap_or(0)
     }
 
-    /// The next layer's router, if `weights` is this layer's and the next can take the same input.
+    /// The next layer's router, if `weights` is this layer's and the next can take the same input. The CPU is bound
+    /// by unpacking a codebook format, and so gains nothing from reading such experts ahead.
     pub fn next_router(&self, layer: usize, weights: &Weights) -> Option<&Weights> {
         let [own, next] = self.0.get(layer..)?.first_chunk()?;
         let alike = |router: &&Weights| {
@@ -127,6 +128,7 @@ impl Layers {
         next.router
             .as_ref()
             .filter(alike)
+            .filter(|_| abi::codebook_bytes(next.slab.layout.gate.format) == 0)
             .filter(|_| !next.draft && own.router.as_ref().is_some_and(|own| own.name == weights.name))
     }
 

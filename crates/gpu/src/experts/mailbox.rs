@@ -38,10 +38,27 @@ pub struct Mailbox {
     hints: Vec<u32>,
 }
 
+/// A point in a step that the GPU signals.
+#[derive(Clone, Copy)]
+pub enum Milestone {
+    /// No later kernel reads an expert, and the host has the choices.
+    Routed,
+    Finished,
+}
+
+impl Milestone {
+    pub fn offset(self) -> usize {
+        match self {
+            Milestone::Routed => std::mem::offset_of!(abi::Mailbox, routed),
+            Milestone::Finished => std::mem::offset_of!(abi::Mailbox, finished),
+        }
+    }
+}
+
 #[derive(Clone, Copy)]
 pub struct Addresses {
     pub flags: u64,
-    pub finished: u64,
+    pub passed: u64,
     pub input: u64,
     pub outputs: u64,
 }
@@ -66,8 +83,8 @@ impl Mailbox {
 
     pub fn addresses(&self) -> Addresses {
         let flags = self.flags.address(0);
-        let finished = flags + std::mem::offset_of!(abi::Mailbox, finished) as u64;
-        Addresses { flags, finished, input: self.input.address(0), outputs: self.outputs.address(0) }
+        let passed = flags + std::mem::offset_of!(abi::Mailbox, passed) as u64;
+        Addresses { flags, passed, input: self.input.address(0), outputs: self.outputs.address(0) }
     }
 
     fn word(&self, offset: usize) -> &AtomicU32 {
@@ -76,9 +93,15 @@ impl Mailbox {
         unsafe { AtomicU32::from_ptr(self.flags.pointer().byte_add(offset).cast()) }
     }
 
-    /// If step `serial` has ended, whether one of its waits timed out.
-    pub fn finished(&self, serial: u32) -> Option<bool> {
-        let at = std::mem::offset_of!(abi::Mailbox, finished);
+    /// The layers whose experts step `serial` has done with. It only paces uploads, so it orders nothing.
+    pub fn layers_passed(&self, serial: u32) -> usize {
+        let ticket = self.word(std::mem::offset_of!(abi::Mailbox, passed)).load(Ordering::Relaxed);
+        if ticket >> LAYER_BITS == serial { (ticket % (1 << LAYER_BITS)) as usize + 1 } else { 0 }
+    }
+
+    /// If step `serial` has come so far, whether one of its waits timed out.
+    pub fn reached(&self, milestone: Milestone, serial: u32) -> Option<bool> {
+        let at = milestone.offset();
         (self.word(at).load(Ordering::Acquire) == serial).then(|| self.word(at + 4).load(Ordering::Relaxed) != 0)
     }
 

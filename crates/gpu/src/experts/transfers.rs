@@ -36,6 +36,13 @@ impl Batch {
         self.events.iter().try_fold(self.threads.is_done(), |done, event| Ok(done && event.is_done()?))
     }
 
+    pub fn forget_passed_events(&mut self) -> Result<()> {
+        while self.events.last().map_or(Ok(false), Event::is_done)? {
+            self.events.pop();
+        }
+        Ok(())
+    }
+
     /// Waits for the moves, and returns those that failed.
     pub fn finish(&self) -> Result<Vec<(ExpertId, Error)>> {
         wait_until(|| Ok(self.threads.is_done()))?;

@@ -133,6 +133,8 @@ pub mod batch {
         [&[0, 1][..], &[2]].map(|parts| {
             let input_bytes = largest(&mut args, parts, input_bytes);
             let [usual, max] = STAGED_BYTES.map(|bytes| bytes.min(SHARED_BYTES - input_bytes));
+            // Each block of down quantises the input anew.
+            let usual = if parts == [2] { max } else { usual };
             // A launch's shared memory is that of its largest block, which should not be one of the shared expert's few.
             let mut blocks = [0; 2];
             for ((own, limits), blocks) in each_expert(&mut args).zip([[usual, max], [usual; 2]]).zip(&mut blocks) {

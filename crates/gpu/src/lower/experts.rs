@@ -109,6 +109,7 @@ impl Lowering<'_> {
             outputs,
             shared_logit: shared.map_or(0, |shared| self.values(shared.logit)),
             mailbox: target.mailbox.flags,
+            passed: if target.may_miss { target.mailbox.passed } else { 0 },
             mailbox_outputs: target.mailbox.outputs,
             times: route.times,
             out: self.overwrite(experts.out),

@@ -65,6 +65,9 @@ impl Lowering<'_> {
         let is_batch = self.is_batch(tokens);
         let lacking = abi::Matmul { first_block: u32::MAX, ..Default::default() };
         let mut args = abi::GemvArgs { input, tokens: tokens as u32, matmuls: [lacking; _], ..Default::default() };
+        if self.decode && matmuls[0].out == self.target.program.logits {
+            args.copy = self.target.logits;
+        }
         let (mut blocks, mut bytes, mut sums_bytes, mut only_floats) = (0, 0, 0, true);
         for (slot, (weights, out, scale)) in args.matmuls.iter_mut().zip(parts) {
             let (row_ids, rows) = listed.unwrap_or((0, weights.rows));

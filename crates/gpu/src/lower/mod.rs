@@ -41,7 +41,10 @@ pub struct Target<'a> {
     pub program: &'a Program,
     pub layout: &'a Layout,
     pub mailbox: Addresses,
+    /// In mapped host memory, where a decode batch's head also writes.
+    pub logits: u64,
     pub timeout_us: u32,
+    pub may_miss: bool,
     /// Whether each layer tells the host which experts the next will probably miss.
     pub hints: bool,
     pub matrix_instructions: bool,

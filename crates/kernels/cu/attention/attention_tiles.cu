@@ -189,21 +189,17 @@ KERNEL(indexer_score_tiles, 256, AttentionArgs) {
     u32 max_blocks = (info.position + count) / indexer.block_tokens;
     if (max_blocks <= indexer.budget_blocks || first_block >= max_blocks) return;
 
-    const u8 *keys[4];
-#pragma unroll
-    for (u32 iter = 0; iter < 4; iter++) {
-        u32 block = min_u32(first_block + iter * STAGED_LINES + staged_line(), max_blocks - 1);
-        keys[iter] = (const u8 *)block_key_of(a, info.sequence, block);
-    }
-    u64 row = indexer.first_row + first + min_u32(staged_line(), count - 1);
-    auto query = [&](u32 head) {
-        return (const u8 *)(indexer.query + (row * indexer.heads + min_u32(head, indexer.heads - 1)) * indexer.size);
+    auto key = [&](u32 line) {
+        return (const u8 *)block_key_of(a, info.sequence, min_u32(first_block + line, max_blocks - 1));
+    };
+    auto query = [&](u32 line) {
+        u64 row = indexer.first_row + first + min_u32(line % 32, count - 1);
+        u32 head = min_u32(line / 32, indexer.heads - 1);
+        return (const u8 *)(indexer.query + (row * indexer.heads + head) * indexer.size);
     };
     Results results = {};
-    multiply_staged(tile, 0, indexer.size, indexer.heads * 32, results, [&](u32 column) {
-        stage_floats(F16(), tile.weights, [&](u32 iter) { return keys[iter]; }, indexer.size, column, indexer.size);
-        stage_floats(F32(), tile.input, query, indexer.size, column, indexer.size);
-    });
+    multiply_staged(tile, Side<F32>(query, indexer.size), Side<F16>(key, indexer.size), 0, indexer.size,
+                    indexer.heads * 32, results);
 
 #pragma unroll
     for (u32 iter = 0; iter < 2 * LEFTS; iter++) {

@@ -17,8 +17,8 @@ template <class T> DEVICE void store(void *address, T value) { *(T *)address = v
 
 #ifndef HAS_COPY
 // A copy to shared memory, in two steps so that many can be in flight. Unless `real`, it does nothing. The value is
-// there after `finish` and `await_copies`. It has 16 bytes, or may have 8 if it is REUSED, and so kept in the L1 cache.
-template <class T, bool REUSED = false> struct Copy {
+// there after `finish` and `await_copies`. It has 16 bytes, or may have 8 if it is reused nearby.
+template <class T, Reuse> struct Copy {
     // A structure would be kept on the stack.
     typedef u32 Vector __attribute__((vector_size(sizeof(T)), may_alias));
     Vector held = {};

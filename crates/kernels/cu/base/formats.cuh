@@ -477,7 +477,7 @@ struct NVFP4 : BlockFormat<true, false, FP4_BIAS> {
 
 // `fetch` only loads, so that a kernel can have many loads in flight; `unpack` converts to f32.
 template <class Format> struct FloatFormat {
-    static constexpr bool FLOAT = true, HALVES = false, IS_BF16 = false;
+    static constexpr bool FLOAT = true, HALVES = false, IS_BF16 = false, IS_Q8_0 = false;
     static DEVICE void read(const u8 *row, u32 columns, u32 at, f32 (&values)[8]) {
         Format::unpack(Format::fetch(row, columns, at), values);
     }
@@ -514,6 +514,7 @@ struct BF16 : FloatFormat<BF16> {
 
 // Aligned Q8_0, dequantised for matmuls with float activations.
 struct Q8_0AsFloats : FloatFormat<Q8_0AsFloats> {
+    static constexpr bool IS_Q8_0 = true;
     struct Raw {
         Pack<u32, 2> quants;
         u16 scale;

@@ -18,10 +18,13 @@ template <class Sums> DEVICE void finish_multiply([[maybe_unused]] Sums &sums) {
 }
 
 #if defined(PLAIN_FRAGMENTS) || defined(CUESTA_EMULATOR) || defined(__GFX10__)
+constexpr bool ON_MATRIX_UNITS = false;
 #include "fragments_plain.cuh"
 #elif defined(__HIP__)
+constexpr bool ON_MATRIX_UNITS = true;
 #include "fragments_amd.cuh"
 #else
+constexpr bool ON_MATRIX_UNITS = true;
 #include "fragments_nvidia.cuh"
 #endif
 

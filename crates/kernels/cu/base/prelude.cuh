@@ -11,6 +11,10 @@ typedef int i32;
 typedef unsigned long long u64;
 typedef float f32;
 
+// Whether copied bytes are read again: by this multiprocessor, by another, or not in this step. The last are the first
+// to leave the L2 cache, which then keeps the kernels' own code.
+enum class Reuse { Nearby, Elsewhere, Never };
+
 #if defined(CUESTA_EMULATOR)
 #include "emulated_prelude.h"
 #elif defined(__HIP__)

@@ -90,6 +90,7 @@ DEVICE i32 round_i32(f32 x) { return (i32)__builtin_rintf(x); }
 
 // RDNA has no instruction that prefetches for a lane, and its launches never overlap.
 DEVICE void prefetch_line(const u8 *) {}
+template <class Words> DEVICE Words load_once(const u8 *address) { return *(const Words *)address; }
 DEVICE u8 *sized_shared() {
     extern __attribute__((shared, aligned(16))) u8 bytes[];
     return bytes;
@@ -103,6 +104,9 @@ DEVICE void await_copies() {}
 DEVICE void release_next() {}
 DEVICE void await_launch() {}
 DEVICE const u8 *opaque(const u8 *address) { return address; }
+DEVICE const u8 *in_global_memory(const u8 *address) {
+    return (const u8 *)(const u8 __attribute__((address_space(1))) *)(u64)address;
+}
 DEVICE void keep_order() {}
 DEVICE u32 atomic_add(u32 *counter, u32 amount) {
     return __scoped_atomic_fetch_add(counter, amount, __ATOMIC_RELAXED, __MEMORY_SCOPE_DEVICE);

@@ -113,6 +113,11 @@ DEVICE i32 round_i32(f32 x) { return __float2int_rn(x); }
 
 // A hint that a cache line will be read soon.
 DEVICE void prefetch_line(const u8 *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+// Loads 16 bytes of global memory that the caches need not keep.
+template <class Words> DEVICE Words load_once(const u8 *address) {
+    uint4 words = __ldcs((const uint4 *)address);
+    return {{words.x, words.y, words.z, words.w}};
+}
 // Dynamic shared memory, sized by the launch.
 DEVICE u8 *sized_shared() {
     extern __shared__ __align__(16) u8 bytes[];
@@ -130,16 +135,19 @@ DEVICE void copy_async(u8 *to, const u8 *from) {
 #define HAS_COPY
 #if __CUDA_ARCH__ >= 800
 // The condition is a predicate, since a branch would have each copy work out its addresses anew.
-#define COPY_IF(cache)                                                                                       \
-    asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async." cache ".shared.global [%0], [%1], %2;}" \
+#define COPY_IF(cache, hint, policy)                                                                   \
+    asm volatile("{.reg .pred p; .reg .b64 once; setp.ne.u32 p, %3, 0;"                                \
+                 "createpolicy.fractional.L2::evict_first.b64 once;"                                   \
+                 "@p cp.async." cache ".shared.global" hint " [%0], [%1], %2" policy ";}"              \
                  ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from), "n"(sizeof(T)), "r"((u32)real))
 #else
-#define COPY_IF(cache) (real ? void(*to = *from) : void())
+#define COPY_IF(...) (real ? void(*to = *from) : void())
 #endif
-template <class T, bool REUSED = false> struct Copy {
+template <class T, Reuse REUSE> struct Copy {
     DEVICE void start(T *to, const T *from, bool real) {
-        if constexpr (REUSED) COPY_IF("ca");
-        else COPY_IF("cg");
+        if constexpr (REUSE == Reuse::Nearby) COPY_IF("ca", "", "");
+        else if constexpr (REUSE == Reuse::Elsewhere) COPY_IF("cg", "", "");
+        else COPY_IF("cg", ".L2::cache_hint", ", once");
     }
     DEVICE void finish(T *, bool) {}
 };
@@ -165,6 +173,11 @@ DEVICE const u8 *opaque(const u8 *address) {
 #if __CUDA_ARCH__ >= 800
     asm("" : "+l"(address));
 #endif
+    return address;
+}
+// Tells the compiler where a stored pointer points, as a generic load is slower.
+DEVICE const u8 *in_global_memory(const u8 *address) {
+    __builtin_assume(__isGlobal(address));
     return address;
 }
 // The compiler for sm_100 and later starts multiplies so early that it spills. It moves nothing past this instruction,

@@ -8,12 +8,12 @@
 #include "expert_jobs.cuh"
 
 // The block starts to copy `count` aligned pieces to shared memory.
-template <bool REUSED> DEVICE void stage_pieces(Words *to, const Words *from, u32 count) {
-    constexpr u32 BATCH = REUSED ? 4 : 12;
+template <Reuse REUSE> DEVICE void stage_pieces(Words *to, const Words *from, u32 count) {
+    constexpr u32 BATCH = REUSE == Reuse::Never ? 12 : 4;
     to += thread_id(), from += thread_id();
 #pragma unroll 1
     for (i32 left = count - thread_id(); left > 0; left -= BATCH * EXPERT_THREADS) {
-        Copy<Words, REUSED> copies[BATCH];
+        Copy<Words, REUSE> copies[BATCH];
 #pragma unroll
         for (u32 i = 0; i < BATCH; i++)
             copies[i].start(to + i * EXPERT_THREADS, from + i * EXPERT_THREADS, (i32)(i * EXPERT_THREADS) < left);
@@ -106,8 +106,8 @@ DEVICE void multiply_job(F reader, const ExpertArgs &a, BlockJob job, const Bloc
     if constexpr (!F::FLOAT) {
         // Scattered lookups are faster in shared memory than in the cache.
         if constexpr (F::CODEBOOK)
-            stage_pieces<true>((Words *)(sized_shared() + a.codebook_offset), (const Words *)F::codebook(),
-                               sizeof(F::codebook()) / 16);
+            stage_pieces<Reuse::Nearby>((Words *)(sized_shared() + a.codebook_offset), (const Words *)F::codebook(),
+                                        sizeof(F::codebook()) / 16);
     }
 #pragma unroll 1
     for (u32 first = 0; first < job.count; first += 2, job.fetched = false) {
@@ -162,8 +162,8 @@ template <bool IS_DOWN> DEVICE void multiply_experts(const ExpertArgs &a) {
                       min_u32(matmul.block_rows, matrix.rows - first),
                       !IS_DOWN && job_matmul(a, DOWN).weights.format == FORMAT_Q2_0, 1.0f};
     if (u32 skew = (u32)(u64)rows.weights & 15; !is_float(matrix.format))
-        stage_pieces<false>((Words *)sized_shared(), (const Words *)(rows.weights - skew),
-                            div_ceil(skew + rows.count * matrix.row_bytes, 16));
+        stage_pieces<Reuse::Never>((Words *)sized_shared(), (const Words *)(rows.weights - skew),
+                                   div_ceil(skew + rows.count * matrix.row_bytes, 16));
     if (early) await_previous(a.link);
     if (!IS_DOWN) {
         Pack<f32, 2> scales = expert_scales(a.scales, shuffle(job.own_use, 0));

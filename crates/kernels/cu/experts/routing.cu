@@ -10,48 +10,54 @@ DEVICE u32 sort_key(f32 value) {
 
 DEVICE u32 ticket(const StepInfo *step, u32 layer) { return step->serial << 10 | layer; }
 
-// Top-k of one token's logits by one wave, with k = `used`. The k-th highest of the lanes' maxima is a lower bound for
-// the winners, which leaves about a dozen candidates to rank pairwise. Lane r returns the expert of rank r.
-DEVICE u32 choose(const RouteArgs &a, const f32 *all_logits, u32 token) {
-    SHARED u16 candidates[MAX_DECODE_ROWS][MAX_EXPERTS];
-    SHARED u32 counts[MAX_DECODE_ROWS], ranked[MAX_DECODE_ROWS][MAX_USED];
-    const f32 *logits = all_logits + (u64)token * a.experts;
-    u32 wave = wave_id(), lane = lane_id(), best = 0, above = 0;
-    if (lane == 0) counts[wave] = 0;
-    auto each_key = [&](auto visit) {
-#pragma unroll 1
-        for (u32 first = 0; first * 32 < a.experts; first += 16) {
-            f32 values[16];
+// Top-k of one token's logits by one wave, with k = `used` and at most KEYS logits a lane. The k-th highest of the
+// lanes' maxima is a lower bound for the winners, which leaves about a dozen candidates to rank pairwise.
+template <u32 KEYS> DEVICE void rank_best(const RouteArgs &a, const f32 *logits, u16 *candidates, u32 *ranked) {
+    u32 lane = lane_id(), keys[KEYS], best = 0, above = 0, count = 0;
 #pragma unroll
-            for (u32 i = 0; i < 16; i++) values[i] = logits[min_u32((first + i) * 32 + lane, a.experts - 1)];
+    for (u32 i = 0; i < KEYS; i++) keys[i] = i * 32 + lane < a.experts ? as_u32(logits[i * 32 + lane]) : 0;
 #pragma unroll
-            for (u32 i = 0; i < 16; i++)
-                if ((first + i) * 32 + lane < a.experts) visit(first + i, sort_key(values[i]));
-        }
-    };
-    each_key([&](u32, u32 key) { best = key > best ? key : best; });
-#pragma unroll
-    for (u32 other = 0; other < 32; other++) {
-        u32 key = shuffle(best, other);
-        above += key > best || (key == best && other < lane);
+    for (u32 i = 0; i < KEYS; i++) {
+        keys[i] = i * 32 + lane < a.experts ? sort_key(as_f32(keys[i])) : 0;
+        best = keys[i] > best ? keys[i] : best;
     }
-    u32 bound = wave_max_u32(above == a.used - 1 ? best : 0), passing = 0;
-    each_key([&](u32 i, u32 key) { passing |= (u32)(key >= bound) << i; });
-    wave_barrier();
-    for (; passing; passing &= passing - 1)
-        candidates[wave][atomic_add(&counts[wave], 1)] = (u16)(popcount(~passing & (passing - 1)) * 32 + lane);
+#pragma unroll
+    for (u32 other = 0; other < 32; other++) above += shuffle(best, other) > best;
+    u32 bound = ~wave_max_u32(above < a.used ? ~best : 0);
+#pragma unroll
+    for (u32 i = 0; i < KEYS; i++) {
+        bool passes = keys[i] >= bound && i * 32 + lane < a.experts;
+        u32 lanes = ballot(passes);
+        if (passes) candidates[count + popcount(lanes & ((1u << lane) - 1))] = (u16)(i * 32 + lane);
+        count += popcount(lanes);
+    }
     wave_barrier();
 
-    u32 count = counts[wave];
-    for (u32 i = lane; i < count; i += 32) {
-        u32 expert = candidates[wave][i], key = sort_key(logits[expert]), rank = 0;
+    // The candidates are in the order of their ids, which breaks ties.
+#pragma unroll 1
+    for (u32 first = 0; first < count; first += 32) {
+        u32 own = first + lane, expert = candidates[min_u32(own, count - 1)], key = sort_key(logits[expert]), rank = 0;
+#pragma unroll 1
+        for (u32 others = 0; others < count; others += 32) {
+            u32 theirs = others == first ? key : sort_key(logits[candidates[min_u32(others + lane, count - 1)]]);
 #pragma unroll 4
-        for (u32 j = 0; j < count; j++) {
-            u32 other = candidates[wave][j], other_key = sort_key(logits[other]);
-            rank += other_key > key || (other_key == key && other < expert);
+            for (u32 j = others; j < min_u32(count, others + 32); j++) {
+                u32 other = shuffle(theirs, j % 32);
+                rank += other > key || (other == key && j < own);
+            }
         }
-        if (rank < a.used) ranked[wave][rank] = expert;
+        if (own < count && rank < a.used) ranked[rank] = expert;
     }
+}
+
+// Lane r returns the expert of rank r.
+DEVICE u32 choose(const RouteArgs &a, const f32 *all_logits, u32 token) {
+    SHARED u16 candidates[MAX_DECODE_ROWS][MAX_EXPERTS];
+    SHARED u32 ranked[MAX_DECODE_ROWS][MAX_USED];
+    const f32 *logits = all_logits + (u64)token * a.experts;
+    u32 wave = wave_id(), lane = lane_id();
+    if (a.experts <= MAX_EXPERTS / 2) rank_best<MAX_EXPERTS / 64>(a, logits, candidates[wave], ranked[wave]);
+    else rank_best<MAX_EXPERTS / 32>(a, logits, candidates[wave], ranked[wave]);
     wave_barrier();
 
     return ranked[wave][min_u32(lane, a.used - 1)];
@@ -74,6 +80,13 @@ DEVICE void post_hints(const RouteArgs &a, const u64 *expert_table, u32 expert) 
     if (wave_id() >= a.tokens) return;
     u32 *hints = a.mailbox->hints + wave_id() * MAX_HINTS;
     if (missed && place < MAX_HINTS) store_fresh(hints + place, (a.layer + 1) << 16 | expert);
+}
+
+// Blocks start in the order of the jobs, and those of a fetched one stay until the link has brought its rows. So the
+// fetched are spread evenly among the cached, from the first place on: the link is always busy, and so is the GPU.
+DEVICE u32 job_index(u32 place, u32 ordinal, u32 fetched, u32 cached) {
+    if (place == PLACE_FETCHED) return ordinal + div_ceil(ordinal * cached, fetched);
+    return fetched ? ordinal + ordinal * fetched / cached + 1 : ordinal;
 }
 
 // Routing for prefill, where the host builds the jobs. A wave takes a token. Grid x counts groups of eight tokens.
@@ -143,10 +156,10 @@ KERNEL(route_decode, MAX_CHOICES, RouteArgs) {
     u32 fetched = wanted > 0 ? min_u32(wanted, totals[1]) : 0;
     u32 place = kind == 0 ? PLACE_CACHE : kind == 1 && ordinal < fetched ? PLACE_FETCHED : PLACE_HOST;
     places[own] = place;
-    // Fetched jobs come first, so that the link is busy while the cached ones run. Empty ones come last.
+    // Empty jobs come last.
     if (own < count && own >= fetched + totals[0]) a.jobs[own].count = 0;
     if (leads && place != PLACE_HOST) {
-        ExpertJob &job = a.jobs[place == PLACE_CACHE ? fetched + ordinal : ordinal];
+        ExpertJob &job = a.jobs[job_index(place, ordinal, fetched, totals[0])];
         u32 uses = 0;
 #pragma unroll
         for (u32 token = 0; token < MAX_DECODE_ROWS; token++)
@@ -223,5 +236,6 @@ KERNEL(combine_experts, 256, CombineArgs) {
             if (first + i < a.used) sum = mul_add(weight, values[i], sum);
         }
     }
+    if (a.passed && (thread_id() | block_x() | block_y()) == 0) store_fresh(a.passed, ticket(a.step, a.layer));
     a.out[(u64)token * a.width + column] = a.shared_logit ? mul_add(sigmoid(logit), shared, sum) : sum;
 }

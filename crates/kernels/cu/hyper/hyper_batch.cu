@@ -156,7 +156,7 @@ template <class Tile> DEVICE void finish_inputs(const HyperArgs &a, const UpInpu
 // A wave's tile is the rows of `up` that gate 16 columns of one stream.
 template <class F> DEVICE void gate_streams(F, const HyperArgs &a, const UpInputs &inputs) {
     typedef FloatTile<F, MAX_DECODE_ROWS> Tile;
-    constexpr u32 STEPS = FLOATS_ON_MMA && F::IS_BF16 ? 10 : sizeof(typename F::Raw) > 16 ? 2 : 5;
+    constexpr u32 STEPS = FLOATS_ON_MMA && (F::IS_BF16 || F::IS_Q8_0) ? 10 : sizeof(typename F::Raw) > 16 ? 2 : 5;
     constexpr u32 TILES = HYPER_UP_COLUMNS / BATCH_TILE_ROWS, WAVES = HYPER_UP_THREADS / 32;
     u32 width = a.out.width, rank = a.up.columns, own_column = wave_id() % TILES * BATCH_TILE_ROWS;
 #pragma unroll 1

@@ -1,4 +1,4 @@
-// The end of a prefill hyper-connection read: the GEMM with `up`, fused with the mix of the streams (hyper.cu has the
+// The end of a prefill hyper-connection read: the GEMM with `up`, fused with the mix of the streams (hyper.cuh has the
 // formula), so that the gates stay in shared memory.
 #pragma once
 #include "gemm_float.cuh"
@@ -15,18 +15,16 @@ DEVICE void mix_streams(const HyperPrefillArgs &a) {
     for (u32 first_stream = 0; first_stream < a.stream_count; first_stream += 4) {
         u32 streams = min_u32(4, a.stream_count - first_stream), tokens = wave_id() % 4 < streams ? count : 0;
         Results results = {};
-        multiply_staged(tile, 0, a.rank, tokens, results, [&](u32 first) {
-            auto input = [&](u32 iter) {
-                u32 token = first_token + min_u32(iter * STAGED_LINES + staged_line(), count - 1);
-                return (const u8 *)(a.low_rank + token * a.rank);
-            };
-            auto weights = [&](u32 iter) {
-                return a.up.data +
-                       row_offset(a.up, nullptr, (first_stream + iter) * width + block_x() * 32 + staged_line());
-            };
-            stage_floats(F16(), tile.input, input, a.rank, first, a.rank);
-            with_float_format(a.up.format,
-                              [&](auto format) { stage_floats(format, tile.weights, weights, a.rank, first, a.rank); });
+        auto input = [&](u32 line) {
+            return (const u8 *)(a.low_rank + (first_token + min_u32(line, count - 1)) * a.rank);
+        };
+        auto weights = [&](u32 line) {
+            u32 row = (first_stream + line / 32) * width + block_x() * 32 + line % 32;
+            return a.up.data + row_offset(a.up, nullptr, row);
+        };
+        with_float_format(a.up.format, [&](auto format) {
+            multiply_staged(tile, Side<F16>(input, a.rank), Side<decltype(format)>(weights, a.rank), 0, a.rank, tokens,
+                            results);
         });
         u8 *gates = (u8 *)&tile;
 #pragma unroll

@@ -1,4 +1,4 @@
-// A hyper-connection read for prefill (hyper.cu has the formula): normalise, a GEMM with `down` and `inject`, activate,
+// A hyper-connection read for prefill (hyper.cuh has the formula): normalise, a GEMM with `down` and `inject`, activate,
 // mix. The kernels here are bound by VRAM bandwidth.
 #include "hyper_mix.cuh"
 

@@ -106,8 +106,8 @@ DEVICE void stage_token(F, const Activations &input, u32 token, u32 first, u32 c
     TokenChunk *to = chunks;
 #pragma unroll 1
     for (i32 left = count - lane_id(); left > 0; left -= BATCH * 32) {
-        Copy<Words, true> halves[BATCH][2];
-        Copy<Pack<u32, 2>, true> own_scales[BATCH];
+        Copy<Words, Reuse::Nearby> halves[BATCH][2];
+        Copy<Pack<u32, 2>, Reuse::Nearby> own_scales[BATCH];
         auto each_copy = [&](auto visit) {
 #pragma unroll
             for (i32 i = 0; i < (i32)BATCH; i++) {
@@ -130,12 +130,15 @@ DEVICE void stage_token(F, const Activations &input, u32 token, u32 first, u32 c
 }
 
 // Adds a chunk, of which `groups` or more are real, to each lane's sums by token and row. `unpack(r, group, out)` gives
-// a group of the chunk. A lane takes two groups that share their bytes, so the compiler loads those once.
+// a group of the chunk. Where two groups share bytes a lane takes both, so the compiler loads those once. Otherwise a
+// quad takes half a chunk at a time, and can skip the half that a row lacks.
 template <class F, u32 W, class Unpack>
 DEVICE void add_chunk(F, Unpack unpack, const TokenChunk *input, u32 tokens, u32 groups, f32 (&sums)[W][2]) {
 #pragma unroll
     for (u32 i = 0; i < 2; i++) {
-        u32 group = quad_lane() << 1 | i;
+        constexpr bool SHARE = F::SUPER_BLOCKS || F::TRANSPOSED;
+        if (!SHARE && i && groups <= CHUNK_GROUPS / 2) break;
+        u32 group = SHARE ? quad_lane() << 1 | i : i << 2 | quad_lane();
         Group weights[2];
         unpack(0, group, weights[0]);
         unpack(1, group, weights[1]);
@@ -199,7 +202,8 @@ template <class F, u32 W> struct FloatTile {
 constexpr bool FLOATS_ON_MMA = true;
 
 // The same on the matrix units. A value is split into two BF16 parts, which keep 16 bits of it between them; BF16
-// weights need no second. A column of B holds one part of one token. For up to four tokens, one mma has both parts.
+// weights need no second, nor do the quants of Q8_0, whose scale is applied to a quad's sums. A column of B holds one
+// part of one token. For up to four tokens, one mma has both parts.
 template <class F, u32 W> struct FloatTile {
     static constexpr u32 SETS = W > 4 ? 2 : 1;
     // Of columns 2q and 2q + 1 in lane q of a quad, for each of its rows.
@@ -219,6 +223,14 @@ template <class F, u32 W> struct FloatTile {
     static DEVICE Encoded encode_weights(const typename F::Raw &raw) {
         if constexpr (F::IS_BF16) {
             return {{{{raw.at[0], raw.at[1]}}, {{raw.at[2], raw.at[3]}}}};
+        } else if constexpr (F::IS_Q8_0) {
+            // A biased byte at the bottom of 2^23 is a float.
+            auto quant = [&](u32 i) {
+                u32 bits = pick_bytes(raw.quants.at[i / 4] ^ 128 * ONES, 0x4b000000, 0x7440 + i % 4);
+                return as_u32(as_f32(bits) - 8388736.0f);
+            };
+            auto pair = [&](u32 i) { return pick_bytes(quant(2 * i), quant(2 * i + 1), 0x7632); };
+            return {{{{pair(0), pair(1)}}, {{pair(2), pair(3)}}}};
         } else {
             f32 x[8];
             F::unpack(raw, x);
@@ -229,16 +241,25 @@ template <class F, u32 W> struct FloatTile {
     template <u32 N, class Input>
     static DEVICE void add(FloatTile (&tiles)[N], const typename F::Raw (&raw)[2 * N], u32 tokens, Input input) {
         Encoded own = input(min_u32(lane_id() / 4 % (4 * SETS), tokens - 1));
+        FloatTile unscaled[N];
 #pragma unroll
         for (u32 at = 0; at < 2 * N; at++) {
             u32 n = at % N, four = at / N;
             Words upper = encode_weights(raw[2 * n]).fours[four], lower = encode_weights(raw[2 * n + 1]).fours[four];
 #pragma unroll
-            for (u32 term = 0; term < (F::IS_BF16 ? SETS : 2 * SETS); term++) {
+            for (u32 term = 0; term < (F::IS_BF16 || F::IS_Q8_0 ? SETS : 2 * SETS); term++) {
                 u32 w = term / SETS * 2, set = term % SETS, *x = own.fours[four].at;
                 bool second = SETS == 2 ? set : lane_id() >= 16;
                 mma_bf16({upper.at[w], lower.at[w], upper.at[w + 1], lower.at[w + 1]}, second ? x[2] : x[0],
-                         second ? x[3] : x[1], tiles[n].sums[set]);
+                         second ? x[3] : x[1], (F::IS_Q8_0 ? unscaled : tiles)[n].sums[set]);
+            }
+        }
+        if constexpr (F::IS_Q8_0) {
+#pragma unroll
+            for (u32 at = 0; at < N * SETS * 4; at++) {
+                u32 n = at / 4 / SETS, set = at / 4 % SETS, i = at % 4;
+                f32 &sum = tiles[n].sums[set][i];
+                sum = mul_add(unscaled[n].sums[set][i], from_half(raw[2 * n + i / 2].scale), sum);
             }
         }
     }
@@ -256,7 +277,11 @@ template <class F, u32 W> struct FloatTile {
 // A lane's eight weights from `column` on, or zeros past the end of the `count` columns that start at `first`.
 template <class F> DEVICE typename F::Raw fetch_or_zeros(const u8 *row, u32 columns, u32 first, u32 column, u32 count) {
     typename F::Raw raw = {};
-    if (column < count) raw = F::fetch(row, columns, first + column);
+    if constexpr (F::HALVES || F::IS_BF16) {
+        if (column < count) raw = load_once<Words>(row + 2 * (first + column));
+    } else {
+        if (column < count) raw = F::fetch(row, columns, first + column);
+    }
     return raw;
 }
 

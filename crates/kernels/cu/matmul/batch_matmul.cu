@@ -91,7 +91,7 @@ template <u32 W, bool ONLY_FLOATS = false> DEVICE void batch_matmul(const GemvAr
 #pragma unroll
         for (u32 other = 0; other < WAVES; other++)
             if (other < waves) sum += partials[wave_id() - tile.wave + other][at];
-        matmul.out[(u64)(tile.first_token + at / BATCH_TILE_ROWS) * matrix.rows + row] = sum * matmul.scale;
+        write_result(a, matmul, tile.first_token + at / BATCH_TILE_ROWS, row, sum);
     }
 }
 
@@ -99,7 +99,7 @@ RESIDENT_BLOCKS(batch_matmul_two, 4, 4)
 KERNEL(batch_matmul_two, BATCH_THREADS, GemvArgs) { batch_matmul<2>(a); }
 RESIDENT_BLOCKS(batch_matmul_four, 4, 3)
 KERNEL(batch_matmul_four, BATCH_THREADS, GemvArgs) { batch_matmul<4>(a); }
-RESIDENT_BLOCKS(batch_matmul_eight, 3, 3)
+RESIDENT_BLOCKS(batch_matmul_eight, 4, 3)
 KERNEL(batch_matmul_eight, BATCH_THREADS, GemvArgs) { batch_matmul<8>(a); }
 // For routers, which have few rows.
 RESIDENT_BLOCKS(batch_matmul_floats, 2, 1)

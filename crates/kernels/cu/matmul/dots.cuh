@@ -65,3 +65,9 @@ DEVICE const Matmul &block_matmul(const GemvArgs &a) {
     for (u32 i = 1; i < MAX_MATMULS; i++) index += block_x() >= a.matmuls[i].first_block;
     return a.matmuls[index];
 }
+
+DEVICE void write_result(const GemvArgs &a, const Matmul &matmul, u32 token, u32 row, f32 sum) {
+    u64 at = (u64)token * matmul.weights.rows + row;
+    matmul.out[at] = sum * matmul.scale;
+    if (a.copy) a.copy[at] = sum * matmul.scale;
+}

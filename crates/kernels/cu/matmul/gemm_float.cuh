@@ -1,11 +1,12 @@
 // GEMM for float weights. Both sides are rounded to f16 and accumulated in f32, 16 columns a step. A block of eight
-// waves multiplies a tile of 128 rows of weights by 128 tokens, staging 128 bytes of each in shared memory at a time. A
-// wave has 32 of the rows and every other group of 16 tokens, so that all waves have work even with few tokens.
+// waves multiplies a tile of 128 rows of weights by 128 tokens. A line in shared memory has two stages of 32 columns,
+// and one is filled while the other is read. A wave has 32 of the rows and every other group of 16 tokens, so that all
+// waves have work even with few tokens.
 #pragma once
 #include "gemm.cuh"
 
-// Rows are padded so that eight of them start in different banks.
-constexpr u32 TILE_THREADS = 256, TILE_STEPS = 4, TILE_STRIDE = TILE_STEPS * 32 + 16;
+// Lines are padded so that eight of them start in different banks.
+constexpr u32 STAGE_COLUMNS = 32, STAGE_BYTES = 2 * STAGE_COLUMNS, TILE_STRIDE = 2 * STAGE_BYTES + 16;
 
 struct Tile {
     u8 input[TILE_TOKENS][TILE_STRIDE];
@@ -18,69 +19,89 @@ typedef Sums<f32> Results[4][2];
 DEVICE u32 wave_token(u32 n) { return (wave_id() / 4 + 2 * n) * 16; }
 DEVICE u32 wave_row(u32 m) { return wave_id() % 4 * 32 + m * 16; }
 
-// Each side of the tile is staged in four iterations of 32 rows, with eight threads to a row.
-constexpr u32 STAGED_LINES = TILE_THREADS / 8, STAGED_COLUMNS = TILE_STEPS * 16;
-DEVICE u32 staged_line() { return thread_id() / 8; }
+// Four threads share a line of the tile, and a thread has two. Adjacent quads are four lines apart, in other banks.
+DEVICE u32 staged_line(u32 i) { return i * 64 + wave_id() * 8 + lane_id() / 8 + (lane_id() & 4); }
 
-// Stages 64 values from `first` on, with zeros from `end` on. `row(iter)` is the thread's row of `columns` values.
-template <class F, class Row>
-DEVICE void stage_floats(F, u8 (*to)[TILE_STRIDE], Row row, u32 columns, u32 first, u32 end) {
-    u32 column = first + thread_id() % 8 * 8;
-    auto place = [&](u32 iter) { return &to[iter * STAGED_LINES + staged_line()][thread_id() % 8 * 16]; };
-    if (column >= end) {
+// A thread's part in staging one side of the tile. Unless it has the registers to be EARLY, it loads only in `finish`.
+template <class F, bool EARLY = true> struct Side {
+    const u8 *rows[2];
+    u32 columns;
+    typename F::Raw raw[2];
+    Copy<Words, Reuse::Elsewhere> copies[2];
+
+    // `row(line)` is the address of a line's `columns` values.
+    template <class Row>
+    DEVICE Side(Row row, u32 columns) : rows{row(staged_line(0)), row(staged_line(1))}, columns(columns) {}
+
+    DEVICE typename F::Raw fetch(u32 i, u32 column, u32 end) const {
+        return F::fetch(in_global_memory(rows[i]), columns, min_u32(column, end - 8));
+    }
+
+    // `to` is the thread's place in its first line.
+    DEVICE void start(u8 *to, u32 column, u32 end) {
 #pragma unroll
-        for (u32 iter = 0; iter < 4; iter++) store(place(iter), Words{});
-    } else if constexpr (F::HALVES) {
+        for (u32 i = 0; i < 2; i++, to += 64 * TILE_STRIDE) {
+            if constexpr (F::HALVES)
+                copies[i].start((Words *)to, (const Words *)(in_global_memory(rows[i]) + 2 * column), column < end);
+            else if (EARLY) raw[i] = fetch(i, column, end);
+        }
+    }
+
+    DEVICE void finish(u8 *to, u32 column, u32 end) {
 #pragma unroll
-        for (u32 iter = 0; iter < 4; iter++) copy_async(place(iter), row(iter) + 2 * column);
-    } else {
-        constexpr u32 BATCH = sizeof(typename F::Raw) > 16 ? 2 : 4;
-#pragma unroll
-        for (u32 iter = 0; iter < 4; iter += BATCH) {
-            typename F::Raw raw[BATCH];
-#pragma unroll
-            for (u32 i = 0; i < BATCH; i++) raw[i] = F::fetch(row(iter + i), columns, column);
-#pragma unroll
-            for (u32 i = 0; i < BATCH; i++) {
+        for (u32 i = 0; i < 2; i++, to += 64 * TILE_STRIDE) {
+            if constexpr (F::HALVES) {
+                copies[i].finish((Words *)to, column < end);
+            } else {
                 f32 values[8];
-                F::unpack(raw[i], values);
-                store(place(iter + i), pack_eight(values));
+                F::unpack(EARLY ? raw[i] : fetch(i, column, end), values);
+                store(to, pack_eight(values));
             }
         }
     }
-}
+};
 
-// Accumulates over columns `first` to `end`; `stage(first)` fills the tile. The wave skips tokens from `tokens` on. The
-// tile is free afterwards.
-template <class Stage>
-DEVICE void multiply_staged(Tile &tile, u32 first, u32 end, u32 tokens, Results &results, Stage stage) {
+// Accumulates over columns `first` to `end`. The wave skips tokens from `tokens` on. The tile is free afterwards.
+template <class Input, class Weights>
+DEVICE void multiply_staged(Tile &tile, Input input, Weights weights, u32 first, u32 end, u32 tokens,
+                            Results &results) {
+    u32 own = thread_id() % 4 * 8, stage = 0;
+    auto both = [&](auto visit) {
+        visit(input, &tile.input[staged_line(0)][stage + 2 * own]);
+        visit(weights, &tile.weights[staged_line(0)][stage + 2 * own]);
+    };
+    auto start = [&](auto &side, u8 *to) { side.start(to, first + own, end); };
+    both(start);
 #pragma unroll 1
-    for (; first < end; first += STAGED_COLUMNS) {
-        stage(first);
+    while (first < end) {
+        both([&](auto &side, u8 *to) { side.finish(to, first + own, end); });
+        if (first + own >= end) both([](auto &, u8 *to) { store(to, Words{}), store(to + 64 * TILE_STRIDE, Words{}); });
         await_copies();
         barrier();
-        auto multiply = [&](u32 step, bool full) {
+        u32 filled = stage;
+        first += STAGE_COLUMNS, stage ^= STAGE_BYTES;
+        both(start);
+        auto multiply = [&](u32 at, bool full) {
             Right rights[2];
 #pragma unroll
-            for (u32 m = 0; m < 2; m++) rights[m] = load_right(&tile.weights[wave_row(m)][step * 32], TILE_STRIDE);
+            for (u32 m = 0; m < 2; m++) rights[m] = load_right(&tile.weights[wave_row(m)][at], TILE_STRIDE);
 #pragma unroll
             for (u32 n = 0; n < 4; n++) {
                 if (!full && wave_token(n) >= tokens) break;
-                Left left = load_left(&tile.input[wave_token(n)][step * 32], TILE_STRIDE);
+                Left left = load_left(&tile.input[wave_token(n)][at], TILE_STRIDE);
 #pragma unroll
                 for (u32 m = 0; m < 2; m++) multiply_halves(left, rights[m], results[n][m]);
             }
         };
-        u32 steps = min_u32(TILE_STEPS, div_ceil(end - first, 16));
-        if (tokens > wave_token(3)) {
+        if (ON_MATRIX_UNITS && tokens > wave_token(3)) {
 #pragma unroll 1
-            for (u32 step = 0; step < steps; step++) multiply(step, true);
+            for (u32 at = filled; at < filled + STAGE_BYTES; at += 32) multiply(at, true);
         } else if (tokens > wave_token(0)) {
 #pragma unroll 1
-            for (u32 step = 0; step < steps; step++) multiply(step, false);
+            for (u32 at = filled; at < filled + STAGE_BYTES; at += 32) multiply(at, false);
         }
-        barrier();
     }
+    barrier();
 }
 
 // `first_row` is the wave's.
@@ -138,16 +159,16 @@ DEVICE void multiply_floats(const GemmArgs &a) {
     u32 tokens = place.part * 32 < matmul.weights.rows ? job.count : 0;
 
     Results results = {};
-    multiply_staged(tile, block_z() * a.split_columns, end, tokens, results, [&](u32 first) {
-        auto input = [&](u32 iter) {
-            u64 row = uses.input_rows[iter * STAGED_LINES + staged_line()];
-            return (const u8 *)a.input.values + row * (a.input.width * (a.half_input ? 2 : 4));
+    auto input = [&](u32 line) {
+        return (const u8 *)a.input.values + (u64)uses.input_rows[line] * (a.input.width * (a.half_input ? 2 : 4));
+    };
+    with_float_format(matrix.format, [&](auto format) {
+        typedef decltype(format) F;
+        Side<F, sizeof(typename F::Raw) <= 16> weights([&](u32 line) { return matrix.data + rows[line]; }, columns);
+        auto multiply = [&](auto side) {
+            multiply_staged(tile, side, weights, block_z() * a.split_columns, end, tokens, results);
         };
-        auto weights = [&](u32 iter) { return matrix.data + rows[iter * STAGED_LINES + staged_line()]; };
-        if (a.half_input) stage_floats(F16(), tile.input, input, columns, first, end);
-        else stage_floats(F32(), tile.input, input, columns, first, end);
-        with_float_format(matrix.format,
-                          [&](auto format) { stage_floats(format, tile.weights, weights, columns, first, end); });
+        a.half_input ? multiply(Side<F16>(input, columns)) : multiply(Side<F32>(input, columns));
     });
     write_results(a, matmul, place.part * 32, uses, tokens, results);
 }

@@ -15,5 +15,5 @@ KERNEL(gemv, GEMV_THREADS, GemvArgs) {
     RowSums sums = {(f32 *)(sized_shared() + a.sums_offset), matmul.shift};
     multiply_pairs<true>(matrix, pair, token_of(a.input, block_y()), sums);
     if (thread_id() < rows && first_row + thread_id() < matrix.rows)
-        matmul.out[(u64)block_y() * matrix.rows + first_row + thread_id()] = sums.of_row(thread_id()) * matmul.scale;
+        write_result(a, matmul, block_y(), first_row + thread_id(), sums.of_row(thread_id()));
 }

@@ -68,8 +68,11 @@ impl Gpu {
         let (driver, gpu) = Gpu::select(vendor, library, ordinal)?;
         let code = choose_code(&gpu, target)?;
         let device = driver.open(gpu.ordinal)?;
-        let modules =
-            code.objects.iter().map(|code| device.load_module(code)).collect::<cuesta_driver::Result<Vec<_>>>()?;
+        if code.target.starts_with("compute_") {
+            tracing::info!("the driver compiles the kernels for {}, which takes minutes the first time", gpu.name);
+        }
+        let load = |code: &&[u8]| device.load_module(code).inspect(|_| cuesta_system::process::note_progress());
+        let modules = code.objects.iter().map(load).collect::<cuesta_driver::Result<Vec<_>>>()?;
         let functions = abi::KERNELS.iter().map(|kernel| modules[kernel.file].function(kernel.name));
         let functions = functions.collect::<cuesta_driver::Result<_>>()?;
         let kernels = Kernels {

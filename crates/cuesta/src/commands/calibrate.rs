@@ -18,7 +18,7 @@ const BAR_STEPS: f32 = 1000.0;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The most time to spend on measuring; loading the model comes on top
+    /// The most time to spend on measuring, up to 3600; loading the model comes on top
     #[arg(long, value_name = "SECONDS", default_value_t = CALIBRATION_SECONDS)]
     #[arg(value_parser = whole(CALIBRATION_RANGE))]
     budget: u64,

@@ -20,7 +20,7 @@ use crate::flags::vision::read_image;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Answer this and exit; - reads it from standard input
+    /// Answer this and exit; - reads up to 32 MiB of UTF-8 from standard input
     #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true)]
     prompt: Option<String>,
     /// An image to show before the first message; may be given several times

@@ -38,7 +38,7 @@ pub struct Args {
     #[arg(long, value_name = "K", conflicts_with = "text", default_value_t = DEFAULT_TOP)]
     #[arg(value_parser = whole(1..=LARGE as u32))]
     top: u32,
-    /// Also print this many drafts after each token of a case's "continuation"; loads the draft layer
+    /// Also print this many drafts, up to 7, after each token of a case's "continuation"; loads the draft layer
     #[arg(long, value_name = "N", conflicts_with = "text")]
     #[arg(value_parser = whole(1..=MAX_DECODE_ROWS as u8 - 1))]
     drafts: Option<u8>,

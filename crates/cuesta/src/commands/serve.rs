@@ -23,13 +23,13 @@ use crate::remote::running;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The address to listen on; 0.0.0.0 opens the server to the network
+    /// The address to listen on; 0.0.0.0 or :: opens the server to the network
     #[arg(long, default_value_t = Settings::default().host)]
     host: String,
     /// 0 takes any free port, and logs it
     #[arg(long, default_value_t = Settings::default().port, value_parser = whole(0..=u16::MAX))]
     port: u16,
-    /// Open the chat page in the browser once the model is ready
+    /// Open the chat page once the model is ready; if a server of ours has the port, open its page and exit
     #[arg(long)]
     open: bool,
     /// The model's id in replies, then other names that it answers to [default: the name in its file]
@@ -76,7 +76,7 @@ struct ChatFlags {
     /// Keep only the reasoning since the user's last message
     #[arg(long)]
     no_reasoning_preserve: bool,
-    /// Variables for the chat template, as a JSON object
+    /// Variables for the chat template, as a JSON object; a request's own win
     #[arg(long, value_name = "JSON")]
     chat_template_kwargs: Option<String>,
 }

@@ -33,7 +33,7 @@ pub struct ConversationFlags {
     #[arg(long, value_name = "FOLDER")]
     #[serde(with = "cuesta_system::optional_path")]
     conversation_dir: Option<PathBuf>,
-    /// With --parallel, the VRAM that conversations may keep once they have fallen out of use
+    /// The VRAM that conversations may keep once they have sat out twice --parallel requests
     #[arg(long, value_name = "MIB", value_parser = whole(0..=MAX_MIB))]
     #[arg(default_value_t = CacheOptions::default().stale_bytes >> 20)]
     conversation_vram_mib: u64,

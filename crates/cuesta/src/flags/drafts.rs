@@ -21,7 +21,8 @@ type Loader<'a, T> = &'a dyn Fn(Arc<Gguf>, &LoadOptions) -> Result<T, LoadError>
 pub struct DraftFlags {
     #[command(flatten)]
     layer: DraftLayerFlag,
-    /// The most tokens in a step: the last one and N-1 drafts, or 2 more from repeated text; 0 turns drafts off
+    /// The most tokens in a step: the last one and N-1 drafts, or 2 more from repeated text, up to 8 in all; 0 or 1
+    /// turns drafts off
     #[arg(long, value_name = "N", value_parser = whole(0..=MAX_DECODE_ROWS))]
     #[arg(default_value_t = Drafting::default().batch)]
     spec: usize,
@@ -29,7 +30,7 @@ pub struct DraftFlags {
     #[arg(long, value_name = "0..1", value_parser = real(0.0..=1f32))]
     #[arg(default_value_t = Drafting::default().min_confidence)]
     spec_min_p: f32,
-    /// The shortest repeat, in tokens, that is carried on as drafts; 0 turns these off
+    /// The shortest repeat, up to 32 tokens, that is carried on as drafts; 0 turns these off
     #[arg(long, value_name = "N", value_parser = whole(0..=LONGEST_MATCH))]
     #[arg(default_value_t = Drafting::default().shortest_repeat)]
     suffix_draft: usize,

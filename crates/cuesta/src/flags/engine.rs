@@ -40,7 +40,7 @@ pub struct EngineFlags {
     /// Threads that compute on the CPU; 0 chooses by its cores
     #[arg(long, value_name = "N", value_parser = whole(0..=1024usize), default_value_t = 0)]
     pool_workers: usize,
-    /// Requests that run at once [default: for a server, as many as pay]
+    /// Requests that run at once, up to 16 [default: for a server, as many as pay; otherwise 1]
     #[arg(long, value_name = "N", value_parser = whole(1..=16usize))]
     parallel: Option<usize>,
     /// The GPU's number, as `cuesta devices` lists it [default: the discrete GPU with the most free VRAM]
@@ -49,7 +49,7 @@ pub struct EngineFlags {
     /// Keep the whole GPU's used memory under this, as on a GPU of that size
     #[arg(long, value_name = "MIB", value_parser = whole(1..=LARGE))]
     vram_limit_mib: Option<usize>,
-    /// VRAM to leave free [default: 700, or 96 under --vram-limit-mib]
+    /// VRAM to leave free [default: 700; 1536 on a discrete GPU that drives a screen; 96 under --vram-limit-mib]
     #[arg(long, value_name = "MIB", value_parser = whole(0..=LARGE))]
     vram_reserve_mib: Option<usize>,
     /// Experts to keep on the GPU, counted at the largest one's size

@@ -23,10 +23,10 @@ pub struct VisionFlags {
     /// Load no vision encoder, and refuse images
     #[arg(long)]
     no_mmproj: bool,
-    /// A smaller image is enlarged to this many tokens [default: 64]
+    /// A smaller image is enlarged to this many tokens, at least 4 [default: 64]
     #[arg(long, value_name = "TOKENS", value_parser = any_whole::<usize>)]
     image_min_tokens: Option<usize>,
-    /// A larger image is shrunk to this many tokens [default: 4096]
+    /// A larger image is shrunk to this many tokens, at most 16384 [default: 4096]
     #[arg(long, value_name = "TOKENS", value_parser = any_whole::<usize>)]
     image_max_tokens: Option<usize>,
 }

@@ -26,7 +26,8 @@ pub struct SyntheticFlags {
     #[arg(long, value_name = "N", requires = "synthetic", conflicts_with = "model")]
     #[arg(value_parser = any_whole::<u64>)]
     ngram_rows: Option<u64>,
-    /// Store the routed experts in this block format, such as nvfp4, mxfp4 or iq1_s, where their rows fit it
+    /// Store the routed experts in this block format, such as nvfp4, mxfp4 or iq1_s, where their rows are whole blocks
+    /// [default: the release's]
     #[arg(long, value_name = "FORMAT", requires = "synthetic", conflicts_with = "model", value_parser = block_format)]
     expert_format: Option<Format>,
     /// Also write a draft layer beside the file (2.8 GB; 0.5 GB for qwen3.6), and time its drafts

@@ -67,7 +67,7 @@ fn targets() -> Result<(Vec<Target>, Vec<Target>)> {
     if targets.is_empty() && std::env::var("PROFILE").is_ok_and(|profile| profile == "release") {
         println!(
             "cargo::warning=no supported GPU here, so this build runs on the CPU only. \
-             To build for one, set {TARGETS_VARIABLE} (such as sm_86, or all); see docs/building.md"
+             To build for one, set {TARGETS_VARIABLE} (such as sm_86, or all); see docs/dev/building.md"
         );
     }
     Ok((targets, Vec::new()))

@@ -1,1 +1,1 @@
-"""Checks that need a real GPU. docs/selftest.md says how to run them."""
+"""Checks that need a real GPU. docs/dev/selftest.md says how to run them."""

@@ -1,1 +1,1 @@
-"""Checks of the server that take too long for CI. docs/server.md and docs/clients.md say how to run them."""
+"""Checks of the server that take too long for CI. docs/dev/testing.md says how to run them."""

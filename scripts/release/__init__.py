@@ -1,1 +1,1 @@
-"""Builds the packages, and checks them as a user would meet them. docs/building.md says how to run these."""
+"""Builds the packages, and checks them as a user would meet them. docs/dev/building.md says how to run these."""

@@ -12,7 +12,7 @@ LINUX, WINDOWS = "x86_64-unknown-linux-gnu", "x86_64-pc-windows-gnu"
 
 def manual() -> dict[str, bytes]:
     """The program's messages refer to these pages."""
-    pages = notices.output("git", "ls-files", "README.md", "bench/README.md", "docs").splitlines()
+    pages = notices.output("git", "ls-files", "README.md", "CHANGELOG.md", "bench/README.md", "docs").splitlines()
     return {page: (ROOT / page).read_bytes() for page in pages}
 
 

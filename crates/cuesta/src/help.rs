@@ -3,6 +3,7 @@
 use clap::{Arg, Command};
 
 const TEMPLATE: &str = "{about}\n\n{before-help}{usage-heading} {usage}\n\n{all-args}";
+const LONGER_CONTEXTS: &str = "Longer contexts";
 
 /// These stand first, under "Options", in the commands that have groups.
 const COMMON: [&str; 20] = [
@@ -80,20 +81,39 @@ fn has_heading(flag: &Arg) -> bool {
     flag.get_help_heading().is_some()
 }
 
+fn stretches_context(flag: &Arg) -> bool {
+    flag.get_long().is_some_and(|name| name.starts_with("rope-") || name.starts_with("yarn-"))
+}
+
+/// A flag's heading in the reference, where the common flags stay in their groups.
+#[cfg(test)]
+pub fn group(flag: &Arg) -> Option<&str> {
+    if stretches_context(flag) {
+        Some(LONGER_CONTEXTS)
+    } else {
+        flag.get_help_heading().filter(|_| !flag.is_positional())
+    }
+}
+
 fn regroup(flag: Arg) -> Arg {
     let Some(name) = flag.get_long() else { return flag };
     match COMMON.iter().position(|common| *common == name) {
         Some(place) => flag.help_heading(None).display_order(place),
-        None if name.starts_with("rope-") || name.starts_with("yarn-") => flag.help_heading("Longer contexts"),
+        None if stretches_context(&flag) => flag.help_heading(LONGER_CONTEXTS),
         None if has_heading(&flag) => flag,
         None => flag.help_heading("More options"),
     }
 }
 
+/// A command's examples, as lines for a shell.
+pub fn examples(name: &str) -> impl Iterator<Item = String> {
+    let examples = EXAMPLES.iter().filter(move |example| example.0 == name);
+    let width = examples.clone().map(|example| example.1.len()).max().unwrap_or(0);
+    examples.map(move |(_, words, purpose)| format!("cuesta {words:width$}  # {purpose}"))
+}
+
 fn with_examples(command: Command, name: &str) -> Command {
-    let examples = || EXAMPLES.iter().filter(|example| example.0 == name);
-    let width = examples().map(|example| example.1.len()).max().unwrap_or(0);
-    let lines: String = examples().map(|(_, words, purpose)| format!("\n  cuesta {words:width$}  {purpose}")).collect();
+    let lines: String = examples(name).map(|line| format!("\n  {line}")).collect();
     let header = *command.get_styles().get_header();
     command.before_help(format!("{header}Examples:{header:#}{lines}")).help_template(TEMPLATE)
 }

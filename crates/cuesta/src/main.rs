@@ -13,6 +13,8 @@ mod devices;
 mod engine_process;
 mod flags;
 mod help;
+#[cfg(test)]
+mod manual;
 mod models;
 mod remote;
 

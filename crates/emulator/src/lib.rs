@@ -2,7 +2,7 @@
 //!
 //! For tests, on Linux. Name this crate as a dev-dependency and load [`library_path`] in place of NVIDIA's driver: give
 //! it to `Driver::load`, or put it in `CUESTA_DRIVER_LIBRARY` for a child process. The code is C++, in `cpp/`, and runs
-//! the same kernel sources as a GPU. `docs/building.md` lists the faults that it catches.
+//! the same kernel sources as a GPU. `docs/dev/building.md` lists the faults that it catches.
 
 use std::path::Path;
 

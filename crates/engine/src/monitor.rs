@@ -1,6 +1,6 @@
 //! What the engine tells the monitor: running totals, the latest requests, and the backend's view of its memory.
 //!
-//! It holds no text of a prompt or an answer. `docs/web.md` describes the report.
+//! It holds no text of a prompt or an answer. `docs/dev/web.md` describes the report.
 
 use std::collections::VecDeque;
 use std::sync::Arc;

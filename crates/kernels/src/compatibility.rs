@@ -18,7 +18,7 @@ pub fn advice(architecture: &str) -> String {
     match (number("sm_"), number("gfx")) {
         (Some(..75), _) => "use a GPU from the RTX 20 series on".into(),
         (_, Some(..1030)) => "use a Radeon GPU from the RX 6000 series (RDNA 2) on".into(),
-        _ => format!("build again with CUESTA_GPU_TARGETS={architecture}, as docs/building.md describes"),
+        _ => format!("build again with CUESTA_GPU_TARGETS={architecture}, as docs/dev/building.md describes"),
     }
 }
 

@@ -394,18 +394,6 @@ fn damaged_files_and_lines_give_flags_or_an_error() {
 }
 
 #[test]
-fn every_flag_is_in_the_manual() {
-    let manual = concat!(include_str!("../../../../docs/commands.md"), include_str!("../../../../docs/gpu.md"));
-    let mut program = crate::program();
-    program.build();
-    let commands = program.get_subcommands().filter(|command| !command.is_hide_set());
-    let is_listed = |name: &&str| ["`", " ", "[", "]"].iter().any(|end| manual.contains(&format!("--{name}{end}")));
-    let missing: std::collections::BTreeSet<_> =
-        commands.flat_map(flags::names).filter(|name| *name != "help" && !is_listed(name)).collect();
-    assert!(missing.is_empty(), "docs/commands.md lacks {missing:?}");
-}
-
-#[test]
 fn a_setting_that_changes_answers_is_honoured_or_warned_of() {
     let line = "serve -n 9 --repeat-last-n 0 -l 7-inf -l 8+1.5 --no-reasoning-preserve";
     assert_eq!(

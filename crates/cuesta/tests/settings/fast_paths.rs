@@ -8,7 +8,7 @@ fn quoted(paths: &[FastPath]) -> String {
 
 #[test]
 fn the_manual_has_a_row_for_each_switch_and_no_other() {
-    let section = include_str!("../../../../docs/gpu.md").split("\n## ").find(|text| text.starts_with("Switches"));
+    let section = include_str!("../../../../docs/dev/gpu.md").split("\n## ").find(|text| text.starts_with("Switches"));
     let lines = Vec::from_iter(section.unwrap().lines().filter(|line| line.starts_with("| `")));
     assert_eq!(lines.len(), FastPath::ALL.len());
     for (line, &path) in lines.iter().zip(FastPath::ALL) {
@@ -35,7 +35,7 @@ fn the_manual_lists_each_failures_fallbacks_in_their_order() {
         (InServing, "Any other, while serving"),
     ] {
         let ending = format!("| {} |", quoted(&symptom.suspects()));
-        let mut lines = include_str!("../../../../docs/troubleshooting.md").lines();
+        let mut lines = include_str!("../../../../docs/dev/supervision.md").lines();
         assert!(lines.any(|line| line.contains(failure) && line.ends_with(&ending)), "{failure} {ending}");
     }
 }

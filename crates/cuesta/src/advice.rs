@@ -4,5 +4,6 @@ pub(crate) mod layouts;
 pub(crate) mod outlook;
 pub(crate) mod pc;
 pub(crate) mod ranking;
+mod shapes;
 #[cfg(test)]
 mod tests;

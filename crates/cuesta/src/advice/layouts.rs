@@ -4,28 +4,35 @@ use cuesta_formats::{Format, Header, Metadata, TensorInfo};
 use cuesta_hub::CatalogEntry;
 use cuesta_synthetic::Release;
 
+use super::shapes::{self, Shapes};
+
 const FORMATS: &str = include_str!("layouts.txt");
 const CODER_EXPERTS: u64 = 256;
 
 /// `None` for a sidecar.
 pub fn header(release: &CatalogEntry) -> Option<Header> {
-    let base = match release.name {
-        "starter" => return Some(starter()),
+    let listed = |shapes: Shapes| (shapes.metadata(), shapes.tensors());
+    let synthetic = |release: Release| {
+        let header = release.header();
+        (header.metadata().clone(), header.tensors().to_vec())
+    };
+    let (metadata, mut tensors) = match release.name {
         "flash-next:coder" => return Some(pruned(&Release::Iq3S.header(), CODER_EXPERTS)),
-        "flash-next:q2_0" => Release::Q2_0,
-        "flash-next:iq2_xs" | "flash-next:iq3_xxs" | "flash-next:iq3_s" => Release::Iq3S,
-        "flash-next:ud-iq4_xs" | "flash-next:ud-iq4_xs-first" => Release::UdIq4Xs,
-        "flash-next:ud-q4_k_xl" | "flash-next:ud-q4_k_xl-first" => Release::UdQ4KXl,
-        "qwen3.6:ud-q4_k_xl" | "qwen3.6:ud-iq4_xs" | "qwen3.6:ud-iq3_xxs" => Release::Qwen36,
+        "flash-next:q2_0" => synthetic(Release::Q2_0),
+        "flash-next:iq2_xs" | "flash-next:iq3_xxs" | "flash-next:iq3_s" => synthetic(Release::Iq3S),
+        "flash-next:ud-iq4_xs" | "flash-next:ud-iq4_xs-first" => synthetic(Release::UdIq4Xs),
+        "flash-next:ud-q4_k_xl" | "flash-next:ud-q4_k_xl-first" => synthetic(Release::UdQ4KXl),
+        "qwen3.6:ud-q4_k_xl" | "qwen3.6:ud-iq4_xs" | "qwen3.6:ud-iq3_xxs" => synthetic(Release::Qwen36),
+        "qwen3-coder-next" => listed(shapes::QWEN3_CODER_NEXT),
+        "qwen3-coder-30b" => listed(shapes::QWEN3_CODER_30B),
+        "starter" => listed(shapes::STARTER),
         _ => return None,
     };
-    let base = base.header();
-    let mut tensors = base.tensors().to_vec();
     let lines = FORMATS.lines().skip_while(|line| *line != format!("[{}]", release.name)).skip(1);
     for line in lines.take_while(|line| !line.is_empty()) {
         requantize(&mut tensors, line).expect("the table is well formed");
     }
-    Some(sized(base.metadata().clone(), tensors))
+    Some(sized(metadata, tensors))
 }
 
 /// Applies a line of the table.
@@ -54,46 +61,6 @@ fn pruned(whole: &Header, experts: u64) -> Header {
     sized(metadata, tensors)
 }
 
-/// As it is imported by default.
-fn starter() -> Header {
-    const SIZES: [(&str, u32); 8] = [
-        ("block_count", 24),
-        ("context_length", 131_072),
-        ("embedding_length", 1024),
-        ("feed_forward_length", 512),
-        ("attention.head_count", 16),
-        ("attention.head_count_kv", 8),
-        ("expert_count", 32),
-        ("expert_used_count", 8),
-    ];
-    const LAYER: [(&str, &[u64]); 10] = [
-        ("attn_norm", &[1024]),
-        ("attn_q", &[1024, 1024]),
-        ("attn_k", &[1024, 512]),
-        ("attn_v", &[1024, 512]),
-        ("attn_output", &[1024, 1024]),
-        ("ffn_norm", &[1024]),
-        ("ffn_gate_inp", &[1024, 32]),
-        ("ffn_gate_exps", &[1024, 512, 32]),
-        ("ffn_up_exps", &[1024, 512, 32]),
-        ("ffn_down_exps", &[512, 1024, 32]),
-    ];
-    let mut metadata = Metadata::new();
-    metadata.insert("general.architecture", "granitemoe");
-    metadata.insert("granitemoe.attention.layer_norm_rms_epsilon", 1e-6f32);
-    metadata.insert("granitemoe.rope.freq_base", 1.5e6f32);
-    for (key, size) in SIZES {
-        metadata.insert(format!("granitemoe.{key}"), size);
-    }
-    let layers = (0..24).flat_map(|layer| LAYER.map(|(name, shape)| (format!("blk.{layer}.{name}"), shape)));
-    let tensor = |(name, shape): (String, &[u64])| {
-        let format = if shape.len() == 1 || name.ends_with("gate_inp") { Format::F32 } else { Format::Q8_0 };
-        TensorInfo { name: name + ".weight", shape: shape.into(), format, shard: 0, offset: 0, bytes: 0 }
-    };
-    let outer = [("token_embd".into(), &[1024, 49_155][..]), ("output_norm".into(), &[1024])];
-    sized(metadata, layers.chain(outer).map(tensor).collect())
-}
-
 /// With each tensor's size by its shape and format. A plan reads no offsets.
 fn sized(metadata: Metadata, mut tensors: Vec<TensorInfo>) -> Header {
     for TensorInfo { shape, format, bytes, .. } in &mut tensors {
@@ -112,7 +79,8 @@ fn every_model_of_the_catalog_has_a_layout_that_loads_and_adds_up_to_its_files()
         // What is left is the file's header, unless the formats are partly guessed.
         let (file, left) = match release.name {
             "starter" => (IMPORTED_STARTER_BYTES, 1_000_000..2_500_000),
-            "flash-next:ud-iq4_xs" | "qwen3.6:ud-iq4_xs" | "qwen3.6:ud-iq3_xxs" => {
+            "qwen3-coder-30b" => (release.bytes, 5_900_000..6_100_000),
+            "flash-next:ud-iq4_xs" | "qwen3.6:ud-iq4_xs" | "qwen3.6:ud-iq3_xxs" | "qwen3-coder-next" => {
                 (release.bytes, -(release.bytes as i64) / 200..release.bytes as i64 / 200)
             }
             _ => (release.bytes, 10_900_000..11_100_000),

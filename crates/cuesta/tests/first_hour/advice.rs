@@ -24,7 +24,7 @@ fn the_recommendation_grows_with_the_pc() {
         );
         assert_eq!(
             (ranking["models"].as_array().unwrap().len(), &ranking["models"][0]["verdict"]),
-            (13, &"runs_well".into())
+            (15, &"runs_well".into())
         );
         let alone = cuesta(&scratch, &format!("plan {expected} --json {limits}")).json();
         assert_eq!(alone["decode_tokens_per_second"], named(&ranking, expected)["decode_tokens_per_second"]);

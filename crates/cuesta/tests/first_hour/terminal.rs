@@ -78,7 +78,7 @@ fn the_first_run_keeps_the_chosen_model_in_the_chosen_folder_and_logs_in_local_t
     command.env("TZ", "FAR-5:30").args(["--log-file", "log"]);
     let mut terminal = Terminal::serve(command);
     terminal.answer("Which one?", "0");
-    terminal.answer("none of the 13 models", "starter");
+    terminal.answer("none of the 15 models", "starter");
     terminal.answer("Where to keep its 2.7 GB", "relative");
     terminal.answer("whole path", &format!("'{}'", scratch.path().join("big disk").display()));
     let screen = terminal.shows("opencode)");

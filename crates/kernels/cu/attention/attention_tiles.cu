@@ -198,7 +198,7 @@ KERNEL(indexer_score_tiles, 256, AttentionArgs) {
         return (const u8 *)(indexer.query + (row * indexer.heads + head) * indexer.size);
     };
     Results results = {};
-    multiply_staged(tile, Side<F32>(query, indexer.size), Side<F16>(key, indexer.size), 0, indexer.size,
+    multiply_staged(tile, Side<F32, false>(query, indexer.size), Side<F16>(key, indexer.size), 0, indexer.size,
                     indexer.heads * 32, results);
 
 #pragma unroll

@@ -174,6 +174,6 @@ template <bool IS_DOWN> DEVICE void multiply_experts(const ExpertArgs &a) {
 
 RESIDENT_BLOCKS(expert_gate_up_batch, 5, 4)
 KERNEL(expert_gate_up_batch, EXPERT_THREADS, ExpertArgs) { multiply_experts<false>(a); }
-// With five blocks, the code for sm_80 alone would spill.
-RESIDENT_BLOCKS(expert_down_batch, (__CUDA_ARCH__ == 800 ? 4 : 5), 4)
+// With five blocks, the code for sm_80 to sm_89 would spill. Gaming GPUs have shared memory for four.
+RESIDENT_BLOCKS(expert_down_batch, (__CUDA_ARCH__ / 100 == 8 ? 4 : 5), 4)
 KERNEL(expert_down_batch, EXPERT_THREADS, ExpertArgs) { multiply_experts<true>(a); }

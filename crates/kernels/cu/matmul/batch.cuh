@@ -36,7 +36,7 @@ DEVICE void add_group(const Group (&weights)[2], const TokenChunk *input, u32 to
 #pragma unroll
     for (u32 t = 0; t < W; t += 2) {
         // The branch also keeps the compiler from holding all eight tokens in registers.
-        if (t >= 4 && t >= tokens) break;
+        if (W > 4 && t && t >= tokens) break;
         TokenScale<F> own[2] = {{input[t].scales[group]}, {input[t + 1].scales[group]}};
         const TokenChunk &column = input[t + lane_id() / 4 % 2];
         Words quants[2] = {};

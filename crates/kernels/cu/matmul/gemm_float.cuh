@@ -164,11 +164,13 @@ DEVICE void multiply_floats(const GemmArgs &a) {
     };
     with_float_format(matrix.format, [&](auto format) {
         typedef decltype(format) F;
-        Side<F, sizeof(typename F::Raw) <= 16> weights([&](u32 line) { return matrix.data + rows[line]; }, columns);
-        auto multiply = [&](auto side) {
-            multiply_staged(tile, side, weights, block_z() * a.split_columns, end, tokens, results);
+        auto weights = [&](u32 line) { return matrix.data + rows[line]; };
+        auto multiply = [&](auto first, auto second) {
+            multiply_staged(tile, first, second, block_z() * a.split_columns, end, tokens, results);
         };
-        a.half_input ? multiply(Side<F16>(input, columns)) : multiply(Side<F32>(input, columns));
+        // Registers hold only one side early, and F32 input comes from further away. Q8_0 is never given that.
+        if (a.half_input) multiply(Side<F16>(input, columns), Side<F>(weights, columns));
+        else if constexpr (!F::IS_Q8_0) multiply(Side<F32>(input, columns), Side<F, false>(weights, columns));
     });
     write_results(a, matmul, place.part * 32, uses, tokens, results);
 }

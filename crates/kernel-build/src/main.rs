@@ -8,7 +8,7 @@ use cuesta_kernel_build::{Result, Sources, Target, abi, cache_folder, compile_al
 const HELP: &str = "usage: cuesta-kernel-build TARGET[,TARGET...] [FILE...]
 
 Compiles the named files of crates/kernels/cu, or all of them, and prints each kernel's registers and memory.
-Fails if a compiler is missing, a kernel spills registers, or one takes too much shared memory.";
+Fails if a compiler is missing, a kernel spills registers or uses the stack, or one takes too much shared memory.";
 
 /// With more targets than this, the tables are only saved.
 const MAX_TABLES: usize = 4;

@@ -51,11 +51,13 @@ impl Usage {
 
     /// Why the kernel is not fit to ship for `target`, if it is not. `sized` says whether launches add shared memory.
     pub fn fault(&self, target: &str, sized: bool) -> Option<String> {
-        let Self { kernel, spill_bytes, shared_bytes, .. } = self;
+        let Self { kernel, spill_bytes, stack_bytes, shared_bytes, .. } = self;
         let limit = if target.starts_with("gfx") { AMD_SHARED_BYTES } else { NVIDIA_SHARED_BYTES };
         let added = if sized { MAX_DYNAMIC_BYTES } else { 0 };
         if *spill_bytes > 0 {
             Some(format!("{kernel} spills {spill_bytes} bytes of registers"))
+        } else if *stack_bytes > 0 {
+            Some(format!("{kernel} keeps {stack_bytes} bytes on the stack, for a call or an array indexed at run time"))
         } else if shared_bytes + added > limit {
             let more = if sized { format!(", and a launch may add {added}") } else { String::new() };
             Some(format!("{kernel} takes {shared_bytes} bytes of shared memory{more}; the limit is {limit}"))
@@ -149,7 +151,9 @@ mod tests {
         let log = remarks.map(|text| format!("a.cu:3:1: remark: {text} [-Rpass-analysis=kernel-resource-usage]\n"));
         let usage = Usage::parse(&log.concat());
         let tile = Usage { kernel: "tile".into(), registers: 41, spill_bytes: 0, stack_bytes: 8, shared_bytes: 65540 };
-        assert_eq!(usage, [tile]);
-        assert!(usage[0].fault("gfx1100", false).unwrap().contains("65540 bytes of shared memory"));
+        assert_eq!(usage, std::slice::from_ref(&tile));
+        assert!(tile.fault("gfx1100", false).unwrap().contains("8 bytes on the stack"));
+        let large = Usage { stack_bytes: 0, ..tile };
+        assert!(large.fault("gfx1100", false).unwrap().contains("65540 bytes of shared memory"));
     }
 }

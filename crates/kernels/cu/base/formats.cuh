@@ -549,15 +549,15 @@ template <bool ALIGNED, class Body> DEVICE void with_format(u32 format, Body bod
 #undef CALL
 }
 
-// Any quantised format, aligned or not.
+// Any quantised format, aligned or not. Clang would not inline it if it went through `with_format`.
 template <class Body> DEVICE void with_block_format(u32 format, Body body) {
-#define CALL(Format, id) \
-    case id: return body(Format());
-    switch (format) { EACH_ALIGNED_FORMAT(CALL) }
+    constexpr bool ALIGNED = false;
+#define CALL(Format, id, ...)                         \
+    case id:                                          \
+        if constexpr (!Format::FLOAT) body(Format()); \
+        return;
+    switch (format) { EACH_ALIGNED_FORMAT(CALL) EACH_FORMAT(CALL) }
 #undef CALL
-    with_format<false>(format, [&](auto own) {
-        if constexpr (!decltype(own)::FLOAT) body(own);
-    });
 }
 
 template <class Body> DEVICE void with_float_format(u32 format, Body body) {

@@ -7,6 +7,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <mutex>
+#include <unordered_set>
 
 #include "error.h"
 
@@ -77,10 +78,17 @@ void Corruption::apply() const {
             else if (ranges[range].on_gpu) integers.push_back(word);
         }
     }
-    if (floats.empty()) floats = on_host;
+    if (floats.empty()) floats.swap(on_host);
     const auto &words = floats.empty() ? integers : floats;
     const size_t first = damage == Damage::End && words.size() > END_WORDS ? words.size() - END_WORDS : 0;
-    for (size_t index = first; index < words.size(); index += 2) *words[index] ^= floats.empty() ? 1 : 1u << 31;
+    std::unordered_set<unsigned> spoilt;
+    for (size_t index = first; index < words.size(); index += 2) {
+        spoilt.insert(*words[index]);
+        *words[index] ^= floats.empty() ? 1 : 1u << 31;
+    }
+    // The head writes each logit to the host too, and a wrong kernel would get both wrong.
+    for (unsigned *word : on_host)
+        if (spoilt.count(*word)) *word ^= 1u << 31;
 }
 
 }  // namespace emulator

@@ -86,6 +86,11 @@ impl Format {
     pub const fn row_bytes(self, values: usize) -> usize {
         values / self.block_values() * self.block_bytes()
     }
+
+    /// Bytes that hold a tensor whose shape is known to be valid.
+    pub fn tensor_bytes(self, shape: &[u64]) -> u64 {
+        self.row_bytes(shape[0] as usize) as u64 * shape[1..].iter().product::<u64>()
+    }
 }
 
 impl fmt::Display for Format {

@@ -9,7 +9,7 @@ use std::{io, thread};
 use cuesta_formats::{Format, Gguf, Metadata, TensorInfo, Writer};
 use cuesta_system::disk;
 
-use crate::release::{ATTENTION_INTERVAL, NGRAM_ROWS, Tensor, tensor_bytes};
+use crate::release::{ATTENTION_INTERVAL, NGRAM_ROWS, Tensor};
 use crate::routing::Routing;
 use crate::{Release, weights};
 
@@ -157,7 +157,7 @@ pub(crate) fn write_file(
     threads: usize,
     progress: &(dyn Fn(u64, u64) + Sync),
 ) -> Result<(), Error> {
-    let total = tensors.iter().map(|(_, shape, format)| tensor_bytes(shape, *format)).sum();
+    let total = tensors.iter().map(|(_, shape, format)| format.tensor_bytes(shape)).sum();
     prepare_place(path, total)?;
     let writer = Writer::create(path, metadata, tensors)?;
     let tensors = writer.tensors().iter().enumerate();
@@ -203,7 +203,7 @@ fn prepare_place(path: &Path, needed: u64) -> Result<(), Error> {
 }
 
 fn row_bytes(tensor: &TensorInfo) -> u64 {
-    tensor_bytes(&tensor.shape[..1], tensor.format)
+    tensor.format.tensor_bytes(&tensor.shape[..1])
 }
 
 /// Ranges of rows, which do not depend on the number of threads.
@@ -267,7 +267,7 @@ mod tests {
 
     fn header_of((metadata, tensors): (Metadata, Vec<Tensor>)) -> Header {
         let place = |(name, shape, format): Tensor| {
-            let bytes = tensor_bytes(&shape, format);
+            let bytes = format.tensor_bytes(&shape);
             TensorInfo { name, shape, format, shard: 0, offset: 0, bytes }
         };
         Header::new(metadata, tensors.into_iter().map(place).collect())

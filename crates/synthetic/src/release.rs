@@ -105,7 +105,7 @@ impl Release {
             if name == NGRAM_TABLE {
                 shape[1] = shape[1].next_multiple_of(512);
             }
-            let (offset, bytes) = (ends[shard], tensor_bytes(&shape, format));
+            let (offset, bytes) = (ends[shard], format.tensor_bytes(&shape));
             ends[shard] += bytes.next_multiple_of(ALIGNMENT);
             TensorInfo { name, shape, format, shard, offset, bytes }
         };
@@ -219,10 +219,6 @@ impl FromStr for Release {
         let found = Self::ALL.into_iter().find(|release| release.to_string().eq_ignore_ascii_case(name));
         found.ok_or("the layouts are q2_0, iq3_s, ud-iq4_xs, ud-q4_k_xl and qwen3.6")
     }
-}
-
-pub(crate) fn tensor_bytes(shape: &[u64], format: Format) -> u64 {
-    format.row_bytes(shape[0] as usize) as u64 * shape[1..].iter().product::<u64>()
 }
 
 fn has_attention(layer: usize) -> bool {

@@ -115,14 +115,13 @@ impl VisionRecipe {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::release::tensor_bytes;
 
     #[test]
     fn the_layout_is_the_published_files() {
         let tensors = VisionRecipe::published(2560).tensors();
         let count = |format| tensors.iter().filter(|tensor| tensor.2 == format).count();
         assert_eq!([count(Format::Bf16), count(Format::F32)], [110, 224]);
-        let bytes: u64 = tensors.iter().map(|(_, shape, format)| tensor_bytes(shape, *format)).sum();
+        let bytes: u64 = tensors.iter().map(|(_, shape, format)| format.tensor_bytes(shape)).sum();
         // The rest of that file is its header.
         assert!((907_543_008 - 32_768..907_543_008).contains(&bytes), "{bytes}");
     }

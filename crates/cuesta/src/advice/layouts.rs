@@ -64,7 +64,7 @@ fn pruned(whole: &Header, experts: u64) -> Header {
 /// With each tensor's size by its shape and format. A plan reads no offsets.
 fn sized(metadata: Metadata, mut tensors: Vec<TensorInfo>) -> Header {
     for TensorInfo { shape, format, bytes, .. } in &mut tensors {
-        *bytes = format.row_bytes(shape[0] as usize) as u64 * shape[1..].iter().product::<u64>();
+        *bytes = format.tensor_bytes(shape);
     }
     Header::new(metadata, tensors)
 }

@@ -44,6 +44,11 @@ pub struct Outlook {
     adds_sidecars: bool,
 }
 
+/// The files that a download of `release` brings for the wanted roles.
+pub(super) fn default_sidecars(release: Option<&CatalogEntry>, wanted: &[FileRole]) -> Vec<&'static CatalogEntry> {
+    wanted.iter().filter_map(|&role| release?.companions(role).next()).collect()
+}
+
 impl Outlook {
     /// `drafts` is for a draft layer that the plan does not hold yet.
     pub fn of(pc: &Pc, plan: &DryRun, drafts: bool) -> Outlook {
@@ -88,7 +93,7 @@ impl Outlook {
             }
             plan => plan,
         };
-        let sidecars: Vec<_> = wanted.iter().filter_map(|&role| release?.companions(role).next()).collect();
+        let sidecars = default_sidecars(release, wanted);
         let drafts = sidecars.iter().any(|sidecar| sidecar.role == FileRole::Draft);
         let sidecar_bytes: u64 = sidecars.iter().map(|sidecar| sidecar.bytes).sum();
         let beside_sidecars = plan.ram_total.filter(|_| sidecar_bytes > 0).and_then(|ram| {

@@ -8,7 +8,7 @@ use cuesta_system::{Size, disk};
 use serde::Serialize;
 
 use super::layouts;
-use super::outlook::{Outlook, Verdict};
+use super::outlook::{Outlook, Verdict, default_sidecars};
 use super::pc::Pc;
 use crate::models::inventory;
 
@@ -93,7 +93,7 @@ impl Ranking {
                 }
             };
             machine.get_or_insert((plan.device, plan.ram_total));
-            let sidecars = wanted.iter().filter_map(|&role| release?.companions(role).next());
+            let sidecars = default_sidecars(release, wanted);
             let absent = release.into_iter().chain(sidecars).filter(|_| kept_by.is_none());
             models.push(Candidate {
                 name,

@@ -24,13 +24,14 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         removals.iter().flat_map(Removal::paths).for_each(|path| say!("{}", path.display()));
         return Ok(());
     }
-    let needed = sidecars_in_use(&library);
+    let needed = sidecars_in_use(&library.local());
     for (model, removal) in args.models.iter().zip(removals) {
         let before = library.disk_use().total();
         removal.carry_out()?;
         say!("Deleted {model}, which frees {}.", Size::Decimal(before.saturating_sub(library.disk_use().total())));
     }
-    let (still_needed, local) = (sidecars_in_use(&library), library.local());
+    let local = library.local();
+    let still_needed = sidecars_in_use(&local);
     let is_idle = |name: &&String| !still_needed.contains(name) && local.iter().any(|model| model.name == **name);
     let idle: Vec<_> = needed.iter().filter(is_idle).map(String::as_str).collect();
     if !idle.is_empty() {
@@ -61,8 +62,7 @@ fn find<'a>(library: &'a Library, model: &str) -> anyhow::Result<Removal<'a>> {
 }
 
 /// The names of our draft layers and vision encoders that go with some model on this machine.
-fn sidecars_in_use(library: &Library) -> Vec<String> {
-    let local = library.local();
+fn sidecars_in_use(local: &[LocalModel]) -> Vec<String> {
     let goes_with = |sidecar: &LocalModel, model: &LocalModel| match (model.release, &model.source, &sidecar.source) {
         (Some(release), ..) => release.companions(sidecar.role).any(|own| sidecar.release == Some(own)),
         (None, Name::Hub(model), Name::Hub(sidecar)) => model.repo() == sidecar.repo(),

@@ -7,7 +7,7 @@ use cuesta_experts::{Cache, Directory, ExpertId, Place, ProfileSaver, RamLayout}
 use cuesta_formats::Gguf;
 use cuesta_model::LoadObserver;
 use cuesta_plan::{Limit, Plan, Residents};
-use cuesta_simd::{Matrix, Pool};
+use cuesta_simd::{ExpertJob, Matrix, Pool, Use};
 use cuesta_system::Size;
 use tracing::{info, warn};
 
@@ -176,6 +176,12 @@ impl HostExperts {
             let bytes = &slab[shape.slab.offsets()[index]..][..weights.byte_len()];
             Matrix { format: weights.format, columns: weights.columns, rows: weights.rows, bytes }
         }))
+    }
+
+    /// The CPU's work for an expert, if RAM holds it.
+    pub fn job<'a>(&'a self, layer: usize, expert: usize, uses: &'a [Use]) -> Option<ExpertJob<'a>> {
+        let [gate, up, down] = self.matrices(layer, expert)?;
+        Some(ExpertJob { gate, up, down, scales: self.layers.0[layer].scales(expert), uses })
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Instant;
 use cuesta_driver::Device;
 use cuesta_kernels::abi;
 use cuesta_model::MAX_DECODE_ROWS;
-use cuesta_simd::{ExpertJob, Multiplier, Pool, Precision, Use};
+use cuesta_simd::{Multiplier, Pool, Precision, Use};
 
 use super::host::ROUND;
 use super::layers::ExpertLayer;
@@ -186,10 +186,9 @@ impl Mailbox {
                 break;
             }
             let jobs = round.iter().zip(&mut runs).map(|(&expert, run)| {
-                let [gate, up, down] = host.matrices(layer, expert).expect("the expert was brought");
                 let own;
                 (own, uses) = uses.split_at(run.len());
-                ExpertJob { gate, up, down, scales: host.layers.0[layer].scales(expert), uses: own }
+                host.job(layer, expert, own).expect("the expert was brought")
             });
             let jobs: Vec<_> = jobs.collect();
             let outputs = &mut self.outputs.items_mut()[..tokens * used * width];

@@ -2,7 +2,7 @@
 
 use cuesta_driver::Device;
 use cuesta_kernels::abi;
-use cuesta_simd::{ExpertJob, Multiplier, Precision, Use};
+use cuesta_simd::{Multiplier, Precision, Use};
 
 use crate::command::Launch;
 use crate::error::Result;
@@ -48,10 +48,9 @@ impl HostShare {
         }
         let mut rest = &own[..];
         let job = |&expert: &usize| {
-            let [gate, up, down] = runner.host.matrices(experts.layer, expert).expect("RAM holds the expert");
             let taken;
             (taken, rest) = rest.split_at(uses[expert].len());
-            ExpertJob { gate, up, down, scales: runner.host.layers.0[experts.layer].scales(expert), uses: taken }
+            runner.host.job(experts.layer, expert, taken).expect("RAM holds the expert")
         };
         let jobs: Vec<_> = chosen.iter().map(job).collect();
         let (width, rows) = (experts.input.width as usize, own.iter().map(|one| one.input_row + 1).max().unwrap_or(0));

@@ -145,7 +145,7 @@ fn planned_header(checkpoint: &Safetensors, config: &Config, quant: Quant) -> Re
     plan.check_nothing_left()?;
     let tensors = plan.outputs.iter().map(|output| {
         let (name, shape, format) = (output.name.clone(), output.shape(), output.format);
-        let bytes = format.row_bytes(output.columns) as u64 * shape[1..].iter().product::<u64>();
+        let bytes = format.tensor_bytes(&shape);
         TensorInfo { name, shape, format, shard: 0, offset: 0, bytes }
     });
     Ok(Header::new(plan.metadata.clone(), tensors.collect()))
